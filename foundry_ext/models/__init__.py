@@ -1,0 +1,1 @@
+"""The model wrappers, and how their configs and weights are made."""

@@ -1,0 +1,1 @@
+"""Pure tensor functions. This package imports only torch."""

@@ -1,0 +1,1 @@
+"""Devices and ranks: how a model is laid out over them."""

@@ -1,0 +1,1 @@
+"""Assembles a run and drives it."""
