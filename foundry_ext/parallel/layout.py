@@ -1,0 +1,141 @@
+"""How many devices each kind of parallelism gets, and whether that can work. Imports no torch."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import Protocol
+
+from foundry_ext.errors import ConfigError
+
+REMAINING = -1
+
+
+class Degrees(Protocol):
+    """The sizes under `parallelism`, as the user wrote them."""
+
+    @property
+    def replicate(self) -> int: ...
+    @property
+    def shard(self) -> int: ...
+    @property
+    def tensor(self) -> int: ...
+    @property
+    def pipeline(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The size of each axis of the device mesh."""
+
+    replicate: int = 1
+    shard: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def data_size(self) -> int:
+        """How many different slices of a batch are worked on at once."""
+        return self.replicate * self.shard
+
+    @property
+    def devices(self) -> int:
+        return self.data_size * self.tensor * self.pipeline
+
+    def __str__(self) -> str:
+        return " × ".join(f"{axis} {size}" for axis, size in asdict(self).items() if size > 1) or "one device"
+
+
+def resolve_layout(parallelism: Degrees, device_count: int) -> Layout:
+    """Give the axis set to -1 the remaining devices, and refuse sizes that don't use exactly all of them."""
+    sizes = {axis: getattr(parallelism, axis) for axis in asdict(Layout())}
+    for axis, size in sizes.items():
+        if size < 1 and size != REMAINING:
+            raise ConfigError(
+                f"parallelism.{axis} is {size}. Use 1 or more, or -1 for the remaining devices."
+            )
+    open_axes = [axis for axis, size in sizes.items() if size == REMAINING]
+    if len(open_axes) > 1:
+        raise ConfigError(
+            f"Only one size under parallelism can be -1, but {' and '.join(open_axes)} are. "
+            f"Set parallelism.{open_axes[-1]} to a number, such as 1."
+        )
+
+    fixed = {axis: size for axis, size in sizes.items() if size > 1}
+    needed = math.prod(fixed.values())
+    if open_axes and device_count % needed == 0:
+        return Layout(**{**sizes, open_axes[0]: device_count // needed})
+    if needed == device_count:
+        return Layout(**sizes)
+
+    asked = f"parallelism ({Layout(**fixed)})"
+    products = _either(_divisors(device_count)) if open_axes else str(device_count)
+    if needed > device_count:
+        raise ConfigError(
+            f"{asked} needs {needed} devices, but the run has {device_count}. Start it on {needed} "
+            f"(`composer -n {needed} ...`), or choose sizes whose product is {products}."
+        )
+    remedy = "" if open_axes else ", or set parallelism.shard to -1 to use the remaining ones"
+    raise ConfigError(
+        f"{asked} doesn't fill the run's {device_count} devices. "
+        f"Choose sizes whose product is {products}{remedy}."
+    )
+
+
+def check_layout(
+    layout: Layout,
+    *,
+    head_counts: Mapping[str, int],
+    block_count: int,
+    global_batch_size: int,
+    microbatch_size: int | str | None,
+) -> None:
+    """Refuse a layout that doesn't fit the model or the batch, naming values that would work.
+
+    `head_counts` maps config keys to the numbers of heads that tensor parallelism has to divide.
+    `microbatch_size` is checked only when it is a number.
+    """
+    undivided = {key: count for key, count in head_counts.items() if count % layout.tensor}
+    if undivided:
+        counts = " or ".join(f"{key} ({count})" for key, count in undivided.items())
+        raise ConfigError(
+            f"parallelism.tensor ({layout.tensor}) doesn't divide the model's {counts}. "
+            f"Use {_either(_divisors(math.gcd(*head_counts.values())))}."
+        )
+    if layout.pipeline > max(block_count, 1):
+        raise ConfigError(
+            f"parallelism.pipeline ({layout.pipeline}) is more than the model's {block_count} blocks, and "
+            f"each stage needs one. Use at most {max(block_count, 1)}."
+        )
+    if global_batch_size % layout.data_size:
+        below = global_batch_size - global_batch_size % layout.data_size
+        raise ConfigError(
+            f"global_train_batch_size ({global_batch_size}) can't be split evenly between "
+            f"{layout.data_size} data-parallel devices (replicate {layout.replicate} × shard {layout.shard})."
+            f" Use {_either(size for size in (below, below + layout.data_size) if size)}."
+        )
+    if layout.pipeline > 1:
+        _check_pipeline_is_filled(layout, global_batch_size // layout.data_size, microbatch_size)
+
+
+def _check_pipeline_is_filled(layout: Layout, rows: int, microbatch_size: int | str | None) -> None:
+    stages = layout.pipeline
+    if rows < stages:
+        raise ConfigError(
+            f"parallelism.pipeline ({stages}) needs at least {stages} microbatches a step, but each pipeline "
+            f"gets a batch of {rows}. Use a global_train_batch_size of at least {stages * layout.data_size}."
+        )
+    if isinstance(microbatch_size, int) and math.ceil(rows / microbatch_size) < stages:
+        raise ConfigError(
+            f"parallelism.pipeline ({stages}) needs at least {stages} microbatches a step, but "
+            f"device_train_microbatch_size ({microbatch_size}) cuts a batch of {rows} into "
+            f"{math.ceil(rows / microbatch_size)}. Use at most {rows // stages}."
+        )
+
+
+def _divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+def _either(values: Iterable[int]) -> str:
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last
