@@ -1,0 +1,120 @@
+"""The options of our wrappers: the `model` section of a YAML, and their keyword arguments."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from foundry_ext.errors import ConfigError, nearest_hint
+
+_ATTENTION_NAMES = {
+    "auto": "auto",
+    "disabled": "disabled",
+    "eager": "disabled",
+    "sdpa": "sdpa",
+    "fa2": "fa2",
+    "flash_attention_2": "fa2",
+}
+
+
+class ModelOptions(BaseModel):
+    """What Foundry's `hf_t5` and `hf_causal_lm` accept, and our additions."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    name: str | None = None
+    pretrained_model_name_or_path: str | None = None
+    flavor: str | None = None
+    pretrained: bool | None = None  # unset: true with a path, as in Foundry, and false with a flavor
+    init_device: Literal["cpu", "meta", "mixed"] = "cpu"
+    config_overrides: dict[str, Any] | None = None
+    z_loss: float = Field(default=0.0, ge=0)
+    flash_attn: str = "auto"
+    adapt_vocab_for_denoising: bool = False
+
+    trust_remote_code: bool = False
+    use_auth_token: bool | str = Field(default=False, repr=False)
+    use_flash_attention_2: bool = False
+    attn_implementation: str | None = None
+    load_in_8bit: bool = False
+    master_weights_dtype: Literal["bf16", "bfloat16", "f16", "float16"] | None = None
+    allow_embedding_resizing: bool = False
+    peft_config: dict[str, Any] | None = None
+    pretrained_lora_id_or_path: str | None = None
+    should_save_peft_only: bool = True
+    use_train_metrics: bool = True
+    additional_train_metrics: list[str] | None = None
+    additional_eval_metrics: list[str] | None = None
+
+    @field_validator("flash_attn", "attn_implementation")
+    @classmethod
+    def _known_attention(cls, name: str | None) -> str | None:
+        if name is not None and name not in _ATTENTION_NAMES:
+            raise ValueError(
+                f"'{name}' is not an attention backend: use auto, disabled, sdpa or fa2."
+                + nearest_hint(name, _ATTENTION_NAMES)
+            )
+        return name
+
+    @field_validator("load_in_8bit")
+    @classmethod
+    def _trainable_weights(cls, load_in_8bit: bool) -> bool:
+        if load_in_8bit:
+            raise ValueError("8-bit weights can't be trained. Remove it; peft_config saves memory instead.")
+        return load_in_8bit
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.flavor and self.pretrained_model_name_or_path:
+            raise ValueError("set either flavor or pretrained_model_name_or_path, not both.")
+        if self.flavor and self.pretrained:
+            raise ValueError(
+                "a flavor is a size and has no weights. For pretrained: true, give "
+                "pretrained_model_name_or_path in its place."
+            )
+        if self.init_device == "meta" and self.loads_weights:
+            raise ValueError(
+                "init_device: meta can't load pretrained weights. Use init_device: mixed, "
+                "or set pretrained: false."
+            )
+        if self.peft_config is not None and self.pretrained_lora_id_or_path:
+            raise ValueError("pretrained_lora_id_or_path brings its own LoRA settings. Remove peft_config.")
+        if len(self._attention_requests()) > 1:
+            raise ValueError(
+                "flash_attn, attn_implementation and use_flash_attention_2 ask for different backends. "
+                "Keep only flash_attn."
+            )
+        return self
+
+    def _attention_requests(self) -> set[str]:
+        names = [self.flash_attn, self.attn_implementation, "fa2" if self.use_flash_attention_2 else None]
+        return {_ATTENTION_NAMES[name] for name in names if name} - {"auto"}
+
+    @property
+    def attention(self) -> str:
+        """The backend that the three spellings ask for, as a value of `flash_attn`."""
+        return next(iter(self._attention_requests()), "auto")
+
+    @property
+    def loads_weights(self) -> bool:
+        return self.pretrained_model_name_or_path is not None and self.pretrained is not False
+
+    @property
+    def hub_token(self) -> bool | str | None:
+        """False would hide the user's login from the hub; None uses it where there is one."""
+        return self.use_auth_token or None
+
+    @classmethod
+    def parse(cls, options: Mapping[str, Any]) -> Self:
+        """Validate the options, reporting every mistake in one ConfigError."""
+        try:
+            return cls.model_validate(options)
+        except ValidationError as error:
+            raise ConfigError("\n".join(cls._describe(fault) for fault in error.errors())) from None
+
+    @classmethod
+    def _describe(cls, fault: Mapping[str, Any]) -> str:
+        key = ".".join(["model", *map(str, fault["loc"][:1])])
+        if fault["type"] == "extra_forbidden":
+            return f"{key} is not an option.{nearest_hint(fault['loc'][0], cls.model_fields)}"
+        return f"{key}: {fault['msg'].removeprefix('Value error, ')}"

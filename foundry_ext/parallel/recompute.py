@@ -1,0 +1,24 @@
+"""Activation checkpointing that leaves a block's class and state-dict keys as they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+
+def _torch_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def recompute_in_backward(block: nn.Module, checkpoint: Callable[..., Any] = _torch_checkpoint) -> None:
+    """Drop the block's activations after its forward pass, and compute them again when they are needed."""
+    forward = block.forward
+
+    def recomputing_forward(*args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        return checkpoint(forward, *args, **kwargs)
+
+    block.forward = recomputing_forward

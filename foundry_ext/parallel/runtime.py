@@ -1,0 +1,161 @@
+"""Everything that a run asks about devices and ranks. This base class is one process on one device."""
+
+import contextlib
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from composer.devices import Device
+from composer.utils import dist, reproducibility
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from foundry_ext.config import RunConfig
+from foundry_ext.parallel.devices import CudaDevice, HostDevice
+from foundry_ext.parallel.layout import Layout
+from foundry_ext.parallel.recompute import recompute_in_backward
+
+_AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+
+
+class Microbatches(Protocol):
+    """This process's part of one training step."""
+
+    batches: Sequence[Any]  # still on the host
+
+    def place(self, index: int) -> Any:
+        """The microbatch on the device."""
+
+    def score(self, index: int, batch: Any, outputs: Any) -> Tensor:
+        """Record the loss terms, and return the loss weighted by its share of the global batch.
+
+        Summing its gradient over all microbatches and data ranks gives the step's gradient.
+        """
+
+    def run(self, index: int) -> None:
+        """Place, forward, score and backward, with Composer's events."""
+
+
+class Runtime:
+    """One process on one CPU or GPU. Subclasses spread the same run over several devices."""
+
+    def __init__(self, config: RunConfig, layout: Layout, device_type: str) -> None:
+        self.config = config
+        self.layout = layout
+        self.device_type = device_type
+        self.composer_device: Device = CudaDevice() if device_type == "cuda" else HostDevice()
+        self.device: torch.device = self.composer_device._device
+        self.precision: str = config.precision or self._default_precision()
+        # Which of how many distinct slices of the global batch this process loads.
+        self.data_rank = 0
+        self.data_size = 1
+        # Processes that hold the same activations must draw the same dropout, so they share a stream.
+        self.random_stream = 0
+
+    def _default_precision(self) -> str:
+        return "amp_bf16" if self.device_type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
+
+    @property
+    def is_main(self) -> bool:
+        """Whether this process writes the run folder and talks to the user."""
+        return dist.get_global_rank() == 0
+
+    @property
+    def devices_per_slice(self) -> int:
+        """How many data-parallel devices share the rows that this process loads."""
+        return self.layout.data_size // self.data_size
+
+    def describe(self) -> str:
+        return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
+
+    # Laying the model out. Blocks come one at a time, so that no rank need hold the whole model.
+
+    def materialise(self, model: nn.Module, module: nn.Module) -> None:
+        """Give `module`, which is `model` or a part of it, whole tensors on this device."""
+        weights = getattr(model, "weights", None)
+        if weights is None:
+            module.to(self.device)
+        else:
+            weights.fill(module, self.device)
+
+    def split_block(self, model: nn.Module, block: nn.Module) -> None:
+        """Apply tensor parallelism to a materialised block, before recomputation and compilation."""
+
+    def recompute_block(self, block: nn.Module) -> None:
+        recompute_in_backward(block)
+
+    def shard_block(self, model: nn.Module, block: nn.Module) -> None:
+        """Apply data parallelism to a block, last of all."""
+
+    def shard_rest(self, model: nn.Module) -> None:
+        """Lay out what lies outside the blocks. It has just been materialised."""
+
+    def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
+        """Lay optimizer state out like its parameters, where that doesn't happen by itself."""
+
+    # One training step, in the order of the calls.
+
+    def seed_step(self, seed: int, step: int) -> None:
+        """Make the step's randomness a function of its number, so that a resumed run repeats it."""
+        reproducibility.seed_all(step_seed(seed, step, self.random_stream))
+
+    def sum_over_data(self, counts: Sequence[float]) -> list[float]:
+        """Add up host numbers over the distinct slices of the global batch."""
+        return list(counts)
+
+    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+        dtype = _AUTOCAST_DTYPES.get(self.precision)
+        return torch.autocast(self.device_type, dtype=dtype) if dtype else contextlib.nullcontext()
+
+    def scalar(self, value: float) -> Tensor | float:
+        """A factor that may change at every step without causing a compilation."""
+        return value
+
+    def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
+        """Leave the gradient of the whole global batch in each parameter's `grad`."""
+        for index in range(len(microbatches.batches)):
+            microbatches.run(index)
+
+    def gradient_norm(self, model: nn.Module) -> Tensor:
+        """The L2 norm of the whole model's gradient, the same on every rank."""
+        gradients = local_gradients(model)
+        squares = [squared_norm(gradient) for gradient in gradients]
+        return torch.stack(squares).sum().sqrt() if squares else torch.zeros((), device=self.device)
+
+    def read_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
+        """The recorded loss terms summed over the global batch, and the norm: the step's one device read."""
+        values = torch.stack([value.float().reshape(()) for value in (*totals.values(), norm)]).cpu().tolist()
+        return dict(zip(totals, values[:-1], strict=True)), values[-1]
+
+    def scale_gradients(self, model: nn.Module, factor: float) -> None:
+        if factor != 1.0:
+            torch._foreach_mul_(local_gradients(model), factor)
+
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Called after the optimizer's step, or in place of a skipped one."""
+
+    def evaluate(self, model: Any, batch: Any) -> Any:
+        """`model.eval_forward` for a placed batch. Metrics then add the result up over all ranks."""
+        with self.autocast():
+            return model.eval_forward(batch)
+
+
+def step_seed(seed: int, step: int, stream: int) -> int:
+    digest = hashlib.blake2b(f"{seed}/{step}/{stream}".encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little")
+
+
+def local_gradients(model: nn.Module) -> list[Tensor]:
+    """The gradient tensors that this process holds; changing them in place changes the gradient."""
+    gradients = (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
+    return [gradient._local_tensor if isinstance(gradient, DTensor) else gradient for gradient in gradients]
+
+
+def squared_norm(tensor: Tensor) -> Tensor:
+    """The sum of squares, in float64.
+
+    Rows are reduced first: over millions of values at once, torch's float32 CPU kernel loses digits.
+    """
+    rows = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    return rows.double().square().sum()
