@@ -1,0 +1,55 @@
+"""The two element-wise steps that the fused loss applies to a tile of logits."""
+
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from foundry_ext.ops.head_loss_terms import Objective
+
+
+class TileKernels(Protocol):
+    """A tile is [rows, columns] and contiguous. Under a soft-cap it holds logits / soft-cap."""
+
+    def scan(self, tile: Tensor, top: Tensor, mass: Tensor, will_finish: bool) -> None:
+        """Write each row's maximum to `top`, and its sum of exp(capped logit - capped top) to `mass`.
+
+        The tile is left holding whatever `finish` needs.
+        """
+
+    def finish(self, tile: Tensor, top: Tensor, factor: Tensor) -> None:
+        """Leave in a scanned tile: exp(capped logit - capped top) × the cap's slope × the row's factor."""
+
+
+class TorchKernels:
+    """Plain operations, in place. On a CPU the tile stays in the cache from one to the next."""
+
+    def __init__(self, like: Tensor, objective: Objective, tile_size: int) -> None:
+        self.softcap = objective.softcap
+        self.widens = like.dtype != objective.exact_dtype
+        self.widened = like.new_empty(tile_size if self.widens else 0, dtype=objective.exact_dtype)
+        self.scratch = like.new_empty(tile_size if self.softcap else 0, dtype=objective.exact_dtype)
+
+    def scan(self, tile: Tensor, top: Tensor, mass: Tensor, will_finish: bool) -> None:
+        values = self.widened[: tile.numel()].view_as(tile).copy_(tile) if self.widens else tile
+        torch.amax(values, 1, out=top)
+        if self.softcap is None:
+            # A bias of -inf can cover a whole tile, and -inf less -inf would be NaN.
+            values.sub_(top.clamp(min=torch.finfo(top.dtype).min)[:, None]).exp_()
+            torch.sum(values, 1, out=mass)
+        else:
+            exponentials = self.scratch[: tile.numel()].view_as(tile)
+            shift = top.tanh().mul_(-self.softcap)[:, None]
+            torch.add(shift, values.tanh_(), alpha=self.softcap, out=exponentials).exp_()
+            torch.sum(exponentials, 1, out=mass)
+            if will_finish:
+                torch.ops.aten.tanh_backward.grad_input(exponentials, values, grad_input=values)
+        if self.widens and will_finish:
+            tile.copy_(values)
+
+    def finish(self, tile: Tensor, top: Tensor, factor: Tensor) -> None:
+        tile.mul_(factor[:, None])
+
+
+def kernels_for(weight: Tensor, objective: Objective, tile_size: int) -> TileKernels:
+    return TorchKernels(weight, objective, tile_size)

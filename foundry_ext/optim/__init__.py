@@ -1,0 +1,1 @@
+"""Optimizers and schedules that work alike on plain tensors, on shards and on XLA."""

@@ -1,0 +1,131 @@
+"""AdamW with Composer's decoupled decay, and AdamW scaled by each parameter's size."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import composer.optim
+import torch
+from torch import Tensor
+
+from foundry_ext.optim.base import HostCountedOptimizer, changing_numbers, check_range, decoupled_decay
+from foundry_ext.optim.shards import local, local_gradient, root_mean_square
+
+
+class _Adam(HostCountedOptimizer):
+    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        return {name: torch.zeros_like(parameter) for name in _moment_names(group)}
+
+    def _operands(self, parameter: Tensor, group: dict[str, Any]) -> list[Tensor]:
+        """This rank's weight, gradient and moments."""
+        moments = [local(self.state[parameter][name]) for name in _moment_names(group)]
+        return [local(parameter), local_gradient(parameter), *moments]
+
+
+# Composer files an optimizer's state and learning rate under the class's name, so the name stays.
+class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
+    """Composer's rule and state, in one fused pass over the parameters."""
+
+    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+        lr, (beta1, beta2), decay = group["lr"], group["betas"], decoupled_decay(group)
+        operands = [self._operands(parameter, group) for parameter in parameters]
+        # The fused kernel multiplies its decay by lr, which can't be undone when lr is 0.
+        if all(map(_can_fuse, operands)) and (lr or not decay):
+            _fused_step(operands, step, lr, group["betas"], group["eps"], decay / lr if decay else 0.0)
+            return
+        keep, size, correction = changing_numbers(
+            parameters[0], 1 - decay, lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
+        )
+        for weight, gradient, *moments in operands:
+            mean, spread = _update_moments(gradient, moments, beta1, beta2)
+            weight.copy_(weight * keep - size * mean / (spread / correction + group["eps"]))
+
+
+class ScaledAdamW(_Adam):
+    """AdamW whose step is relative to the parameter's size, as Adafactor's is. T5 pre-trains well with it.
+
+    w -= lr × max(RMS(w), 0.001) × √(1 - β₂ᵗ) / (1 - β₁ᵗ) × m / (√v + eps), then w × (1 - lr × weight_decay).
+    """
+
+    SMALLEST_SCALE = 1e-3  # lets a parameter that starts at zero move
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 1e-2,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-6,
+        weight_decay: float = 0.0,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay})
+        for group in self.param_groups:
+            for name in ("lr", "eps", "weight_decay"):
+                check_range(name, group[name], 0)
+            if not isinstance(group["betas"], Sequence) or len(group["betas"]) != 2:
+                raise ValueError(f"betas must be two numbers, such as [0.9, 0.999], not {group['betas']!r}.")
+            for beta in group["betas"]:
+                check_range("Each of betas", beta, 0, below=1)
+
+    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+        lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
+        correction = math.sqrt(1 - beta2**step)
+        keep, size = changing_numbers(
+            parameters[0], 1 - lr * group["weight_decay"], lr * correction / (1 - beta1**step)
+        )
+        for parameter in parameters:
+            weight, gradient, *moments = operands = self._operands(parameter, group)
+            scale = root_mean_square(weight, parameter).clamp(min=self.SMALLEST_SCALE)
+            if _can_fuse(operands) and scale.dtype == torch.float32:  # CUDA takes a tensor lr only in fp32.
+                _fused_step([operands], step, lr * scale, group["betas"], eps / correction, 0.0)
+            else:
+                mean, spread = _update_moments(gradient, moments, beta1, beta2)
+                weight.copy_(weight - (size * scale) * mean / (spread + eps))
+            if group["weight_decay"]:
+                weight.mul_(keep)
+
+
+def _moment_names(group: dict[str, Any]) -> list[str]:
+    return ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if group.get("amsgrad") else [])
+
+
+def _can_fuse(operands: list[Tensor]) -> bool:
+    # The CPU kernel walks raw memory without looking at strides.
+    return all(tensor.device.type in ("cpu", "cuda") and tensor.is_contiguous() for tensor in operands)
+
+
+def _fused_step(
+    operands: list[list[Tensor]], step: int, lr: Any, betas: Sequence[float], eps: float, weight_decay: float
+) -> None:
+    """torch.optim.AdamW's kernel, called directly because its wrapper keeps step counts on the device."""
+    operands = [tensors for tensors in operands if tensors[0].numel()]  # An uneven shard can be empty.
+    if not operands:
+        return
+    weights, gradients, means, squares, *maxima = map(list, zip(*operands, strict=True))
+    steps = [torch.full((), step, dtype=torch.float32, device=weights[0].device)] * len(weights)
+    torch._fused_adamw_(
+        weights,
+        gradients,
+        means,
+        squares,
+        maxima[0] if maxima else [],
+        steps,
+        lr=lr,
+        beta1=betas[0],
+        beta2=betas[1],
+        weight_decay=weight_decay,
+        eps=eps,
+        amsgrad=bool(maxima),
+        maximize=False,
+    )
+
+
+def _update_moments(
+    gradient: Tensor, moments: list[Tensor], beta1: float, beta2: float
+) -> tuple[Tensor, Tensor]:
+    """The running mean and root mean square of the gradient, before bias correction."""
+    mean, square, *maximum = moments
+    mean.mul_(beta1).add_(gradient, alpha=1 - beta1)
+    square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    if maximum:
+        square = maximum[0].copy_(torch.maximum(maximum[0], square))
+    return mean, square.sqrt()

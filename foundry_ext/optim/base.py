@@ -1,0 +1,73 @@
+"""The step loop that our optimizers share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class HostCountedOptimizer(torch.optim.Optimizer):
+    """Keeps each parameter's step count on the host, so that a step never reads from the device."""
+
+    counts_steps = True
+
+    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+        """Take step number `step` (from 1) on parameters of one group, device and type."""
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():  # Composer runs forward and backward inside the closure.
+                loss = closure()
+        for group in self.param_groups:
+            alike = defaultdict(list)
+            for parameter in group["params"]:
+                if parameter.grad is None or not parameter.requires_grad:
+                    continue
+                if parameter.grad.is_sparse:
+                    raise ValueError(f"{type(self).__name__} needs dense gradients: set sparse=False.")
+                alike[self._count_step(parameter, group), parameter.device, parameter.dtype].append(parameter)
+            for (step, _, _), parameters in alike.items():
+                self.update(parameters, group, step)
+        return loss
+
+    def _count_step(self, parameter: Tensor, group: dict[str, Any]) -> int:
+        state = self.state[parameter]
+        if not state:
+            state.update(self.initial_state(parameter, group))
+        if not self.counts_steps:
+            return 0
+        # A new tensor each time, as Composer moves all optimizer state to the device when it loads any.
+        step = int(state.get("step", 0)) + 1
+        state["step"] = torch.tensor(step, device="cpu")
+        return step
+
+
+def changing_numbers(like: Tensor, *values: float) -> Sequence[Any]:
+    """Numbers that differ from step to step, in a form that XLA takes as input to the compiled step.
+
+    As Python numbers some would be compiled in (0, 1 and any `alpha=`), and a new value would recompile.
+    """
+    if like.device.type != "xla":
+        return values
+    dtype = torch.promote_types(like.dtype, torch.float32)
+    return torch.tensor([*values, 0.0], dtype=dtype).to(like.device).unbind()[:-1]  # never one lone number
+
+
+def decoupled_decay(group: dict[str, Any]) -> float:
+    """The share of a weight that Composer's decay takes: it follows the schedule but not the lr's size."""
+    initial_lr = group.setdefault("initial_lr", group["lr"])
+    return group["weight_decay"] * (group["lr"] / initial_lr if initial_lr else 1.0)
+
+
+def check_range(name: str, value: Any, low: float, below: float = float("inf")) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value < below:
+        limit = f" and below {below:g}" if below != float("inf") else ""
+        raise ValueError(f"{name} must be a number that is at least {low:g}{limit}, not {value!r}.")

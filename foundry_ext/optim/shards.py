@@ -1,0 +1,66 @@
+"""Arithmetic on this rank's part of a parameter, which may be a DTensor on any mesh.
+
+DTensor's own operators refuse lists that mix meshes, and get the mean of uneven shards wrong.
+"""
+
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part; changing it in place changes `tensor`."""
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def local_gradient(parameter: Tensor) -> Tensor:
+    """The finished gradient of `local(parameter)`."""
+    gradient = parameter.grad
+    assert gradient is not None
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
+        # Tensor parallelism can leave it as partial sums.
+        if gradient.placements != parameter.placements:
+            gradient = gradient.redistribute(placements=parameter.placements)
+        return gradient.to_local()
+    return gradient
+
+
+def sum_over_shards(partial: Tensor, parameter: Tensor, dim: int | None = None) -> Tensor:
+    """Complete, in place, a sum over `parameter`'s dimension `dim` (or all) of which this rank has a part."""
+    if isinstance(parameter, DTensor):
+        for axis, placement in enumerate(parameter.placements):
+            if isinstance(placement, Shard) and (dim is None or placement.dim == dim % parameter.ndim):
+                dist.all_reduce(partial, group=parameter.device_mesh.get_group(axis))
+    return partial
+
+
+def root_mean_square(part: Tensor, parameter: Tensor) -> Tensor:
+    """Of the whole tensor of which `part` is this rank's share, laid out like `parameter`."""
+    part = part.to(torch.promote_types(part.dtype, torch.float32))
+    if part.device.type == "xla" or part.ndim < 2:
+        squares = (part * part).sum()
+    else:
+        # By rows, since a CPU's norm of millions of numbers adds them in order and loses three digits.
+        squares = torch.linalg.vector_norm(part, dim=-1).square().sum()
+    return (sum_over_shards(squares, parameter) / parameter.numel()).sqrt()
+
+
+def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """Zeros shaped and sharded like `parameter` summed over `dim`."""
+    dim %= parameter.ndim
+    part = local(parameter)
+    zeros = torch.zeros(part.shape[:dim] + part.shape[dim + 1 :], dtype=dtype, device=part.device)
+    if not isinstance(parameter, DTensor):
+        return zeros
+    placements = []
+    for placement in parameter.placements:
+        if isinstance(placement, Shard) and placement.dim >= dim:
+            placement = Replicate() if placement.dim == dim else replace(placement, dim=placement.dim - 1)
+        placements.append(placement)
+    whole = torch.empty(parameter.shape[:dim] + parameter.shape[dim + 1 :], device="meta")
+    return DTensor.from_local(
+        zeros, parameter.device_mesh, placements, shape=whole.shape, stride=whole.stride()
+    )
