@@ -1,0 +1,169 @@
+"""The `foundry-ext` command. Each command imports what it needs only once its input is known to be valid."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from foundry_ext import __version__
+from foundry_ext.errors import ConfigError, DataError, FoundryExtError
+
+if TYPE_CHECKING:
+    from foundry_ext.config import RunConfig
+
+_SECONDS_FOR_FIRST_RANK_TO_REPORT = 15
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status."""
+    parser = _parser()
+    args, unparsed = parser.parse_known_args(argv)
+    # argparse doesn't return to a list of positionals after an option, as in `FILE --devices 8 seed=1`.
+    if unparsed and (not hasattr(args, "overrides") or any(word.startswith("-") for word in unparsed)):
+        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
+    if unparsed:
+        args.overrides += unparsed
+
+    _show_notices_plainly()
+    try:
+        return args.run(args) or 0
+    except FoundryExtError as error:
+        if isinstance(error, ConfigError | DataError):
+            _let_the_first_rank_report()
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="foundry-ext", description="Train T5, Llama and Gemma with Composer and LLM Foundry."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Any, summary: str, reads_config: bool = False) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        subparser.set_defaults(run=run)
+        if reads_config:
+            subparser.add_argument("file", metavar="FILE", help="the run's YAML")
+            subparser.add_argument(
+                "overrides", metavar="dotted.key=value", nargs="*", default=[], help="replaces a setting"
+            )
+        return subparser
+
+    command("train", _train, "train a model, or continue its run", reads_config=True)
+
+    check = command("check", _check, "validate a YAML and plan its memory and time", reads_config=True)
+    check.add_argument("--devices", type=int, metavar="N", help="how many devices to plan for")
+    check.add_argument("--hardware", metavar="NAME", help="v4, v5e, v5p, v6e, a100, a100-40gb, h100 or cpu")
+
+    command("prepare", _prepare, "tokenise a run's text ahead of training", reads_config=True)
+
+    export = command("export", _export, "turn a checkpoint into a Hugging Face folder")
+    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run for its latest")
+    export.add_argument("out", metavar="OUT", help="the folder to write")
+    export.add_argument("--dtype", help="float32, bfloat16 or float16 (default: as trained)")
+    export.add_argument("--merge-lora", action="store_true", help="add LoRA's weights into the model's")
+
+    report = command("report", _report, "draw the curves of one or several runs")
+    report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
+    report.add_argument("--output", metavar="FILE", default="report.png", help="default: %(default)s")
+
+    listing = command("list", _list, "show the models, flavors and shipped YAMLs, or print one YAML")
+    listing.add_argument("name", metavar="YAML", nargs="?", help="the shipped YAML to print")
+
+    convert = command("to-fsdp2", _to_fsdp2, "convert an Accelerate or Foundry config from FSDP1")
+    convert.add_argument("--config_file", metavar="F", required=True, help="the YAML to convert")
+    convert.add_argument("--output_file", metavar="G", help="where to write (default: F itself)")
+    convert.add_argument("--overwrite", action="store_true", help="allow replacing an existing file")
+    return parser
+
+
+def _load(args: argparse.Namespace) -> "RunConfig":
+    from foundry_ext.config import load_config
+
+    return load_config(args.file, args.overrides)
+
+
+def _train(args: argparse.Namespace) -> None:
+    from foundry_ext.config.extras import check_extras
+    from foundry_ext.config.problems import Problems
+
+    config = _load(args)
+    problems = Problems(config.origins)
+    check_extras(config, problems)
+    problems.raise_if_any()
+
+    from foundry_ext.training.run import train
+
+    train(config)
+
+
+def _check(args: argparse.Namespace) -> int:
+    from foundry_ext.planning.check import check
+
+    return 0 if check(_load(args), args.devices, args.hardware) else 1
+
+
+def _prepare(args: argparse.Namespace) -> None:
+    config = _load(args)
+
+    from foundry_ext.data.prepare import prepare
+
+    prepare(config)
+
+
+def _export(args: argparse.Namespace) -> None:
+    from foundry_ext.checkpoint.export import export
+
+    checkpoint, out = os.path.expanduser(args.checkpoint), os.path.expanduser(args.out)
+    export(checkpoint, out, dtype=args.dtype, merge_lora=args.merge_lora)
+
+
+def _report(args: argparse.Namespace) -> None:
+    from foundry_ext.training.report import draw
+
+    output = Path(args.output).expanduser()
+    draw([Path(run).expanduser() for run in args.runs], output)
+    print(f"Wrote {output}")
+
+
+def _list(args: argparse.Namespace) -> None:
+    from foundry_ext.config.shipped import overview, shipped_yaml
+
+    print(shipped_yaml(args.name).read_text(encoding="utf-8") if args.name else overview(), end="")
+
+
+def _to_fsdp2(args: argparse.Namespace) -> None:
+    from foundry_ext.parallel.convert_file import convert_file
+
+    convert_file(args.config_file, args.output_file, args.overwrite)
+
+
+def _show_notices_plainly() -> None:
+    """A warning's source line and a log record's name mean nothing to someone at the command line."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    logger = logging.getLogger("foundry_ext")
+    logger.handlers = [logging.StreamHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+
+def _let_the_first_rank_report() -> None:
+    """Every rank finds the same mistake, and Composer's launcher prints the output of each that fails.
+
+    It keeps quiet about those that it has stopped itself, which it does as soon as the first rank fails.
+    If that doesn't happen, the fault is this rank's alone and it is reported after all.
+    """
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(_SECONDS_FOR_FIRST_RANK_TO_REPORT)

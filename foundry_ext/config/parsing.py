@@ -1,0 +1,99 @@
+"""From a file or a mapping to a `RunConfig`, or to one error that lists every mistake."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from foundry_ext.config import fsdp
+from foundry_ext.config.interpolation import resolve, walk
+from foundry_ext.config.overrides import apply_overrides
+from foundry_ext.config.problems import Origins, Problems
+from foundry_ext.config.reading import read_mapping, read_text
+from foundry_ext.config.schema import RunConfig
+from foundry_ext.config.sections import check_sections
+from foundry_ext.config.validation import validate
+from foundry_ext.errors import ConfigError
+
+_COMPUTED = ("n_gpus", "device_train_batch_size", "device_train_grad_accum")
+
+
+def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> RunConfig:
+    """Read a YAML file and apply `dotted.key=value` overrides to it."""
+    file = Path(os.path.expanduser(path))
+    problems = Problems(Origins(file=str(file)))
+    values = read_mapping(read_text(file)[0], problems)
+    apply_overrides(values, overrides, problems)
+    return _parse(values, problems)
+
+
+def parse_config(config: RunConfig | Mapping[str, Any]) -> RunConfig:
+    """Validate a mapping, which may be OmegaConf's and may hold `${...}`. The mapping is left as it is."""
+    if isinstance(config, RunConfig):
+        return config
+    if not isinstance(config, Mapping):
+        raise ConfigError(
+            f"Expected a mapping of settings, not a {type(config).__name__}. "
+            "To read a file, use foundry_ext.config.load_config."
+        )
+    return _parse(_plain_copy(config), Problems(Origins()))
+
+
+def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
+    resolve(values, problems)
+    _expand_home_folders(values)
+    check_sections(values, problems)
+
+    notes = _translate_old_blocks(values, problems)
+    computed = [name for name in _COMPUTED if values.pop(name, None) is not None]
+    if computed:
+        notes.append(
+            f"{', '.join(computed)}: not used. As in Foundry, the run computes this from "
+            "global_train_batch_size and its devices."
+        )
+    if isinstance(values.get("eval_loader"), list):
+        values["eval_loaders"] = values.pop("eval_loader")
+    if values.get("parallelism", {}) is None:
+        del values["parallelism"]
+
+    config = validate(RunConfig, values, (), problems)
+    problems.raise_if_any()
+    assert config is not None
+    config._origins = problems.origins
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return config
+
+
+def _plain_copy(value: Any) -> Any:
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=False)
+    if isinstance(value, Mapping):
+        return {name: _plain_copy(child) for name, child in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain_copy(child) for child in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _expand_home_folders(values: dict[str, Any]) -> None:
+    """Any setting can be a path, those of plugins included, so `~/` is recognised by its look."""
+    for _, block in walk(values):
+        if isinstance(block, dict | list):
+            for name in block if isinstance(block, dict) else range(len(block)):
+                if isinstance(block[name], str) and block[name].startswith("~") and "/" in block[name]:
+                    block[name] = os.path.expanduser(block[name])
+
+
+def _translate_old_blocks(values: dict[str, Any], problems: Problems) -> list[str]:
+    translation = fsdp.translate(values, problems)
+    for block in fsdp.LEGACY_BLOCKS:
+        values.pop(block, None)
+    for key, value in translation.settings.items():
+        if len(key) == 1:
+            values[str(key[0])] = value
+        elif isinstance(values.get("parallelism") or {}, dict):
+            values["parallelism"] = {**(values.get("parallelism") or {}), key[1]: value}
+    return translation.notes

@@ -1,0 +1,147 @@
+"""The top-level keys of a run: all of Foundry's `TrainConfig`, and ours."""
+
+import copy
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+
+from foundry_ext.config.interpolation import escape
+from foundry_ext.config.problems import Origins
+from foundry_ext.config.values import (
+    AnyCase,
+    Count,
+    CountOrAll,
+    FlagOrPeriod,
+    Number,
+    RowsOrAuto,
+    RunLength,
+    Time,
+    Whole,
+)
+
+Section = dict[str, Any]
+
+
+class Strict(BaseModel):
+    """A block of settings that refuses keys it doesn't know."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+
+
+class ParallelismConfig(Strict):
+    """How the devices share the work. One of the four sizes may be -1: the remaining devices."""
+
+    replicate: CountOrAll = 1
+    shard: CountOrAll = -1
+    tensor: CountOrAll = 1
+    pipeline: CountOrAll = 1
+    pipeline_schedule: Annotated[Literal["1f1b", "gpipe"], AnyCase] = "1f1b"
+    cpu_offload: bool = False
+    reshard_after_forward: bool = True
+
+    @model_validator(mode="after")
+    def _leave_the_remaining_devices_to_one_axis(self) -> "ParallelismConfig":
+        if "shard" not in self.model_fields_set and -1 in (self.replicate, self.tensor, self.pipeline):
+            self.shard = 1
+        return self
+
+
+class RunConfig(Strict):
+    """A validated run. Sections are plain mappings, and a default that depends on the device is None."""
+
+    model: Section
+    tokenizer: Section
+    train_loader: Section
+    optimizer: Section
+    scheduler: Section
+    max_seq_len: Count
+    max_duration: RunLength
+    global_train_batch_size: Count
+
+    # Keys that Foundry doesn't have
+    run_dir: str | None = None
+    device: Annotated[Literal["auto", "cpu", "gpu", "xla", "tpu"], AnyCase] = "auto"
+    parallelism: ParallelismConfig = Field(default_factory=ParallelismConfig)
+    activation_checkpointing: FlagOrPeriod = False
+    max_skipped_steps: Annotated[Whole, Field(ge=0)] = 0
+    load_trust_pickle: bool = False
+
+    run_name: str | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 17
+    variables: Section | None = None
+    code_paths: list[str] | None = None
+    metadata: Section | None = None
+    flatten_metadata: bool = True
+
+    precision: Annotated[Literal["fp32", "amp_bf16", "amp_fp16", "amp_fp8"] | None, AnyCase] = None
+    device_train_microbatch_size: RowsOrAuto | None = None
+    accumulate_train_batch_on_tokens: bool = True
+    train_subset_num_batches: CountOrAll = -1
+    spin_dataloaders: bool = True
+    compile_config: Section | None = None
+    algorithms: Section | None = None
+    callbacks: Section | None = None
+    profiler: Section | None = None
+
+    dist_timeout: Annotated[Number, Field(gt=0)] = 600.0
+    max_split_size_mb: Count | None = None
+    expandable_segments: bool = True
+    cuda_load_lazy: bool = False
+
+    eval_loader: Section | None = None  # a list under this key is moved to eval_loaders
+    eval_loaders: list[Section] | None = None
+    eval_interval: Time = 1
+    eval_first: bool = False
+    eval_subset_num_batches: Annotated[Whole, Field(ge=-1)] = -1
+    device_eval_batch_size: Count | None = None
+    icl_tasks: list[Section] | str | None = None
+    icl_tasks_str: str | None = None
+    icl_subset_num_batches: CountOrAll | None = None
+    icl_seq_len: Count | None = None
+    eval_gauntlet: Section | str | None = None
+    eval_gauntlet_str: str | None = None
+
+    loggers: Section | None = None
+    progress_bar: bool = False
+    log_to_console: bool = True
+    console_log_interval: Time = "1ba"
+    log_config: bool = True
+    python_log_level: Annotated[Literal["debug", "info", "warning", "error", "critical"] | None, AnyCase] = (
+        None
+    )
+
+    autoresume: bool | None = None
+    save_folder: str | None = None
+    save_filename: str | None = None
+    save_latest_filename: str | None = None
+    save_interval: Time = "1000ba"
+    save_num_checkpoints_to_keep: Annotated[Whole, Field(ge=-1)] = -1
+    save_overwrite: bool = False
+    save_weights_only: bool = False
+    save_ignore_keys: list[str] | None = None
+    load_path: str | None = None
+    load_weights_only: bool = False
+    load_strict_model_weights: bool = True
+    load_ignore_keys: list[str] | None = None
+    only_hf_checkpoint: bool = False
+    only_composer_checkpoint: bool = False
+
+    # Always None after parsing: the first two become `parallelism`, and the others are computed by the run.
+    fsdp_config: Section | None = None
+    tp_config: Section | None = None
+    n_gpus: Count | None = None
+    device_train_batch_size: Number | None = None
+    device_train_grad_accum: RowsOrAuto | None = None
+
+    _origins: Origins = PrivateAttr(default_factory=Origins)
+
+    @property
+    def origins(self) -> Origins:
+        """Where each key was written, for the messages of checks that run later."""
+        return self._origins
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keys that were set, as plain values that parse to an equal config."""
+        values = {name: getattr(self, name) for name in type(self).model_fields}
+        values["parallelism"] = self.parallelism.model_dump(exclude_unset=True)
+        return escape(copy.deepcopy({name: values[name] for name in values if name in self.model_fields_set}))

@@ -1,0 +1,85 @@
+"""Check the inside of each section, as far as that is possible without importing torch."""
+
+from typing import Any
+
+from foundry_ext.config import built_in
+from foundry_ext.config.components import (
+    Component,
+    check_keys,
+    components,
+    may_come_from_a_plugin,
+    refuse_name,
+)
+from foundry_ext.config.interpolation import look_up, walk
+from foundry_ext.config.model import ModelOptions
+from foundry_ext.config.problems import Problems
+from foundry_ext.config.schema import Section, Strict
+from foundry_ext.config.validation import choices, validate
+from foundry_ext.config.values import as_number
+from foundry_ext.models.flavors import FLAVORS
+
+# Model names whose options are ModelOptions, each with its flavors.
+_FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_causal_lm": {}}
+_NUMERIC_KINDS = ("optimizer", "scheduler", "algorithm")
+_PATTERN_KEYS = {"disable_grad", "param_str_match"}  # regular expressions, which may be all digits
+
+
+class TokenizerOptions(Strict):
+    name: str
+    kwargs: Section | None = None
+
+
+def check_sections(values: dict[str, Any], problems: Problems) -> None:
+    """Report the mistakes inside sections, and turn their quoted numbers into numbers."""
+    if isinstance(values.get("tokenizer"), dict):
+        validate(TokenizerOptions, values["tokenizer"], ("tokenizer",), problems)
+    for component in components(values, problems):
+        known = built_in.KEYS[component.kind]
+        if component.kind in _NUMERIC_KINDS:
+            _unquote_numbers(component.options)
+        if component.name not in known:
+            if not may_come_from_a_plugin(component, values):
+                refuse_name(component, known, problems)
+        elif component.kind == "model":
+            _check_model(component, problems)
+        elif component.kind == "loader":
+            _check_loader(component, problems)
+        else:
+            types = built_in.TYPES if component.kind in _NUMERIC_KINDS else {}
+            check_keys(component, known[component.name], types, problems)
+    _check_combinations(values, problems)
+
+
+def _unquote_numbers(block: Any) -> None:
+    for key, value in walk(block):
+        if isinstance(value, str) and key and not _PATTERN_KEYS.intersection(key):
+            look_up(block, key[:-1])[key[-1]] = as_number(value)
+
+
+def _check_model(model: Component, problems: Problems) -> None:
+    _unquote_numbers(model.options.get("config_overrides"))
+    if model.name not in _FLAVORS_BY_MODEL:
+        return
+    flavor, flavors = model.options.get("flavor"), _FLAVORS_BY_MODEL[model.name]
+    if isinstance(flavor, str) and flavor not in flavors:
+        hint = choices(flavor, flavors) or " `foundry-ext list` shows the models that have flavors."
+        problems.add((*model.key, "flavor"), f"{model.name} has no flavor '{flavor}'.{hint}")
+    options = validate(ModelOptions, model.options, model.key, problems)
+    if options and not options.flavor and not options.pretrained_model_name_or_path:
+        either = f", or a flavor ({', '.join(flavors)})" if flavors else ""
+        problems.add(model.key, f"give pretrained_model_name_or_path{either}.")
+
+
+def _check_loader(loader: Component, problems: Problems) -> None:
+    if isinstance(loader.key[-1], int) and not loader.options.get("label"):
+        problems.add((*loader.key, "label"), "required: each loader in a list needs a name for its metrics.")
+
+
+def _check_combinations(values: dict[str, Any], problems: Problems) -> None:
+    for key, other in (
+        ("eval_loader", "eval_loaders"),
+        ("icl_tasks", "icl_tasks_str"),
+        ("eval_gauntlet", "eval_gauntlet_str"),
+    ):
+        if values.get(key) is not None and values.get(other) is not None:
+            problems.add((other,), f"can't be set together with {key}. Keep only {key}.")

@@ -1,0 +1,142 @@
+"""Validate a block against a pydantic schema, and word pydantic's findings for a user."""
+
+import re
+import typing
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from foundry_ext.config.interpolation import look_up, walk
+from foundry_ext.config.problems import Key, Problems, dotted
+from foundry_ext.config.redaction import hide_in_text, is_secret
+from foundry_ext.errors import nearest_hint
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+_EXPECTED = {
+    "bool": "true or false",
+    "dict": "a block of `key: value` lines",
+    "model": "a block of `key: value` lines",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list",
+    "tuple": "a list",
+    "string": "text",
+}
+_MOST_NAMES_LISTED = 12
+
+
+def validate(schema: type[Schema], values: Any, key: Key, problems: Problems) -> Schema | None:
+    """Validate the block found at `key`. Quoted numbers and flags in it are replaced by their values."""
+    try:
+        validated = schema.model_validate(values)
+    except ValidationError as failure:
+        _report(schema, failure.errors(), values, key, problems)
+        return None
+    _adopt_parsed_scalars(values, validated)
+    return validated
+
+
+def choices(name: object, valid: Iterable[str]) -> str:
+    """The nearest valid name or, when none is near, a short list of them."""
+    names = sorted(valid)
+    listed = f" Choose from {', '.join(names)}." if 0 < len(names) <= _MOST_NAMES_LISTED else ""
+    return nearest_hint(name, names) or listed
+
+
+def _report(
+    schema: type[BaseModel], errors: list[ErrorDetails], values: Any, base: Key, problems: Problems
+) -> None:
+    by_key: dict[Key, list[ErrorDetails]] = {}
+    for error in errors:
+        by_key.setdefault(_written_key(error, values), []).append(error)
+    # Unknown keys go first: a misspelt key explains why the right one is missing.
+    for key, found in sorted(by_key.items(), key=lambda item: item[1][0]["type"] != "extra_forbidden"):
+        kind = found[0]["type"]
+        if kind in ("extra_forbidden", "invalid_key"):
+            message = _explain_unknown(schema, key, base)
+            for other in by_key:
+                if by_key[other][0]["type"] == "missing" and f"'{other[-1]}'?" in message:
+                    problems.settle((*base, *other))
+        elif kind == "missing":
+            message = "the list is too short." if isinstance(key[-1], int) else "required, but not set."
+        elif len(found) < 2 or not any(other[: len(key)] == key != other for other in by_key):
+            message = _explain_value(found, (*base, *key))
+        else:
+            continue  # one member of a union got further than the others
+        problems.add((*base, *key), message)
+
+
+def _written_key(error: ErrorDetails, values: Any) -> Key:
+    """The error's location without the labels that pydantic adds for the members of a union."""
+    key: Key = ()
+    absent = object()
+    for name in error["loc"]:
+        if look_up(values, (*key, name), absent) is not absent:
+            key = (*key, name)
+    return (*key, error["loc"][-1]) if error["type"] == "missing" else key
+
+
+def _explain_unknown(schema: type[BaseModel], key: Key, base: Key) -> str:
+    everywhere = list(_schema_keys(schema))
+    parent = tuple(name for name in key[:-1] if isinstance(name, str))
+    siblings = [str(known[-1]) for known in everywhere if known[:-1] == parent]
+    if elsewhere := [known for known in everywhere if known[-1] == key[-1]]:
+        return f"unknown key here. Did you mean '{dotted((*base, *elsewhere[0]))}'?"
+    hint = choices(key[-1], siblings)
+    if not hint and len(base) + len(key) == 1:
+        hint = " Put values of your own under `variables`."
+    return f"unknown key.{hint}"
+
+
+def _schema_keys(annotation: Any, key: Key = ()) -> Iterator[Key]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield (*key, field.alias or name)
+            yield from _schema_keys(field.annotation, (*key, field.alias or name))
+    for argument in typing.get_args(annotation):
+        yield from _schema_keys(argument, key)
+
+
+def _explain_value(errors: list[ErrorDetails], key: Key) -> str:
+    value = errors[0]["input"]
+    wanted, hint = [], ""
+    for error in errors:
+        kind, _, detail = error["type"].partition("_")
+        message = error["msg"].removeprefix("Value error, ")
+        if kind in _EXPECTED and detail in ("type", "parsing", "from_float"):
+            wanted.append(_EXPECTED[kind])
+        elif match := re.match(r"(?:Input should be|expected) (.*)", message):
+            wanted.append(match[1])
+            if kind == "literal":
+                hint = nearest_hint(value, re.findall(r"'([^']*)'", match[1]))
+        else:
+            return message if message.endswith((".", "?")) else f"{message}."
+    return f"expected {' or '.join(dict.fromkeys(wanted))}, but found {_describe(value, key)}.{hint}"
+
+
+def _describe(value: Any, key: Key) -> str:
+    if value is None:
+        return "nothing"
+    if isinstance(value, dict | list):
+        return "a list" if isinstance(value, list) else "a block"
+    if any(map(is_secret, key)):
+        return "another value"
+    text = str(value).lower() if isinstance(value, bool) else hide_in_text(repr(value))
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _adopt_parsed_scalars(values: Any, validated: BaseModel) -> None:
+    for key, written in walk(values):
+        if not isinstance(written, str | float):
+            continue
+        parsed: Any = validated
+        try:
+            for name in key:
+                parsed = getattr(parsed, str(name)) if isinstance(parsed, BaseModel) else parsed[name]
+        except (AttributeError, LookupError, TypeError):
+            continue  # the schema gave this part another shape
+        if isinstance(parsed, int | float | str):
+            look_up(values, key[:-1])[key[-1]] = parsed

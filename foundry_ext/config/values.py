@@ -1,0 +1,113 @@
+"""The kinds of value that settings take, each with a plain message for a wrong one."""
+
+import math
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
+
+_NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
+_TIME = re.compile(rf"(?P<amount>{_NUMBER.pattern})(?P<unit>iter|ep|ba|sp|tok|dur|sec)")
+_CLOCK_TIME = re.compile(r"(?=.)(\d+h)?(\d+m)?(\d+s)?")
+_TIME_UNITS = "1000ba (batches), 2ep (epochs), 5e9tok (tokens), 4096sp (samples) or 0.1dur (of the run)"
+_FLAG = TypeAdapter(bool)
+
+
+def as_number(value: Any) -> Any:
+    """A number that was written in quotes, such as '3e-4' or '1_000'; anything else as it is."""
+    if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
+        return value
+    return float(value) if re.search("[.eE]", value) else int(value)
+
+
+def split_time(time: int | str) -> tuple[float, str]:
+    """The amount and unit of a time in Composer's notation, where a bare number counts epochs."""
+    if isinstance(time, int):
+        return time, "ep"
+    if match := _TIME.fullmatch(time):
+        return float(match["amount"]), match["unit"]
+    seconds = {"h": 3600, "m": 60, "s": 1}
+    return sum(int(amount) * seconds[unit] for amount, unit in re.findall(r"(\d+)([hms])", time)), "sec"
+
+
+def _number(value: Any) -> int | float:
+    value = as_number(value)
+    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+        raise ValueError("expected a number")
+    return value
+
+
+def _is_whole(value: Any, least: float = -math.inf) -> bool:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool)
+    return is_number and value % 1 == 0 and value >= least
+
+
+def _whole(value: Any) -> int:
+    if not _is_whole(value := as_number(value)):
+        raise ValueError("expected a whole number")
+    return int(value)
+
+
+def _time(value: Any) -> int | str:
+    if _is_whole(value := as_number(value), 0):
+        return int(value)
+    text = value.replace(" ", "").lower() if isinstance(value, str) else ""
+    if _TIME.fullmatch(text) or _CLOCK_TIME.fullmatch(text):
+        amount, unit = split_time(text)
+        if _is_whole(amount, 0) or (unit == "dur" and amount >= 0):
+            return text
+    raise ValueError(f"expected a time such as {_TIME_UNITS}")
+
+
+def _time_with_unit(value: Any) -> str:
+    time = _time(value)
+    if isinstance(time, int):
+        raise ValueError(f"expected a time with its unit, such as {time}ba for batches")
+    return time
+
+
+def _run_length(time: int | str) -> int | str:
+    amount, unit = split_time(time)
+    if unit == "dur" or not amount:
+        raise ValueError("expected a length above zero, such as 1000ba, 2ep or 5e9tok")
+    return time
+
+
+def _rows_or_auto(value: Any) -> int | str:
+    if isinstance(value, str) and value.lower() == "auto":
+        return "auto"
+    if not _is_whole(value := as_number(value), 1):
+        raise ValueError("expected auto or a whole number from 1")
+    return int(value)
+
+
+def _count_or_all(count: int) -> int:
+    if count < 1 and count != -1:
+        raise ValueError("expected 1 or more, or -1")
+    return count
+
+
+def _flag_or_period(value: Any) -> bool | int:
+    if _is_whole(value := as_number(value), 0):
+        return int(value) or False
+    try:
+        return _FLAG.validate_python(value)
+    except ValueError:
+        raise ValueError("expected true, false, or n for every n-th block") from None
+
+
+def _lower_case(value: Any) -> Any:
+    return value.lower() if isinstance(value, str) else value
+
+
+AnyCase = BeforeValidator(_lower_case)
+Number = Annotated[float, BeforeValidator(_number)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Whole = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[Whole, Field(ge=1)]
+CountOrAll = Annotated[Whole, AfterValidator(_count_or_all)]
+Time = Annotated[int | str, PlainValidator(_time)]
+TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
+RunLength = Annotated[Time, AfterValidator(_run_length)]
+RowsOrAuto = Annotated[int | Literal["auto"], PlainValidator(_rows_or_auto)]
+FlagOrPeriod = Annotated[bool | int, PlainValidator(_flag_or_period)]
