@@ -1,5 +1,6 @@
 """Check the inside of each section, as far as that is possible without importing torch."""
 
+from collections.abc import Collection
 from typing import Any
 
 from foundry_ext.config import built_in
@@ -56,11 +57,9 @@ def _unquote_numbers(block: Any) -> None:
             look_up(block, key[:-1])[key[-1]] = as_number(value)
 
 
-def _check_model(model: Component, problems: Problems) -> None:
-    _unquote_numbers(model.options.get("config_overrides"))
-    if model.name not in _FLAVORS_BY_MODEL:
-        return
-    flavor, flavors = model.options.get("flavor"), _FLAVORS_BY_MODEL[model.name]
+def check_model_options(model: Component, flavors: Collection[str], problems: Problems) -> None:
+    """Check the section of a model whose options are ModelOptions."""
+    flavor = model.options.get("flavor")
     if isinstance(flavor, str) and flavor not in flavors:
         hint = choices(flavor, flavors) or " `foundry-ext list` shows the models that have flavors."
         problems.add((*model.key, "flavor"), f"{model.name} has no flavor '{flavor}'.{hint}")
@@ -68,6 +67,12 @@ def _check_model(model: Component, problems: Problems) -> None:
     if options and not options.flavor and not options.pretrained_model_name_or_path:
         either = f", or a flavor ({', '.join(flavors)})" if flavors else ""
         problems.add(model.key, f"give pretrained_model_name_or_path{either}.")
+
+
+def _check_model(model: Component, problems: Problems) -> None:
+    _unquote_numbers(model.options.get("config_overrides"))
+    if model.name in _FLAVORS_BY_MODEL:
+        check_model_options(model, _FLAVORS_BY_MODEL[model.name], problems)
 
 
 def _check_loader(loader: Component, problems: Problems) -> None:

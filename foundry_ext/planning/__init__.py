@@ -1,0 +1,1 @@
+"""Work out what a run needs before it starts."""

@@ -1,0 +1,67 @@
+"""The accelerators that runs can be planned for, with their makers' figures. Imports no torch."""
+
+import re
+from dataclasses import dataclass
+
+from foundry_ext.errors import ConfigError, nearest_hint
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One chip. Rates are dense FLOP/s."""
+
+    label: str
+    device_type: str
+    memory: int
+    half_precision_flops: float
+    fp32_flops: float | None  # None where the maker gives no figure
+    per_host: int
+
+    def peak_flops(self, precision: str) -> float | None:
+        return self.fp32_flops if precision == "fp32" else self.half_precision_flops
+
+
+HARDWARE = {
+    "v4": Hardware("TPU v4", "xla", 32 * GIB, 275e12, None, 4),
+    "v5e": Hardware("TPU v5e", "xla", 16 * GIB, 197e12, None, 8),
+    "v5p": Hardware("TPU v5p", "xla", 95 * GIB, 459e12, None, 4),
+    "v6e": Hardware("TPU v6e", "xla", 32 * GIB, 918e12, None, 8),
+    "a100": Hardware("A100 80 GB", "cuda", 80 * GIB, 312e12, 19.5e12, 8),
+    "a100-40gb": Hardware("A100 40 GB", "cuda", 40 * GIB, 312e12, 19.5e12, 8),
+    "h100": Hardware("H100 SXM", "cuda", 80 * GIB, 989.5e12, 67e12, 8),
+    "h100-pcie": Hardware("H100 PCIe", "cuda", 80 * GIB, 756.5e12, 51e12, 8),
+}
+
+# How drivers and cloud consoles spell them, once case and punctuation are gone. The first match wins.
+_SPELLINGS = {
+    "v4": r"^(tpu)?v4$",
+    "v5e": r"^(tpu)?v5(e|lite(pod)?)$",
+    "v5p": r"^(tpu)?v5p?$",
+    "v6e": r"^(tpu)?v6(e|lite)$",
+    "a100-40gb": r"a100(?!0).*40gb",
+    "a100": r"a100(?!0)",
+    "h100-pcie": r"h100.*pcie",
+    "h100": r"h100(?!nvl)",
+}
+
+
+def recognise(name: str) -> Hardware | None:
+    plain = re.sub(r"[^a-z0-9]", "", name.lower())
+    return next((HARDWARE[key] for key, pattern in _SPELLINGS.items() if re.search(pattern, plain)), None)
+
+
+def get_hardware(name: str) -> Hardware:
+    hardware = recognise(name)
+    if hardware is None:
+        raise ConfigError(
+            f"--hardware: '{name}' isn't known. Use cpu, {', '.join(HARDWARE)}.{nearest_hint(name, HARDWARE)}"
+        )
+    return hardware
+
+
+def peak_flops(device_name: str, precision: str) -> float | None:
+    """The peak rate of one device, or None for a device that isn't in the table."""
+    hardware = recognise(device_name)
+    return hardware.peak_flops(precision) if hardware else None

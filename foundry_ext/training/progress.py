@@ -1,0 +1,199 @@
+"""What the user sees during a run: a header, then a bar on a terminal and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from composer import Event, Logger, State, TimeUnit
+from composer.loggers import LoggerDestination
+from composer.utils import create_interval_scheduler, dist
+from tqdm import tqdm
+
+from foundry_ext import quantities
+from foundry_ext.config import RunConfig
+from foundry_ext.training.library_noise import quiet_libraries
+
+__all__ = ["Progress", "quiet_libraries"]
+
+_STEPS_AVERAGED = 20
+_SECONDS_BETWEEN_LINES = 10
+# Composer logs these for every run. The step's own line covers them.
+_ROUTINE_METRICS = ("time/", "trainer/", "loss/train/", "metrics/train/")
+
+
+class _Step(NamedTuple):
+    ended: float
+    share_done: float
+    seconds: float
+    tokens: int
+    flops: float
+
+
+class Progress(LoggerDestination):
+    """Reads each step from `state.step_record` and `state.step_flops`. Only the first rank prints.
+
+    It is a logger as well as a callback, so that evaluations and what other callbacks log reach the console.
+    `peak_flops` is that of all the run's devices together.
+    """
+
+    def __init__(
+        self, header: Mapping[str, str], peak_flops: float | None, config: RunConfig | None = None
+    ) -> None:
+        chosen = config.to_dict() if config else {}
+        is_main = dist.get_global_rank() == 0
+        self._header = dict(header)
+        self._peak_flops = peak_flops
+        self._wants_bar = is_main and chosen.get("progress_bar", True) and sys.stdout.isatty()
+        self._wants_lines = is_main and chosen.get("log_to_console", True) and not self._wants_bar
+        interval = chosen.get("console_log_interval")
+        self._at_interval = None if interval is None else create_interval_scheduler(interval)
+        self._bar: tqdm | None = None
+        self._steps: deque[_Step] = deque(maxlen=_STEPS_AVERAGED)
+        self._steps_seen = 0
+        self._last_line_at = -math.inf
+        self._last_line_step = -1
+        self._logged: dict[str, Any] = {}
+
+    def init(self, state: State, logger: Logger) -> None:
+        if self not in logger.destinations:
+            logger.destinations = (*logger.destinations, self)
+        width = max(map(len, self._header), default=0)
+        for name, text in self._header.items():
+            self._print(f"{name:<{width}}  {text}")
+
+    def fit_start(self, state: State, logger: Logger) -> None:
+        if self._wants_bar:
+            self._bar = tqdm(
+                total=1.0,
+                initial=_share_done(state),
+                file=sys.stdout,
+                dynamic_ncols=True,
+                miniters=0,
+                bar_format="{percentage:3.0f}%|{bar}| {desc}",
+                desc="starting",
+            )
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        record = state.step_record
+        # The first step includes compilation, and would spoil the rates of those after it.
+        if self._steps_seen == 1:
+            self._steps.clear()
+        self._steps_seen += 1
+        self._steps.append(
+            _Step(
+                time.monotonic(),
+                _share_done(state),
+                record["step_seconds"],
+                record["tokens"],
+                state.step_flops,
+            )
+        )
+        if self._bar is not None:
+            self._bar.set_description_str(self._status(state), refresh=False)
+            self._bar.update(self._steps[-1].share_done - self._bar.n)
+
+    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+        """Comes after every callback's batch_end, so their metrics belong to this step."""
+        self._print_line_if_due(state, Event.BATCH_CHECKPOINT)
+
+    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+        self._print_line_if_due(state, Event.EPOCH_CHECKPOINT)
+
+    def eval_before_all(self, state: State, logger: Logger) -> None:
+        """A step's line goes above its evaluation."""
+        self._print_line_if_due(state, Event.BATCH_CHECKPOINT)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        prefix = f"metrics/{state.dataloader_label}/"
+        results = self._take_logged(prefix)
+        if results:
+            self._print(f"{state.dataloader_label} at step {int(state.timestamp.batch)}: {results}")
+
+    def fit_end(self, state: State, logger: Logger) -> None:
+        self.close(state, logger)
+
+    def close(self, state: State, logger: Logger) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        self._logged.update(
+            {name: metrics[name] for name in metrics if not name.startswith(_ROUTINE_METRICS)}
+        )
+
+    def log_table(
+        self, columns: list[str], rows: list[list[Any]], name: str = "Table", step: int | None = None
+    ) -> None:
+        self._print(f"{name}:")
+        for row in rows:
+            self._print(
+                "  " + "  ".join(f"{column} {cell!r}" for column, cell in zip(columns, row, strict=True))
+            )
+
+    def _print_line_if_due(self, state: State, event: Event) -> None:
+        step = int(state.timestamp.batch)
+        if not self._wants_lines or not self._steps or step == self._last_line_step:
+            return
+        if self._at_interval is None:
+            due = time.monotonic() - self._last_line_at >= _SECONDS_BETWEEN_LINES or _share_done(state) >= 1
+        else:
+            due = self._at_interval(state, event)
+        if due or self._steps_seen == 1:
+            self._last_line_at, self._last_line_step = time.monotonic(), step
+            self._print(self._status(state))
+            for name in state.step_record:
+                self._logged.pop(name, None)
+            if others := self._take_logged(""):
+                self._print(f"  {others}")
+
+    def _status(self, state: State) -> str:
+        total = f"/{state.max_duration.value}" if state.max_duration.unit == TimeUnit.BATCH else ""
+        loss = state.step_record["loss"]
+        parts = [
+            f"step {int(state.timestamp.batch)}{total}",
+            f"loss {math.nan if loss is None else loss:.4f}",
+        ]
+        seconds = max(sum(step.seconds for step in self._steps), 1e-9)
+        parts.append(f"{quantities.count(sum(step.tokens for step in self._steps) / seconds)} tokens/s")
+        flop_rate = sum(step.flops for step in self._steps) / seconds
+        if flop_rate and self._peak_flops:
+            parts.append(f"{flop_rate / self._peak_flops:.1%} of peak")
+        elif flop_rate:
+            parts.append(quantities.flop_rate(flop_rate))
+        first, last = self._steps[0], self._steps[-1]
+        if first.share_done < last.share_done < 1:
+            pace = (last.ended - first.ended) / (last.share_done - first.share_done)
+            parts.append(f"{quantities.duration(pace * (1 - last.share_done))} left")
+        return "  ".join(parts)
+
+    def _take_logged(self, prefix: str) -> str:
+        names = [name for name in self._logged if name.startswith(prefix)]
+        values = {name.removeprefix(prefix): self._logged.pop(name) for name in names}
+        if not (self._wants_bar or self._wants_lines):
+            return ""  # formatting would read from the device
+        return "  ".join(f"{name} {_format(value)}" for name, value in values.items())
+
+    def _print(self, line: str) -> None:
+        if self._wants_bar or self._wants_lines:
+            tqdm.write(line, file=sys.stdout)
+            sys.stdout.flush()
+
+
+def _share_done(state: State) -> float:
+    """Composer's own figure counts whole epochs only, which would hold a one-epoch run at zero."""
+    limit, now = state.max_duration, state.timestamp
+    done = float(now.get(limit.unit).value)
+    if limit.unit == TimeUnit.EPOCH and state.dataloader_len:
+        done += int(now.batch_in_epoch) / int(state.dataloader_len)
+    return min(done / limit.value, 1.0)
+
+
+def _format(value: Any) -> str:
+    try:
+        return f"{float(value):.5g}"
+    except (TypeError, ValueError):
+        return str(value)
