@@ -16,7 +16,7 @@ from foundry_ext.parallel.devices import CudaDevice, HostDevice
 from foundry_ext.parallel.layout import Layout
 from foundry_ext.parallel.recompute import recompute_in_backward
 
-_AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
 
 
 class Microbatches(Protocol):
@@ -69,6 +69,10 @@ class Runtime:
     def describe(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
 
+    def supervise(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the run, so that all ranks end when one of them fails."""
+        return contextlib.nullcontext()
+
     # Laying the model out. Blocks come one at a time, so that no rank need hold the whole model.
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
@@ -105,7 +109,7 @@ class Runtime:
         return list(counts)
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
-        dtype = _AUTOCAST_DTYPES.get(self.precision)
+        dtype = AUTOCAST_DTYPES.get(self.precision)
         return torch.autocast(self.device_type, dtype=dtype) if dtype else contextlib.nullcontext()
 
     def scalar(self, value: float) -> Tensor | float:

@@ -1,0 +1,202 @@
+"""The runtime for several processes: one mesh of pipeline × replicate × shard × tensor ranks."""
+
+import contextlib
+import datetime
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from composer.utils.dist import initialize_dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from foundry_ext.config import RunConfig
+from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.failures import ending_together
+from foundry_ext.parallel.fsdp import DataParallel, Replicas, Shards
+from foundry_ext.parallel.layout import Layout
+from foundry_ext.parallel.pipeline import Stage
+from foundry_ext.parallel.pipeline_schedule import Pipeline
+from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
+from foundry_ext.parallel.tensor import TensorParallel
+
+# The busiest axis comes last, so that its ranks are neighbours, on one node.
+_AXES = ("pipeline", "replicate", "shard", "tensor")
+
+
+class DistributedRuntime(Runtime):
+    """One rank of a torch.distributed job: gloo on CPUs, NCCL on GPUs."""
+
+    def __init__(self, config: RunConfig, layout: Layout, device_type: str) -> None:
+        super().__init__(config, layout, device_type)
+        initialize_dist(self.composer_device, timeout=config.dist_timeout)
+        sizes = tuple(getattr(layout, axis) for axis in _AXES)
+        self.mesh = init_device_mesh(device_type, sizes, mesh_dim_names=_AXES)
+        self._timeout = datetime.timedelta(seconds=config.dist_timeout)
+        for axis in _AXES:  # A mesh's groups don't inherit the timeout.
+            dist.distributed_c10d._set_pg_timeout(self._timeout, self.mesh.get_group(axis))
+
+        self.stage_index, replica, shard, self._tensor_rank = map(self.mesh.get_local_rank, _AXES)
+        self.data_size = layout.data_size
+        self.data_rank = replica * layout.shard + shard
+        self.random_stream = self.stage_index * self.data_size + self.data_rank
+
+        self._data = self._choose_data_parallelism()
+        self._tensor = TensorParallel(self.mesh["tensor"]) if layout.tensor > 1 else None
+        self._pipeline: Pipeline | None = None
+        # For each parameter that this stage shares with others, by name: their ranks at this position.
+        self._shared: dict[str, dist.ProcessGroup] = {}
+
+    def _choose_data_parallelism(self) -> DataParallel:
+        layout, options = self.layout, self.config.parallelism
+        if not options.cpu_offload:
+            if layout.data_size == 1:
+                return DataParallel()
+            # DDP takes no DTensors, nor several forward passes before a backward pass.
+            if layout.replicate == layout.devices:
+                return Replicas(self.mesh)
+        return Shards(
+            self.mesh,
+            self.device,
+            block_dtype=AUTOCAST_DTYPES.get(self.precision),
+            cpu_offload=options.cpu_offload,
+            reshard_after_forward=options.reshard_after_forward,
+        )
+
+    def describe(self) -> str:
+        return f"{self.layout.devices} × {super().describe()}"
+
+    def supervise(self) -> contextlib.AbstractContextManager[None]:
+        return ending_together()
+
+    def adopt_stage(self, stage: Stage) -> None:
+        """Take over a model that has been cut down to this rank's stage. All ranks must call this."""
+        self._pipeline = Pipeline(stage, self.mesh.get_group("pipeline"), self)
+        pipelines = self.mesh.mesh.flatten(1).T
+        groups = {
+            stages: dist.new_subgroups_by_enumeration(pipelines[:, stages].tolist(), self._timeout)[0]
+            for stages in sorted(set(stage.shared.values()))
+        }
+        self._shared = {
+            name: groups[stages] for name, stages in stage.shared.items() if stage.index in stages
+        }
+
+    def materialise(self, model: nn.Module, module: nn.Module) -> None:
+        weights = getattr(model, "weights", None)
+        if weights is None:
+            super().materialise(model, module)
+            _copy_from_first_rank(module)  # Nothing says that such a model was seeded alike everywhere.
+        elif self.layout.pipeline > 1:
+            weights.fill(module, self.device, local=True)  # The stages have different modules to fill.
+        else:
+            weights.fill(module, self.device)
+
+    def split_block(self, model: nn.Module, block: nn.Module) -> None:
+        if self._tensor:
+            self._tensor.split_block(model, block)
+
+    def shard_block(self, model: nn.Module, block: nn.Module) -> None:
+        self._data.apply_to_block(model, block)
+
+    def shard_rest(self, model: nn.Module) -> None:
+        if self.layout.pipeline > 1 and self._pipeline is None:
+            raise ConfigError(
+                "parallelism.pipeline is above 1, but the TrainSpec's pipelining_fn didn't cut the model "
+                "into stages. Have it call foundry_ext.parallel.pipeline.split_into_stages."
+            )
+        if self._tensor:
+            self._tensor.split_vocabulary(model)
+        self._data.apply_to_root(model)
+
+    def sum_over_data(self, counts: Sequence[float]) -> list[float]:
+        return self._sum_once_per_slice(
+            torch.tensor(counts, dtype=torch.float64, device=self.device)
+        ).tolist()
+
+    def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
+        def before_stage_backward(is_last: bool) -> None:
+            self._data.before_microbatch(model, is_last)
+            self._data.gather_root(model)
+
+        if self._pipeline:
+            self._pipeline.train(microbatches, before_stage_backward)
+        else:
+            count = len(microbatches.batches)
+            for index in range(count):
+                self._data.before_microbatch(model, is_last=index == count - 1)
+                microbatches.run(index)
+        self.scale_gradients(model, self._data.divisor)
+        if self._tensor:
+            self._add_up_gradients(self._tensor.partial_parameters(), self.mesh.get_group("tensor"))
+        for name, group in self._shared.items():
+            self._add_up_gradients([model.get_parameter(name)], group)
+
+    def gradient_norm(self, model: nn.Module) -> Tensor:
+        stage_ranks = self.layout.devices // self.layout.pipeline
+        squares = []
+        for name, parameter in model.named_parameters():
+            if parameter.grad is not None:
+                holders = stage_ranks * (self._shared[name].size() if name in self._shared else 1)
+                copies = holders // _piece_count(parameter)
+                squares.append(squared_norm(_local(parameter.grad)) / copies)
+        total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64)
+        total = total.to(self.device)
+        dist.all_reduce(total)
+        return total.sqrt()
+
+    def read_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
+        names = [list(totals)]
+        if self._pipeline:  # Only the last stage has seen the loss.
+            dist.broadcast_object_list(names, src=self.layout.devices - 1)
+        nothing = torch.zeros_like(norm)
+        values = torch.stack([totals.get(name, nothing).to(norm).reshape(()) for name in names[0]])
+        *sums, norm_value = torch.cat([self._sum_once_per_slice(values), norm.reshape(1)]).tolist()
+        return dict(zip(names[0], sums, strict=True)), norm_value
+
+    def evaluate(self, model: Any, batch: Any) -> Any:
+        outputs = self._pipeline.evaluate(batch) if self._pipeline else super().evaluate(model, batch)
+        self._data.release(model)
+        return outputs
+
+    def _sum_once_per_slice(self, values: Tensor) -> Tensor:
+        """Add up over the slices of the batch, counting only one of the ranks that work on each."""
+        if self._tensor_rank > 0 or self.stage_index < self.layout.pipeline - 1:
+            values = torch.zeros_like(values)
+        dist.all_reduce(values)
+        return values
+
+    def _add_up_gradients(self, parameters: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
+        """Sum the gradients of parameters that the group's ranks hold alike, in one message."""
+        parts = []
+        for parameter in parameters:
+            if parameter.requires_grad:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+                parts.append(_local(parameter.grad))
+        if len(parts) == 1 and parts[0].device == self.device:
+            dist.all_reduce(parts[0], group=group)  # An embedding's gradient is too large to copy.
+        elif parts:
+            message = torch.cat([part.reshape(-1) for part in parts]).to(self.device)
+            dist.all_reduce(message, group=group)
+            for part, total in zip(parts, message.split([part.numel() for part in parts]), strict=True):
+                part.copy_(total.view_as(part))
+
+
+def _local(tensor: Tensor) -> Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def _piece_count(parameter: Tensor) -> int:
+    if not isinstance(parameter, DTensor):
+        return 1
+    mesh = parameter.device_mesh
+    return math.prod(mesh.size(axis) for axis, place in enumerate(parameter.placements) if place.is_shard())
+
+
+def _copy_from_first_rank(module: nn.Module) -> None:
+    for tensor in (*module.parameters(), *module.buffers()):
+        if not isinstance(tensor, DTensor):
+            dist.broadcast(tensor.detach(), src=0)

@@ -1,0 +1,163 @@
+"""Data parallelism: DDP for plain replicas, and FSDP2 for everything else."""
+
+import functools
+import logging
+from collections import Counter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed._composable.replicate import replicate
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
+from torch.distributed.tensor import DTensor, Shard
+
+from foundry_ext.errors import ConfigError
+from foundry_ext.parallel import gloo
+
+log = logging.getLogger(__name__)
+
+
+class DataParallel:
+    """Leaves the model alone, for a layout with one slice of the batch."""
+
+    # What the reduction divides the sum of the ranks' gradients by.
+    divisor = 1
+
+    def apply_to_block(self, model: nn.Module, block: nn.Module) -> None:
+        pass
+
+    def apply_to_root(self, model: nn.Module) -> None:
+        pass
+
+    def before_microbatch(self, model: Any, is_last: bool) -> None:
+        """Hold back whatever communication can wait for the step's last microbatch."""
+
+    def gather_root(self, model: Any) -> None:
+        """Make the head whole for a backward pass that follows another, as in a pipeline."""
+
+    def release(self, model: nn.Module) -> None:
+        """Put the stored parameters back after a forward pass that no backward pass follows."""
+
+
+class Replicas(DataParallel):
+    """DDP without its wrapper module, which would change the state-dict keys."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._group = mesh.get_group("replicate")
+        self._on_gloo = dist.get_backend(self._group) == "gloo"
+        self.divisor = 1 if self._on_gloo else self._group.size()
+
+    def apply_to_root(self, model: Any) -> None:
+        replicate(
+            model,
+            process_group=self._group,
+            gradient_as_bucket_view=True,
+            broadcast_buffers=False,
+            init_sync=False,
+        )
+        if self._on_gloo:
+            model.register_comm_hook(self._group, gloo.sum_each_gradient)
+
+    def before_microbatch(self, model: Any, is_last: bool) -> None:
+        model.set_requires_gradient_sync(is_last)
+
+
+class Shards(DataParallel):
+    """FSDP2, with one unit for each block and one for the rest. With replicas this is HSDP."""
+
+    def __init__(
+        self,
+        mesh: DeviceMesh,
+        device: torch.device,
+        *,
+        block_dtype: torch.dtype | None,
+        cpu_offload: bool,
+        reshard_after_forward: bool,
+    ) -> None:
+        self._block_dtype = block_dtype
+        self._shard_count = mesh["shard"].size()
+        self._reshard_after_forward = reshard_after_forward and self._shard_count > 1
+        self._on_cpu = device.type == "cpu"
+        self._offload = CPUOffloadPolicy(pin_memory=not self._on_cpu) if cpu_offload else OffloadPolicy()
+        if cpu_offload and self._on_cpu:
+            log.info("parallelism.cpu_offload saves nothing in a run that is on the CPU already.")
+
+        averages = gloo.reduce_scatter_averages(device)
+        replicas = mesh.get_group("replicate")
+        # FSDP2's own HSDP averages with an all-reduce that gloo refuses, so there a hook adds replicas up.
+        self._replicas_to_add = replicas if replicas.size() > 1 and not averages else None
+        self._mesh = mesh["replicate", "shard"] if replicas.size() > 1 and averages else mesh["shard"]
+        self.divisor = self._mesh.size() if averages else 1
+
+    def apply_to_block(self, model: nn.Module, block: nn.Module) -> None:
+        if isinstance(block, nn.ModuleList | nn.ModuleDict) or _shares_parameters(model, block):
+            return  # The root takes it: a unit needs a forward method, and would untie what it shares.
+        # The CPU's layer norm takes no 16-bit weights with 32-bit activations, and autocast leaves it alone.
+        needs_float32 = self._on_cpu and any(isinstance(part, nn.LayerNorm) for part in block.modules())
+        self._make_unit(block, None if needs_float32 else self._block_dtype)
+
+    def apply_to_root(self, model: nn.Module) -> None:
+        # The embedding stays in full precision, and with it the residual stream, as on one device.
+        self._make_unit(model, None)
+        for method in ("eval_forward", "generate"):
+            if hasattr(model, method):
+                register_fsdp_forward_method(model, method)
+
+    def before_microbatch(self, model: Any, is_last: bool) -> None:
+        model.set_requires_all_reduce(is_last)
+
+    def gather_root(self, model: Any) -> None:
+        model.unshard()  # A loss made from logits uses the head before FSDP2's own hook is reached.
+
+    def release(self, model: nn.Module) -> None:
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+
+    def _make_unit(self, module: Any, dtype: torch.dtype | None) -> None:
+        fully_shard(
+            module,
+            mesh=self._mesh,
+            reshard_after_forward=self._reshard_after_forward,
+            shard_placement_fn=self._placement,
+            # Inputs are left to autocast: a float32 mask's minimum becomes -inf in 16 bits.
+            mp_policy=MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False),
+            offload_policy=self._offload,
+        )
+        if self._replicas_to_add is not None:
+            module.set_all_reduce_hook(functools.partial(dist.all_reduce, group=self._replicas_to_add))
+
+    def _placement(self, parameter: nn.Parameter) -> Shard:
+        """Shard the columns of a matrix whose rows tensor parallelism has split.
+
+        FSDP2 splits rows twice only when they divide evenly, which few vocabularies do.
+        """
+        if not (isinstance(parameter, DTensor) and parameter.placements[0].is_shard(0)):
+            return Shard(0)
+        if parameter.ndim > 1 and parameter.shape[1] % self._shard_count == 0:
+            return Shard(1)
+        pieces = self._shard_count * parameter.device_mesh.size()
+        if parameter.shape[0] % pieces:
+            raise ConfigError(
+                f"parallelism.shard ({self._shard_count}) together with parallelism.tensor can't split a "
+                f"weight of shape {list(parameter.shape)} evenly. Choose a shard size that divides the "
+                "model's width, and give the other devices to parallelism.replicate."
+            )
+        return Shard(0)
+
+
+def _shares_parameters(model: nn.Module, block: nn.Module) -> bool:
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(parameter) for _, parameter in module.named_parameters(remove_duplicate=False))
+
+    in_model = uses(model)
+    return any(in_model[parameter] > count for parameter, count in uses(block).items())

@@ -1,0 +1,58 @@
+"""What gloo, the backend on CPUs, does differently from NCCL."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def reduce_scatter_averages(device: torch.device) -> bool:
+    """Whether the backend averages when FSDP2 asks it to. All ranks must call this.
+
+    gloo sums without saying so, which clipping and Adam would hide. It is probed, not assumed, so that a
+    repaired gloo still gives the right gradient.
+    """
+    result = torch.empty(1, device=device)
+    dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
+    return result.item() < 1.5
+
+
+def sum_each_gradient(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP communication hook whose sums don't depend on how the gradients are bucketed.
+
+    The order in which ranks are added depends on a value's place in the message, and DDP regroups its
+    buckets after a process's first step. A resumed run would round differently from an unbroken one.
+    """
+    sums = [dist.all_reduce(part, group=group, async_op=True).get_future() for part in bucket.gradients()]
+
+    def finish(done: torch.futures.Future[list[torch.futures.Future[Tensor]]]) -> Tensor:
+        done.wait()  # raises if a rank has gone
+        return bucket.buffer()
+
+    return torch.futures.collect_all(sums).then(finish)
+
+
+class Transfers:
+    """Starts a pipeline stage's sends and receives in place of torch's schedule.
+
+    The schedule batches a send with a receive and keeps only the last handle. NCCL gives one handle for
+    the batch, but gloo gives one each and abandons the send whose handle is dropped, so 1F1B deadlocks.
+    """
+
+    def __init__(self) -> None:
+        self._sends: list[dist.Work] = []
+
+    def start(self, operations: Sequence[dist.P2POp]) -> list[dist.P2POp]:
+        """Start the sends and complete the receives. Nothing is left for the schedule to do."""
+        for operation in operations:
+            (work,) = dist.batch_isend_irecv([operation])
+            if operation.op is dist.isend:
+                self._sends.append(work)
+            else:
+                work.wait()
+        return []
+
+    def finish(self) -> None:
+        while self._sends:
+            self._sends.pop().wait()

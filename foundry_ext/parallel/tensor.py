@@ -1,0 +1,194 @@
+"""Tensor parallelism: each rank computes some of the heads, the MLP's width and the vocabulary."""
+
+import fnmatch
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from foundry_ext.errors import ConfigError
+from foundry_ext.parallel import tensor_layers as layers
+
+# Attention layers that reshape by these attributes must see this rank's share.
+_HEAD_ATTRIBUTES = ("n_heads", "inner_dim")
+_PLAIN_LORA = re.compile(r"base_layer\.(weight|bias)|lora_[AB]\.[^.]+\.weight")
+
+
+class TensorParallel:
+    """Splits a model as its `tensor_plan` says, and knows which gradients then need adding up."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._mesh = mesh
+        # Named by owner, since sharding replaces the Parameter objects.
+        self._partial: list[tuple[nn.Module, str]] = []
+
+    def partial_parameters(self) -> list[nn.Parameter]:
+        """Those that every rank holds whole but applies to its own part, so each has part of the gradient."""
+        return [owner.get_parameter(name) for owner, name in self._partial]
+
+    def split_block(self, model: nn.Module, block: nn.Module) -> None:
+        for region_name, styles in _regions(model, block).items():
+            region = block.get_submodule(region_name)
+            span = _SplitSpan(self._mesh, has_dropout=_has_dropout(region))
+            for name, style in styles.items():
+                layer = region.get_submodule(name)
+                if isinstance(layer, nn.Embedding):
+                    layer.weight = layers.split_parameter(layer.weight, 1, self._mesh)
+                    layers.compute_as(layer, layers.ColumnEmbedding)
+                elif style == "colwise":
+                    self._split_outputs(layer)
+                    layer.register_forward_pre_hook(span.enter)
+                else:
+                    self._split_inputs(layer)
+                    layer.register_forward_hook(span.leave)
+            region.register_forward_hook(span.close, always_call=True)
+            self._adjust_region(region, styles)
+
+    def split_vocabulary(self, model: Any) -> None:
+        """Split the embeddings and the head by token, keeping ties. Adapted ones stay whole."""
+        ends = (model.hf_model.get_input_embeddings(), model.hf_model.get_output_embeddings())
+        weights = {end.weight for end in ends if isinstance(end, nn.Embedding | nn.Linear)}
+        for module in model.modules():
+            if hasattr(module, "base_layer") or hasattr(module, "modules_to_save"):
+                weights -= set(module.parameters())
+        parts = {weight: layers.split_parameter(weight, 0, self._mesh) for weight in weights}
+        for module in model.modules():
+            if isinstance(module, nn.Embedding) and module.weight in parts:
+                layers.compute_as(module, layers.VocabularyEmbedding)
+            elif isinstance(module, nn.Linear) and module.weight in parts:
+                layers.compute_as(module, layers.VocabularyHead)
+                if module.bias is not None:
+                    module.bias = layers.split_parameter(module.bias, 0, self._mesh)
+            else:
+                continue
+            module.weight = parts[module.weight]
+
+    def _split_outputs(self, layer: Any) -> None:
+        for linear in (_base(layer), *getattr(layer, "lora_B", {}).values()):
+            for name, parameter in list(linear.named_parameters()):
+                setattr(linear, name, layers.split_parameter(parameter, 0, self._mesh))
+            layers.compute_as(linear, layers.ColumnLinear)
+        self._partial += [(linear, "weight") for linear in getattr(layer, "lora_A", {}).values()]
+
+    def _split_inputs(self, layer: Any) -> None:
+        for linear in (_base(layer), *getattr(layer, "lora_A", {}).values()):
+            linear.weight = layers.split_parameter(linear.weight, 1, self._mesh)
+            layers.compute_as(linear, layers.RowLinear)
+            if linear.bias is not None:
+                self._partial.append((linear, "bias"))
+        self._partial += [(linear, "weight") for linear in getattr(layer, "lora_B", {}).values()]
+
+    def _adjust_region(self, region: nn.Module, styles: Mapping[str, str]) -> None:
+        for attribute in _HEAD_ATTRIBUTES:
+            if hasattr(region, attribute):
+                setattr(region, attribute, getattr(region, attribute) // self._mesh.size())
+        # A layer beside the projections that is narrower than the model acts on heads, as a q/k norm does.
+        exit_name = next(name for name, style in styles.items() if style == "rowwise")
+        width = _base(region.get_submodule(exit_name)).out_features
+        for child_name, child in region.named_children():
+            if child_name not in styles and next(child.children(), None) is None:
+                named = child.named_parameters()
+                self._partial += [(child, name) for name, value in named if width not in value.shape]
+
+
+class _SplitSpan:
+    """The stretch from a layer's colwise projections to its rowwise one, where ranks hold different data."""
+
+    def __init__(self, mesh: DeviceMesh, *, has_dropout: bool) -> None:
+        self._group = mesh.get_group()
+        self._rank = mesh.get_local_rank()
+        self._has_dropout = has_dropout
+        self._last_input: tuple[Tensor, Tensor] | None = None
+        self._shared_random: tuple[torch.Generator, Tensor] | None = None
+
+    def enter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        given, *others = args
+        if self._has_dropout:
+            self._draw_privately(given.device)
+        if torch.compiler.is_compiling():  # A checkpointed graph may not change outside objects.
+            return (layers.fan_out(given, self._group), *others)
+        # q, k and v read one tensor, so one all-reduce serves the three gradients.
+        if self._last_input is None or self._last_input[0] is not given:
+            self._last_input = (given, layers.fan_out(given, self._group))
+        return (self._last_input[1], *others)
+
+    def leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+        self.close()
+        return layers.add_up(output, self._group)
+
+    def close(self, *hook_arguments: Any) -> None:
+        """Also runs when recomputation stops early, which it does by raising."""
+        if self._has_dropout:
+            self._draw_together()
+        if not torch.compiler.is_compiling():
+            self._last_input = None
+
+    @torch.compiler.disable
+    def _draw_privately(self, device: torch.device) -> None:
+        """Tensor ranks share one random stream, which would drop the same positions in each rank's heads."""
+        if self._shared_random is None:
+            seed = int(torch.randint(2**31, ()))
+            generators = torch.cuda.default_generators
+            generator = generators[device.index] if device.type == "cuda" else torch.default_generator
+            self._shared_random = (generator, generator.get_state())
+            generator.manual_seed(seed + self._rank)
+
+    @torch.compiler.disable
+    def _draw_together(self) -> None:
+        if self._shared_random is not None:
+            generator, state = self._shared_random
+            generator.set_state(state)
+            self._shared_random = None
+
+
+def _regions(model: nn.Module, block: nn.Module) -> dict[str, dict[str, str]]:
+    """The block's planned layers and their styles, by the name of the module that holds them."""
+    owner = type(model).__name__
+    plan: Mapping[str, str] = getattr(model, "tensor_plan", None) or {}
+    regions: dict[str, dict[str, str]] = {}
+    for name, layer in block.named_modules():
+        style = next((style for glob, style in plan.items() if fnmatch.fnmatchcase(name, glob)), None)
+        if style is not None:
+            _check_splittable(f"{owner}'s layer '{name}'", layer, style)
+            region, _, child = name.rpartition(".")
+            regions.setdefault(region, {})[child] = style
+    if not regions:
+        raise ConfigError(
+            f"parallelism.tensor needs a tensor_plan that names layers in the model's blocks, and {owner} "
+            "has none. Set parallelism.tensor to 1; replicate and shard work with any model."
+        )
+    for region, styles in regions.items():
+        if set(styles.values()) != {"colwise", "rowwise"}:
+            raise ConfigError(
+                f"{owner}.tensor_plan must give '{region or type(block).__name__}' both colwise layers and "
+                f"the rowwise layer that follows them, but gives it {styles}."
+            )
+    return regions
+
+
+def _check_splittable(described: str, layer: nn.Module, style: str) -> None:
+    if style not in ("colwise", "rowwise"):
+        raise ConfigError(f"The tensor_plan gives {described} the style '{style}'. Use colwise or rowwise.")
+    if isinstance(layer, nn.Linear) or (isinstance(layer, nn.Embedding) and style == "colwise"):
+        return
+    names = [name for name, _ in layer.named_parameters()]
+    if isinstance(_base(layer), nn.Linear) and all(_PLAIN_LORA.fullmatch(name) for name in names):
+        return
+    raise ConfigError(
+        f"parallelism.tensor splits linear layers, with or without plain LoRA, but {described} is a "
+        f"{type(layer).__name__} holding {', '.join(names)}. Change peft_config (no DoRA, lora_bias or "
+        "modules_to_save there), or set parallelism.tensor to 1."
+    )
+
+
+def _base(layer: nn.Module) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _has_dropout(region: nn.Module) -> bool:
+    rates = [part.p for part in region.modules() if isinstance(part, nn.Dropout)]
+    rates += [value for name, value in vars(region).items() if "drop" in name and isinstance(value, float)]
+    return any(rates)

@@ -1,0 +1,128 @@
+"""Layers that hold one tensor rank's part of a weight as a DTensor, and compute on the local part.
+
+torch's ColwiseParallel and RowwiseParallel assume even splits, and spend an all-reduce on every
+projection. These take any size, and leave the communication of linear layers to their caller.
+"""
+
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+from torch.nn import functional
+
+
+def _all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", group))
+
+
+class _FanOut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _all_reduce(gradient, ctx.group), None
+
+
+class _AddUp(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        return _all_reduce(tensor, group)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+def fan_out(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Hand a tensor that all ranks hold to work that each does a part of. Its gradient is their sum."""
+    return _FanOut.apply(tensor, group)
+
+
+def add_up(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """Sum the ranks' partial results into a tensor that all of them hold."""
+    return _AddUp.apply(tensor, group)
+
+
+def _local(parameter: Tensor | None) -> Any:
+    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
+
+
+def _mesh_of(parameter: Tensor) -> DeviceMesh:
+    return cast(DTensor, parameter).device_mesh
+
+
+def part_of(size: int, mesh: DeviceMesh) -> tuple[int, int]:
+    """The start and length of this rank's part of a dimension, as DTensor's Shard cuts it."""
+    longest = -(-size // mesh.size())
+    start = min(longest * mesh.get_local_rank(), size)
+    return start, min(longest, size - start)
+
+
+def split_parameter(parameter: nn.Parameter, dim: int, mesh: DeviceMesh) -> nn.Parameter:
+    """This rank's part of a parameter that all ranks hold, in storage of its own."""
+    part = parameter.detach().narrow(dim, *part_of(parameter.shape[dim], mesh))
+    part = part.clone(memory_format=torch.contiguous_format)
+    whole = DTensor.from_local(part, mesh, [Shard(dim)], shape=parameter.shape, stride=parameter.stride())
+    return nn.Parameter(whole, requires_grad=parameter.requires_grad)
+
+
+def compute_as(module: nn.Module, layer: type[nn.Module]) -> None:
+    """Put `layer` between the module's class and torch's, so that a subclass's own forward still runs."""
+    own = type(module)
+    module.__class__ = layer if issubclass(layer, own) else type(own.__name__, (own, layer), {})
+
+
+class ColumnLinear(nn.Linear):
+    """Gives this rank's output features."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.linear(input, _local(self.weight), _local(self.bias))
+
+
+class RowLinear(nn.Linear):
+    """Takes this rank's input features, and gives its term of the sum."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias / _mesh_of(self.weight).size()
+        return functional.linear(input, _local(self.weight), bias)
+
+
+class ColumnEmbedding(nn.Embedding):
+    """Gives this rank's columns of each row, such as its heads' position bias."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.embedding(input, _local(self.weight), self.padding_idx)
+
+
+class VocabularyEmbedding(nn.Embedding):
+    """Holds some of the tokens' rows, and gives every token's vector on every rank."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        mesh = _mesh_of(self.weight)
+        start, length = part_of(self.num_embeddings, mesh)
+        # An id outside the whole vocabulary stays out of range, so that it fails as on one device.
+        below, above = input < start, input >= start + length
+        elsewhere = (below & (input >= 0)) | (above & (input < self.num_embeddings))
+        padding = self.padding_idx
+        padding = padding - start if padding is not None and start <= padding < start + length else None
+        vectors = functional.embedding(
+            (input - start).masked_fill(elsewhere, 0), _local(self.weight), padding
+        )
+        return add_up(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), mesh.get_group())
+
+
+class VocabularyHead(nn.Linear):
+    """Holds some of the tokens' rows, and gives all logits on every rank. The fused loss never calls it."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        mesh = _mesh_of(self.weight)
+        logits = functional.linear(fan_out(input, mesh.get_group()), _local(self.weight), _local(self.bias))
+        start, length = part_of(self.out_features, mesh)
+        return add_up(functional.pad(logits, (start, self.out_features - start - length)), mesh.get_group())
