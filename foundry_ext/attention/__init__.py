@@ -1,0 +1,1 @@
+"""Choose an attention backend and adapt Hugging Face layers to it."""

@@ -1,0 +1,11 @@
+"""The one place where adapted layers meet a device."""
+
+from torch import Tensor
+
+from foundry_ext.ops.attention import attention
+from foundry_ext.ops.attention_pattern import Pattern
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """Takes [batch, heads, length, width] and gives [batch, length, heads, width], as HF's layers expect."""
+    return attention(query, key, value, pattern).transpose(1, 2)

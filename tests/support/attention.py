@@ -1,0 +1,94 @@
+"""Tiny models in plain and adapted pairs, and attention written out as a reference."""
+
+import copy
+
+import torch
+import transformers
+
+from foundry_ext.attention.adapt import adapt_attention
+from foundry_ext.attention.select import configure_attn_implementation
+
+VOCABULARY = 50
+_DECODER = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+    "initializer_range": 0.3,  # large enough for attention to be far from uniform
+    "pad_token_id": 0,
+}
+_T5 = {"vocab_size": VOCABULARY, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+_OPTIONS = {
+    "llama": _DECODER,
+    "gemma": _DECODER,
+    "gemma2": {**_DECODER, "sliding_window": 5, "attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 6},
+    "gemma3_text": {**_DECODER, "sliding_window": 5, "sliding_window_pattern": 2, "query_pre_attn_scalar": 6},
+    "qwen2": _DECODER,
+    "mistral": {**_DECODER, "sliding_window": 5},
+    "t5": {**_T5, "dropout_rate": 0.0, "decoder_start_token_id": 0, "relative_attention_max_distance": 20},
+}
+DECODERS = [family for family in _OPTIONS if family != "t5"]
+
+
+def tiny_hf_config(family, **changes):
+    return transformers.AutoConfig.for_model(family, **{**_OPTIONS.get(family, _DECODER), **changes})
+
+
+def build_model(config, **options):
+    auto = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    return auto.from_config(copy.deepcopy(config), **options)
+
+
+def model_pair(family, flash_attn="auto", dtype=torch.float64, **changes):
+    """Plain eager transformers, and the same weights on the chosen backend."""
+    torch.manual_seed(0)
+    plain = build_model(tiny_hf_config(family, **changes), attn_implementation="eager").to(dtype)
+    adapted = copy.deepcopy(plain)
+    configure_attn_implementation(adapted.config, {"flash_attn": flash_attn}, is_trainable=True)
+    adapt_attention(adapted)
+    return plain, adapted
+
+
+def random_tokens(*shape, seed=0):
+    return torch.randint(3, VOCABULARY, shape, generator=torch.Generator().manual_seed(seed))
+
+
+def summed_loss(logits, targets):
+    return torch.nn.functional.cross_entropy(logits.flatten(0, -2), targets.flatten(), reduction="sum")
+
+
+def assert_same_gradients(model, reference, tolerance):
+    """Each gradient is within `tolerance` of the reference's largest entry."""
+    expected = dict(reference.named_parameters())
+    for name, parameter in model.named_parameters():
+        want = expected[name].grad.double()
+        error = (parameter.grad.cpu().double() - want).abs().max()
+        assert error <= tolerance * want.abs().max().clamp(min=1e-2), f"{name}: {error}"
+
+
+def reference_attention(query, key, value, pattern):
+    """The definition in float64, and [batch, 1, queries, 1] marking the queries that see a key."""
+    query, key, value = query.double(), key.double(), value.double()
+    repeats = query.shape[1] // key.shape[1]
+    key, value = key.repeat_interleave(repeats, 1), value.repeat_interleave(repeats, 1)
+    scores = query @ key.mT * pattern.scale
+    i, j = torch.arange(query.shape[2])[:, None], torch.arange(key.shape[2])
+    if pattern.softcap is not None:
+        scores = pattern.softcap * (scores / pattern.softcap).tanh()
+    if pattern.bias is not None:
+        scores = scores + pattern.bias.double()[:, j - i + len(i) - 1]
+    hidden = torch.zeros(len(query), 1, len(i), len(j), dtype=torch.bool)
+    if pattern.causal:
+        hidden |= j > i
+    if pattern.window is not None:
+        hidden |= j <= i - pattern.window
+    if pattern.key_mask is not None:
+        hidden |= ~pattern.key_mask[:, None, None]
+    if pattern.documents is not None:
+        hidden |= pattern.documents[:, None, :, None] != pattern.documents[:, None, None]
+    return (scores - 1e30 * hidden).softmax(-1) @ value, ~hidden.all(-1, keepdim=True)
