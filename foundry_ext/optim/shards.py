@@ -33,7 +33,10 @@ def sum_over_shards(partial: Tensor, parameter: Tensor, dim: int | None = None) 
     if isinstance(parameter, DTensor):
         for axis, placement in enumerate(parameter.placements):
             if isinstance(placement, Shard) and (dim is None or placement.dim == dim % parameter.ndim):
-                dist.all_reduce(partial, group=parameter.device_mesh.get_group(axis))
+                # With CPU offload the numbers are on the host, but the mesh only carries GPU tensors.
+                staged = partial.to(parameter.device_mesh.device_type)
+                dist.all_reduce(staged, group=parameter.device_mesh.get_group(axis))
+                partial.copy_(staged)
     return partial
 
 
@@ -61,6 +64,6 @@ def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor
             placement = Replicate() if placement.dim == dim else replace(placement, dim=placement.dim - 1)
         placements.append(placement)
     whole = torch.empty(parameter.shape[:dim] + parameter.shape[dim + 1 :], device="meta")
-    return DTensor.from_local(
-        zeros, parameter.device_mesh, placements, shape=whole.shape, stride=whole.stride()
-    )
+    mesh = parameter.device_mesh
+    sharded = DTensor.from_local(zeros, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return sharded.to(part.device)  # from_local moves an offloaded tensor to the mesh's device.

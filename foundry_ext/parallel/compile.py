@@ -1,0 +1,103 @@
+"""Compile a model block by block, so that one graph serves all the layers that are alike."""
+
+import inspect
+import os
+import shutil
+import sys
+import types
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from foundry_ext.errors import ConfigError, nearest_hint
+
+_OPTIONS = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
+_compiled_callers: dict[str, Callable[..., Any]] = {}
+
+
+def usable_compile_config(
+    compile_config: Mapping[str, Any] | None, device_type: str
+) -> dict[str, Any] | None:
+    """The checked options of `torch.compile`; None, with a warning, where the run has to be eager."""
+    if compile_config is None:
+        return None
+    options = dict(compile_config)
+    _check(options)
+    if device_type == "xla":
+        warnings.warn("compile_config has no effect on XLA, which compiles the whole step.", stacklevel=2)
+        return None
+    if options.get("backend", "inductor") == "inductor" and (compiler := _missing_compiler(device_type)):
+        warnings.warn(
+            f"compile_config needs {compiler}, and none was found, so this run is not compiled. "
+            "Install g++ (Debian: apt install build-essential), or name a compiler in CXX and CC.",
+            stacklevel=2,
+        )
+        return None
+    return options
+
+
+def compile_block(block: nn.Module, compile_config: Mapping[str, Any]) -> None:
+    """Compile `block.forward` in place. Hooks, FSDP2's among them, stay outside the graph.
+
+    Generation runs eagerly: its cache changes shape at every token, and differs for every layer.
+    """
+    options = dict(compile_config)
+    block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options)
+
+
+class _CompiledForward:
+    """An object, not a closure, so that a deep copy of the block calls the copy's own `forward`."""
+
+    def __init__(self, forward: Callable[..., Any], kind: str, options: dict[str, Any]) -> None:
+        self.__wrapped__, self.kind, self.options = forward, kind, options
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("past_key_value") is not None:
+            return self.__wrapped__(*args, **kwargs)
+        kind = f"{self.kind} grad={torch.is_grad_enabled()}"
+        if kind not in _compiled_callers:
+            _compiled_callers[kind] = torch.compile(_new_caller(len(_compiled_callers)), **self.options)
+        return _compiled_callers[kind](self.__wrapped__, args, kwargs)
+
+
+def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return forward(*args, **kwargs)
+
+
+def _new_caller(number: int) -> Callable[..., Any]:
+    """A copy of `_call` that Dynamo sees as a function of its own.
+
+    Dynamo allows a function eight graphs, and makes a size dynamic once it has seen two values. T5's
+    encoder and decoder blocks share a `forward`, so they would use up the graphs and get slow dynamic ones.
+    """
+    name = f"call_block_{number}"
+    return types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
+
+
+def _describe(block: nn.Module) -> str:
+    return f"{type(block).__qualname__} {[(name, *p.shape) for name, p in block.named_parameters()]}"
+
+
+def _check(options: dict[str, Any]) -> None:
+    for key in options:
+        if key not in _OPTIONS:
+            raise ConfigError(
+                f"compile_config.{key} isn't an option of torch.compile.{nearest_hint(key, _OPTIONS)} "
+                f"It takes: {', '.join(_OPTIONS)}."
+            )
+    try:
+        torch.compile(_call, **options)  # Checks the values; nothing is compiled before the first call.
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise ConfigError(f"compile_config: {str(error).strip().splitlines()[0]}") from error
+
+
+def _missing_compiler(device_type: str) -> str | None:
+    if device_type == "cpu":
+        default = "clang++" if sys.platform == "darwin" else "g++"
+        return None if shutil.which(os.environ.get("CXX", default)) else "a C++ compiler"
+    # Triton builds its launchers with a C compiler.
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return None if any(map(shutil.which, names)) else "a C compiler"
