@@ -1,0 +1,1 @@
+"""Read text, cache its tokens, and turn them into batches."""

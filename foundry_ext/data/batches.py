@@ -1,0 +1,103 @@
+"""Deal an epoch's examples out to ranks and workers as batches, from any position."""
+
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from foundry_ext.data.examples import Examples
+from foundry_ext.data.objective import IGNORED_LABEL
+
+_TOKENS_AT_ONCE = 1 << 18  # several small batches are made together, to spread NumPy's cost per call
+
+
+class Batches(IterableDataset):
+    """This rank's slice of each global batch. The global batch is the same however many ranks share it."""
+
+    def __init__(
+        self, examples: Examples, batch_size: int, rank: int, ranks: int, *, drop_last: bool
+    ) -> None:
+        self.examples = examples
+        self.batch_size = batch_size
+        self.global_batch_size = batch_size * ranks
+        self._rank = rank
+        self._drop_last = drop_last
+        # The epoch and first sample of the pass under way; a tensor, so that it can be shared with workers.
+        self.position = torch.zeros(2, dtype=torch.int64, device="cpu")
+
+    def __len__(self) -> int:
+        return len(self._batch_starts(0))
+
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:
+        epoch, first_sample = self.position.tolist()
+        starts = self._batch_starts(first_sample)
+        if worker := get_worker_info():
+            starts = starts[worker.id :: worker.num_workers]
+        return self._batches(epoch, starts)
+
+    def _batch_starts(self, first_sample: int) -> range:
+        fewest = self.global_batch_size if self._drop_last else 1
+        return range(first_sample, len(self.examples) - fewest + 1, self.global_batch_size)
+
+    def _batches(self, epoch: int, starts: range) -> Iterator[dict[str, torch.Tensor]]:
+        size, count = self.batch_size, len(self.examples)
+        at_once = max(_TOKENS_AT_ONCE // (size * max(self.examples.objective.chunk_lengths)), 1)
+        own_rows = self._rank * size + np.arange(size)
+        for first in range(0, len(starts), at_once):
+            positions = np.add.outer(np.array(starts[first : first + at_once]), own_rows).ravel()
+            rows = self.examples.rows(epoch, positions % count)
+            # Rows past the end keep real inputs, as a row with nothing to attend to can give NaN.
+            rows["labels"][positions >= count] = IGNORED_LABEL
+            for row in range(0, len(positions), size):
+                yield {
+                    name: torch.from_numpy(values[row : row + size].copy()) for name, values in rows.items()
+                }
+
+
+class SeekableLoader(DataLoader):
+    """Each pass of a training loader is the next epoch; every pass of an evaluation loader is the same."""
+
+    dataset: Batches
+
+    def __init__(self, batches: Batches, *, is_train: bool, **settings: Any) -> None:
+        # Without a generator of its own, a DataLoader draws from torch's at the start of each pass.
+        super().__init__(batches, batch_size=None, collate_fn=dict, generator=torch.Generator(), **settings)
+        if self.num_workers:
+            batches.position.share_memory_()
+        self._is_train = is_train
+        self._next_position = (0, 0)
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the tokens, whatever the names, places and formats of the files that they came from."""
+        digests = " ".join(part.file.digest for part in self.dataset.examples.parts)
+        return hashlib.sha256(digests.encode()).hexdigest()
+
+    def seek(self, epoch: int, samples_into_epoch: int) -> None:
+        """Start the next pass here. Samples are counted over all ranks."""
+        self._next_position = (epoch, samples_into_epoch)
+
+    def __iter__(self) -> Any:
+        epoch, first_sample = self._next_position
+        self.dataset.position[0], self.dataset.position[1] = epoch, first_sample
+        self._next_position = (epoch + 1 if self._is_train else 0, 0)
+        return super().__iter__()
+
+
+def count_tokens(batch: Mapping[str, Any], is_encoder_decoder: bool) -> dict[str, int]:
+    """The tokens that a model reads and those that it is scored on, under Composer's names.
+
+    Foundry's counter takes every batch for a causal model's, and so loses the first of T5's labels.
+    """
+    mask = batch.get("attention_mask")
+    total = batch["input_ids"].numel() if mask is None else int(mask.sum())
+    scored = batch["labels"] != IGNORED_LABEL
+    if not is_encoder_decoder:
+        scored = scored[:, 1:]
+        if (document := batch.get("sequence_id")) is not None:
+            scored = scored & (document[:, 1:] == document[:, :-1])
+    labels = int(scored.sum())
+    return {"total": total + labels if is_encoder_decoder else total, "loss_generating": labels}

@@ -1,0 +1,138 @@
+"""An epoch's examples by position. Each depends only on the seed, the epoch and that position."""
+
+from fractions import Fraction
+from functools import cached_property
+from math import lcm
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from foundry_ext.data.corpus import Part
+from foundry_ext.data.objective import Objective, Rows
+from foundry_ext.data.randomness import draw, make_key, permute
+from foundry_ext.errors import ConfigError, DataError
+
+_LONGEST_CYCLE = 10_000
+_ORDER, _NOISE, _TURN, _SUBSET = range(4)  # each use of a seed gets its own key
+
+
+class Chunking:
+    """Cuts tokens end to end into chunks whose tasks, and so lengths, follow a weighted cycle.
+
+    Cutting every chunk to the longest length instead would throw text away for all the shorter tasks.
+    """
+
+    def __init__(self, lengths: list[int], weights: list[float]) -> None:
+        shares = [Fraction(weight / sum(weights)).limit_denominator(_LONGEST_CYCLE) for weight in weights]
+        size = min(lcm(*(share.denominator for share in shares)), _LONGEST_CYCLE)
+        counts = [max(round(share * size), 1) for share in shares]
+        # Spread out, so that a corpus shorter than the cycle has about the right mixture too.
+        slots = sorted(
+            ((turn + 0.5) / count, task) for task, count in enumerate(counts) for turn in range(count)
+        )
+        self._tasks = np.array([task for _, task in slots])
+        self._starts = np.cumsum([0, *np.tile(np.array(lengths)[self._tasks], 2)])  # two cycles, for turning
+
+    def count(self, tokens: int) -> int:
+        size = len(self._tasks)
+        cycles, rest = divmod(tokens, int(self._starts[size]))
+        return cycles * size + int(np.searchsorted(self._starts[1:], rest, side="right"))
+
+    def locate(self, chunks: np.ndarray, tokens: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each chunk's first token and its task, with the whole cycles turned by `turn` slots."""
+        size = len(self._tasks)
+        cycle, slot = np.divmod(chunks, size)
+        # The last, partial cycle is never turned: that would change how many chunks fit in it.
+        first = np.where(cycle < tokens // self._starts[size], turn % size, 0)
+        starts = cycle * self._starts[size] + self._starts[first + slot] - self._starts[first]
+        return starts, self._tasks[(first + slot) % size]
+
+
+class Examples:
+    """Chunks of a corpus, chosen, ordered and given to an objective."""
+
+    def __init__(
+        self,
+        parts: list[Part],
+        objective: Objective,
+        *,
+        noise_seed: int,
+        order_seed: int | None,
+        epoch_size: int | None = None,
+    ) -> None:
+        """Without an `order_seed` the chunks stay in the order of the text."""
+        self.parts = parts
+        self.objective = objective
+        self._noise_seed = noise_seed
+        self._order_seed = order_seed
+        self._chunking = Chunking(objective.chunk_lengths, objective.weights)
+        self._available = [self._chunking.count(len(part)) for part in parts]
+        self._drawn = _drawn_per_epoch(parts, self._available, epoch_size)
+        self._part_starts = np.cumsum([0, *self._drawn])
+
+    def __len__(self) -> int:
+        return int(self._part_starts[-1])
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A worker that is started afresh maps the files itself; pickling a map would copy all of it.
+        return {name: value for name, value in vars(self).items() if name != "_tokens"}
+
+    @cached_property
+    def _tokens(self) -> list[np.ndarray]:
+        return [part.file.open()[part.start : part.stop] for part in self.parts]
+
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        indices = positions
+        if self._order_seed is not None:
+            indices = permute(positions, len(self), make_key(self._order_seed, epoch, _ORDER))
+        keys = draw(make_key(self._noise_seed, epoch, _NOISE), indices)
+        turn = int(make_key(self._noise_seed, epoch, _TURN)[0] >> np.uint64(1))
+        part_of = np.searchsorted(self._part_starts, indices, side="right") - 1
+
+        rows: Rows = {}
+        for part in np.unique(part_of):
+            members, tokens = np.flatnonzero(part_of == part), self._tokens[part]
+            chunks = self._chunks_of(part, epoch, indices[members] - self._part_starts[part])
+            starts, tasks = self._chunking.locate(chunks, len(tokens), turn)
+            for task in np.unique(tasks):
+                chosen = members[tasks == task]
+                windows = sliding_window_view(tokens, self.objective.chunk_lengths[task])
+                made = self.objective.rows(
+                    task, windows[starts[tasks == task]].astype(np.int64), keys[chosen]
+                )
+                if len(chosen) == len(positions):
+                    return made
+                for name, values in made.items():
+                    if name not in rows:
+                        rows[name] = np.empty((len(positions), values.shape[1]), np.int64)
+                    rows[name][chosen] = values
+        return rows
+
+    def _chunks_of(self, part: int, epoch: int, draws: np.ndarray) -> np.ndarray:
+        """A part that gives more or fewer chunks than it has goes on, each epoch, from where it stopped."""
+        available, drawn = self._available[part], self._drawn[part]
+        chunks = (draws + epoch * drawn % available) % available
+        if self._order_seed is None or drawn % available == 0:
+            return chunks
+        return permute(chunks, available, make_key(self._order_seed, part, _SUBSET))
+
+
+def _drawn_per_epoch(parts: list[Part], available: list[int], epoch_size: int | None) -> list[int]:
+    proportions = [part.weight.proportion for part in parts]
+    shares = [
+        part.weight.repeat * count if proportion is None else proportion
+        for part, count, proportion in zip(parts, available, proportions, strict=True)
+    ]
+    if not any(available):
+        return available
+    for part, count in zip(parts, available, strict=True):
+        if not count and part.weight.proportion:
+            raise DataError(
+                f"{part.name} has {len(part):,} tokens, too few for one example. Remove the stream."
+            )
+    if not any(shares):
+        raise ConfigError("dataset.streams: every stream with text has a weight of zero. Raise one.")
+    total = epoch_size or (sum(shares) if proportions[0] is None else sum(available))
+    # Rounding the running total keeps the sum exact.
+    return np.diff(np.rint(np.cumsum([0, *shares]) * total / sum(shares)).astype(int)).tolist()
