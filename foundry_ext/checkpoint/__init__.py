@@ -1,0 +1,1 @@
+"""Save a run so that it can continue on any hardware, and export it for transformers."""

@@ -1,0 +1,91 @@
+"""The file that makes a checkpoint count: written last, it lists every other file with its digest."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path, PurePosixPath
+from typing import Any, NamedTuple
+
+from foundry_ext.errors import CheckpointError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+METADATA = ".metadata"  # torch's index of the tensors
+STATE = "state.json"
+ASSETS = "assets"
+STARTED = ".started-by-foundry-ext"  # proves that a folder without a manifest is ours
+
+
+class DamagedCheckpoint(CheckpointError):
+    """A checkpoint's files are not the ones that were saved."""
+
+
+class FileRecord(NamedTuple):
+    size: int
+    sha256: str
+
+    @classmethod
+    def of_bytes(cls, content: bytes) -> "FileRecord":
+        return cls(len(content), hashlib.sha256(content).hexdigest())
+
+    @classmethod
+    def of_file(cls, path: Path) -> "FileRecord":
+        with path.open("rb") as file:
+            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    name: str  # what it was saved as; a copy that someone made under another name is never deleted
+    run_id: str  # shared by every checkpoint of one run, across resumes
+    sequence: int  # counts the saves into one folder, so that the newest needs no clock
+    step: int
+    complete: bool  # whether it holds more than weights
+    config: dict[str, Any]
+    files: dict[str, FileRecord]
+
+    def to_bytes(self) -> bytes:
+        content = {"format": FORMAT_VERSION, **dataclasses.asdict(self)}
+        content["files"] = {name: record._asdict() for name, record in self.files.items()}
+        content = json.loads(json.dumps(content, default=str))
+        return json.dumps({**content, "sha256": _digest(content)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def parse(cls, raw: bytes, where: str) -> "Manifest":
+        try:
+            content = json.loads(raw)
+            intact = content.pop("sha256") == _digest(content)
+            version = content.pop("format")
+            if intact and version == FORMAT_VERSION:
+                files = {name: FileRecord(**record) for name, record in content.pop("files").items()}
+                manifest = cls(**content, files=files)
+        except (ValueError, KeyError, TypeError, AttributeError):
+            intact = False
+        if not intact:
+            raise DamagedCheckpoint(f"{where}/{MANIFEST} is truncated or altered")
+        if version != FORMAT_VERSION:
+            raise CheckpointError(
+                f"{where} has checkpoint format {version}, and this version of foundry_ext reads format "
+                f"{FORMAT_VERSION}. Upgrade foundry_ext."
+            )
+        for name in manifest.files:
+            if not is_inside(name):
+                raise DamagedCheckpoint(f"{where}/{MANIFEST} lists a file outside the checkpoint: {name}")
+        return manifest
+
+
+def is_inside(name: str) -> bool:
+    """Whether a file name read from a checkpoint stays within its folder."""
+    path = PurePosixPath(name)
+    return not path.is_absolute() and ".." not in path.parts
+
+
+def is_our_file(name: str) -> bool:
+    """Whether a save could have written `name`. Anything else in its folder was put there by someone."""
+    name = name.removesuffix(".tmp")
+    fixed = (MANIFEST, METADATA, STATE, STARTED)
+    return name in fixed or name.startswith(f"{ASSETS}/") or (name.endswith(".distcp") and "/" not in name)
+
+
+def _digest(content: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

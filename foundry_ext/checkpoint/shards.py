@@ -1,0 +1,107 @@
+"""One view of plain tensors, DTensors and XLA's sharded tensors: the boxes that this process holds."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
+from torch.distributed.tensor import DTensor
+
+
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
+
+    @property
+    def volume(self) -> int:
+        return torch.Size(self.sizes).numel()
+
+
+def local_boxes(tensor: torch.Tensor) -> list[Box]:
+    """The distinct, non-empty parts of `tensor` in this process. Reads no data."""
+    if isinstance(tensor, DTensor):
+        chunk = _create_chunk_from_dtensor(tensor)
+        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes))]
+    elif _is_xla_sharded(tensor):
+        import torch_xla
+
+        replicas = torch_xla._XLAC._get_local_shard_replica_and_indices([tensor])[0]
+        boxes = [_xla_box(indices, tensor.shape) for _, indices in replicas]
+    else:
+        return [Box.whole(tensor.shape)]
+    return [box for box in dict.fromkeys(boxes) if box.volume > 0]
+
+
+def local_data(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
+    """The values in `local_boxes`. They may alias the live tensor, except on XLA (see `is_host_copy`)."""
+    if isinstance(tensor, DTensor):
+        return {box: tensor.detach().to_local() for box in local_boxes(tensor)}
+    if _is_xla_sharded(tensor):
+        # Shards come straight from the devices' buffers; gathering them would compile a graph per shape.
+        shards = _xla_view(tensor).local_shards
+        return {_xla_box(shard.indices, tensor.shape): shard.unpadded_data for shard in shards}
+    return {Box.whole(tensor.shape): tensor.detach().cpu() if is_host_copy(tensor) else tensor.detach()}
+
+
+def is_host_copy(tensor: torch.Tensor) -> bool:
+    """Whether `local_data` returns fresh host memory, which later steps can't change."""
+    return tensor.device.type == "xla"
+
+
+@torch.no_grad()
+def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
+    """Overwrite this process's parts of `tensor`, keeping its sharding and its ties."""
+    if _is_xla_sharded(tensor):
+        view = _xla_view(tensor)
+        shards = view.local_shards
+        values = {box: read(box) for box in local_boxes(tensor)}
+        for shard in shards:
+            if (box := _xla_box(shard.indices, tensor.shape)) in values:
+                shard.unpadded_data = values[box]
+        view.load_local_shards_(shards)
+    else:
+        target = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+        for box in local_boxes(tensor):
+            target.copy_(read(box).to(tensor.dtype))
+
+
+def finish_pending_work(tensors: Sequence[torch.Tensor]) -> None:
+    """XLA's tensors have no shards to read or write until their lazy graph has run."""
+    if any(tensor.device.type == "xla" for tensor in tensors):
+        import torch_xla
+
+        torch_xla.sync()
+
+
+def _is_xla_sharded(tensor: torch.Tensor) -> bool:
+    if tensor.device.type != "xla":
+        return False
+    import torch_xla
+    from torch_xla.distributed.spmd import ShardingType
+
+    kind = torch_xla._XLAC._get_xla_sharding_type(tensor)
+    return kind is not None and ShardingType(kind) not in (ShardingType.REPLICATED, ShardingType.UNKNOWN)
+
+
+def _xla_view(tensor: torch.Tensor) -> Any:
+    from torch_xla.distributed.spmd import XLAShardedTensor
+
+    return XLAShardedTensor(tensor)
+
+
+def _xla_box(indices: Any, shape: Sequence[int]) -> Box:
+    if indices is Ellipsis:
+        return Box.whole(shape)
+    return Box(
+        tuple(part.start for part in indices), tuple(max(part.stop - part.start, 0) for part in indices)
+    )

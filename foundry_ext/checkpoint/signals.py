@@ -1,0 +1,67 @@
+"""Turn SIGTERM and Ctrl-C into a request that the run answers at the end of its step."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_ECHO_SECONDS = 2.0  # One key press can arrive several times, through a launcher and the terminal.
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.number = 0
+        self.is_urgent = False
+        self._since = 0.0
+        self._previous: dict[signal.Signals, Any] = {}
+
+    def listen(self) -> None:
+        if threading.current_thread() is threading.main_thread() and not self._previous:
+            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+
+    def stop_listening(self) -> None:
+        while self._previous:
+            number, handler = self._previous.popitem()
+            signal.signal(number, handler if handler is not None else signal.SIG_DFL)
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        if not self.number:
+            self.number, self._since = number, time.monotonic()
+        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
+            self.is_urgent = True  # Ctrl-C again: don't wait for the step or the save.
+            raise SystemExit(128 + number)
+
+
+def shield_workers(loader: Any) -> None:
+    """Keep a loader's workers alive through a signal that is sent to the whole job.
+
+    Terminals and cluster schedulers signal every process. Torch answers a worker's death by raising in
+    the middle of the step, before the run can save.
+    """
+    if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, _ShieldedStart):
+        loader.worker_init_fn = _ShieldedStart(loader.worker_init_fn)
+
+
+@dataclass
+class _ShieldedStart:
+    then: Callable[[int], None] | None
+
+    def __call__(self, worker: int) -> None:
+        if hasattr(signal, "sigwaitinfo"):  # not on macOS
+            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+            threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
+        if self.then is not None:
+            self.then(worker)
+
+
+def _obey_only(parent: int) -> None:
+    while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
+        pass
+    os._exit(0)
