@@ -77,7 +77,15 @@ GEMMA_FLAVORS = {
     "1-2b": _decoder("gemma", 2048, 16384, 18, 8, 1, vocab_size=256000),
     "2-2b": _decoder("gemma2", 2304, 9216, 26, 8, 4, vocab_size=256000),
     "3-1b": _decoder(
-        "gemma3_text", 1152, 6912, 26, 4, 1, vocab_size=262144, sliding_window=512, max_position_embeddings=32768
+        "gemma3_text",
+        1152,
+        6912,
+        26,
+        4,
+        1,
+        vocab_size=262144,
+        sliding_window=512,
+        max_position_embeddings=32768,
     ),
 }
 

@@ -1,0 +1,22 @@
+"""What is special about Gemma."""
+
+import torch
+from torch import Tensor
+
+from foundry_ext.models.flavors import GEMMA_FLAVORS
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.spec import TrainSpec
+
+
+class ComposerHFGemma(HuggingFaceModelWithZLoss):
+    """Gemma 1, Gemma 2, and the text model of Gemma 3."""
+
+    model_types = ("gemma", "gemma2", "gemma3_text")
+    flavors = GEMMA_FLAVORS
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        # Its norms multiply by 1 + weight.
+        return torch.zeros(shape) if len(shape) == 1 else super().initial_weight(name, shape, generator)
+
+
+SPEC = TrainSpec(name="hf_gemma", cls=ComposerHFGemma, config=GEMMA_FLAVORS)

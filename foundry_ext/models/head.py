@@ -1,0 +1,65 @@
+"""The output head: the fused loss where it is exact, and whole logits for whatever needs them."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+from transformers import PreTrainedModel
+
+from foundry_ext.ops.head_loss import HeadLoss, VocabShard, head_loss
+
+IGNORED = -100
+
+
+def fused_loss(
+    head: nn.Linear, hidden: Tensor, targets: Tensor, z_loss: float, softcap: float | None
+) -> HeadLoss:
+    weight, bias, shard = head.weight, head.bias, None
+    if isinstance(weight, DTensor):
+        mesh = weight.device_mesh
+        rows_per_rank = -(-len(weight) // mesh.size())
+        shard = VocabShard(mesh.get_group(), mesh.get_local_rank() * rows_per_rank)
+        weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else bias
+    return head_loss(hidden, weight, targets, z_loss=z_loss, softcap=softcap, bias=bias, shard=shard)
+
+
+def whole_logits(head: nn.Linear, softcap: float | None, hidden: Tensor) -> Tensor:
+    weight, bias = (t.full_tensor() if isinstance(t, DTensor) else t for t in (head.weight, head.bias))
+    logits = functional.linear(hidden.to(weight.dtype), weight, bias)
+    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
+
+
+def loss_from_logits(logits: Tensor, targets: Tensor, z_loss: float) -> HeadLoss:
+    """The same sums as the fused loss gives, for a head that it can't stand in for."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    counted = targets != IGNORED
+    normaliser = logits.logsumexp(-1)
+    chosen = logits.gather(-1, targets.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+    cross_entropy = torch.where(counted, normaliser - chosen, 0).sum()
+    z_term = z_loss * torch.where(counted, normaliser.square(), 0).sum()
+    correct = (logits.argmax(-1) == targets).sum().to(logits.dtype)
+    return HeadLoss(cross_entropy + z_term, cross_entropy, z_term, correct, counted.sum().to(logits.dtype))
+
+
+def reproduces_logits(model: PreTrainedModel, logits_of: Callable[[PreTrainedModel, Any], Tensor]) -> bool:
+    """Whether `logits_of` gives what the model's own forward does, tried on a twin without layers.
+
+    Some families scale or cap around their head. The fused loss would then be silently wrong.
+    """
+    config = copy.deepcopy(model.config)
+    config.num_hidden_layers = config.num_decoder_layers = 0
+    config.vocab_size, config.pad_token_id, config.decoder_start_token_id = 8, 0, 0
+    tokens = torch.arange(8).unsqueeze(0)
+    batch = {"input_ids": tokens, **({"decoder_input_ids": tokens} if config.is_encoder_decoder else {})}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        try:
+            twin = type(model)(config).float().eval()
+            twin.get_output_embeddings().weight.normal_(std=3)  # large enough for a cap to show
+            expected = twin(**batch, use_cache=False).logits
+            return torch.allclose(logits_of(twin, batch), expected, rtol=1e-4, atol=1e-3)
+        except Exception:  # any family may come here, and the unfused loss is right for all of them
+            return False

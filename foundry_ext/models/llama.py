@@ -1,0 +1,15 @@
+"""Llama, whose layout the base wrapper already assumes."""
+
+from foundry_ext.models.flavors import LLAMA_FLAVORS
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.spec import TrainSpec
+
+
+class ComposerHFLlama(HuggingFaceModelWithZLoss):
+    """Llama 1 to 3, and models published with its config, such as SmolLM2."""
+
+    model_types = ("llama",)
+    flavors = LLAMA_FLAVORS
+
+
+SPEC = TrainSpec(name="hf_llama", cls=ComposerHFLlama, config=LLAMA_FLAVORS)

@@ -1,0 +1,80 @@
+"""Composer's and Foundry's language metrics, under their own names, fed by the fused loss."""
+
+import sys
+from collections.abc import Sequence
+
+import composer.metrics
+from torch import Tensor
+from torchmetrics import Metric
+
+from foundry_ext.errors import ConfigError, nearest_hint
+
+Number = Tensor | float
+_IN_CONTEXT_METRICS = (
+    "lm_accuracy",
+    "lm_expected_calibration_error",
+    "mc_expected_calibration_error",
+    "mc_accuracy",
+    "qa_accuracy",
+)
+
+
+class LanguageCrossEntropy(composer.metrics.LanguageCrossEntropy):
+    def add(self, cross_entropy_sum: Number, correct: Number, count: Number) -> None:
+        self.sum_loss += cross_entropy_sum
+        self.total_items += int(count) if isinstance(count, float) else count.long()
+        _mark_updated(self)
+
+
+class LanguagePerplexity(LanguageCrossEntropy):
+    def compute(self) -> Tensor:
+        return super().compute().exp()
+
+
+class MaskedAccuracy(composer.metrics.MaskedAccuracy):
+    def add(self, cross_entropy_sum: Number, correct: Number, count: Number) -> None:
+        self.correct += int(correct) if isinstance(correct, float) else correct.long()
+        self.total += int(count) if isinstance(count, float) else count.long()
+        _mark_updated(self)
+
+
+class TokenAccuracy(MaskedAccuracy):
+    """Foundry's name for the same figure on a causal model."""
+
+
+SUMMED_METRICS = (LanguageCrossEntropy, MaskedAccuracy)
+
+
+def _mark_updated(metric: Metric) -> None:
+    metric._update_count += 1
+    metric._computed = None
+
+
+def build_metrics(is_causal: bool, additional: Sequence[str] | None) -> list[Metric]:
+    metrics = [LanguageCrossEntropy(), LanguagePerplexity(), MaskedAccuracy()]
+    if is_causal:
+        metrics.append(TokenAccuracy())
+    built_in = {type(metric).__name__ for metric in metrics}
+    return metrics + [m for m in foundry_metrics(additional or ()) if type(m).__name__ not in built_in]
+
+
+def in_context_metrics() -> list[Metric]:
+    # Their tasks are Foundry's, so without it loaded there are none, and importing it takes seconds.
+    return foundry_metrics(_IN_CONTEXT_METRICS) if "llmfoundry" in sys.modules else []
+
+
+def is_in_context(metric: Metric) -> bool:
+    return any(base.__name__ == "InContextLearningMetric" for base in type(metric).__mro__)
+
+
+def foundry_metrics(names: Sequence[str]) -> list[Metric]:
+    if not names:
+        return []
+    from llmfoundry import registry
+    from llmfoundry.utils.builders import build_metric
+
+    known = registry.metrics.get_all()
+    for name in names:
+        if name not in known:
+            raise ConfigError(f"'{name}' is not in Foundry's metrics registry.{nearest_hint(name, known)}")
+    return [build_metric(name, {}) for name in names]

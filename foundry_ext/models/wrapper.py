@@ -1,0 +1,294 @@
+"""The ComposerModel that every family's wrapper derives from."""
+
+import copy
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, ClassVar, Self
+
+import torch
+from composer.models import HuggingFaceModel
+from composer.models.huggingface import maybe_get_underlying_model
+from omegaconf import OmegaConf
+from torch import Tensor, nn
+from torch.distributed.fsdp import FullyShardedDataParallel
+from torchmetrics import Metric
+from transformers import PreTrainedModel
+
+from foundry_ext.attention.documents import attention_inputs
+from foundry_ext.config.model import ModelOptions
+from foundry_ext.errors import ConfigError
+from foundry_ext.models import head, metrics
+from foundry_ext.models.building import build_model
+from foundry_ext.models.flops import FlopRate, decoder_flop_rates
+from foundry_ext.models.fsdp1 import describe_to_fsdp1
+from foundry_ext.models.hf_config import find_flavor
+from foundry_ext.models.output import HeadOutput
+from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.weights import Weights
+from foundry_ext.ops.head_loss import HeadLoss
+from foundry_ext.spec import BaseModelArgs
+
+Batch = Mapping[str, Any]
+_OPTIONS_FOR_A_BUILT_MODEL = {
+    "z_loss",
+    "use_train_metrics",
+    "additional_train_metrics",
+    "additional_eval_metrics",
+    "allow_embedding_resizing",
+    "should_save_peft_only",
+}
+
+
+class HuggingFaceModelWithZLoss(HuggingFaceModel):
+    """A Hugging Face language model trained with a fused head, cross-entropy and z-loss.
+
+    Build it from a `model` section, from the same options as keywords, or around a model of your own.
+    As it stands it suits decoders laid out like Llama; a subclass says what is special about its family.
+    """
+
+    model_types: ClassVar[tuple[str, ...]] = ()  # the configs it takes; empty takes any
+    flavors: ClassVar[Mapping[str, BaseModelArgs]] = {}
+    overflows_in_fp16: ClassVar[bool] = False
+    tensor_plan: ClassVar[Mapping[str, str]] = {
+        "self_attn.q_proj": "colwise",
+        "self_attn.k_proj": "colwise",
+        "self_attn.v_proj": "colwise",
+        "self_attn.o_proj": "rowwise",
+        "mlp.gate_proj": "colwise",
+        "mlp.up_proj": "colwise",
+        "mlp.down_proj": "rowwise",
+    }
+
+    def __init__(self, om_model_config: Any = None, tokenizer: Any = None, **options: Any) -> None:
+        model = options.pop("model", None)
+        if isinstance(om_model_config, nn.Module):
+            model, om_model_config = om_model_config, None
+        given = {**_plain(om_model_config or {}), **_plain(options)}
+        flavor = given.pop("flavor") if isinstance(given.get("flavor"), BaseModelArgs) else None
+        settings = ModelOptions.parse(given)
+        if model is None:
+            flavor = find_flavor(settings.flavor, self.flavors) if settings.flavor else flavor
+            model, weights = build_model(self, settings, flavor, tokenizer)
+        elif unusable := settings.model_fields_set - _OPTIONS_FOR_A_BUILT_MODEL:
+            raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
+        else:
+            weights = Weights()
+
+        is_causal = not model.config.is_encoder_decoder
+        train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)
+        super().__init__(
+            model,
+            tokenizer,
+            use_logits=True,
+            metrics=train_metrics if settings.use_train_metrics else [],
+            eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
+            shift_labels=is_causal,
+            allow_embedding_resizing=settings.allow_embedding_resizing,
+            should_save_peft_only=settings.should_save_peft_only,
+        )
+        self.z_loss = settings.z_loss
+        self.weights = weights
+        # Counted now, while this process still sees the whole structure.
+        self.n_total_params = sum(parameter.numel() for parameter in self.parameters())
+        self._flop_rates = self._count_flop_rates()
+        self.fuses_head = self._head_is_plain()
+        describe_to_fsdp1(self.model, weights)
+
+    @classmethod
+    def from_model_args(cls, args: BaseModelArgs) -> Self:
+        options = dict(args.options)
+        if args.hf_config:
+            ModelOptions.parse(options)  # some checks need the flavor's name, which is about to go
+            options["flavor"] = dataclasses.replace(args, tokenizer=None)
+        return cls(tokenizer=args.tokenizer, **options)
+
+    # What a subclass may override.
+
+    def transform_model(self, model: PreTrainedModel) -> PreTrainedModel:
+        """Change the model before LoRA is added and before it is sharded."""
+        return model
+
+    def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        """A parameter's first value when training from scratch. Draw only from `generator`."""
+        if len(shape) > 1:
+            return torch.empty(shape).normal_(std=self.config.initializer_range, generator=generator)
+        return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """The head's input."""
+        return self.hf_model.get_decoder()(**self._model_inputs(batch), return_dict=True).last_hidden_state
+
+    def loss(self, outputs: HeadOutput, batch: Batch) -> dict[str, Tensor]:
+        """Means over this batch's label tokens. `total` is minimised, and every term is logged."""
+        return {
+            "total": outputs["loss"],
+            "cross_entropy": outputs["cross_entropy"],
+            "z_loss": outputs["z_loss"],
+        }
+
+    # The forward pass.
+
+    @property
+    def hf_model(self) -> PreTrainedModel:
+        """The Hugging Face model, inside the PEFT wrapper if there is one."""
+        return maybe_get_underlying_model(self.model)
+
+    @property
+    def _softcap(self) -> float | None:
+        return getattr(self.config, "final_logit_softcapping", None)
+
+    def targets(self, batch: Batch) -> Tensor:
+        """The token that each position should predict, or -100."""
+        labels = batch["labels"]
+        if not self.shift_labels:
+            return labels
+        following = labels[:, 1:]
+        if (documents := batch.get("sequence_id")) is not None:
+            following = following.masked_fill(documents[:, 1:] != documents[:, :-1], head.IGNORED)
+        return nn.functional.pad(following, (0, 1), value=head.IGNORED)
+
+    def forward(self, batch: Batch) -> HeadOutput:
+        device_type = batch["input_ids"].device.type
+        if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
+            self.warn_about_fp16()
+        # FSDP1 gathers the head only inside the model's own forward.
+        if self.fuses_head and not isinstance(self.model, FullyShardedDataParallel):
+            return self.score_hidden(self.hidden_states(batch), batch)
+        fields = {"logits": self.model(**self._model_inputs(batch), return_dict=True).logits}
+        if "labels" in batch:
+            fields |= _means(head.loss_from_logits(fields["logits"], self.targets(batch), self.z_loss))
+        return HeadOutput(fields)
+
+    def score_hidden(self, hidden: Tensor, batch: Batch) -> HeadOutput:
+        """The head and the loss, without ever holding all the logits."""
+        output_head = self.hf_model.get_output_embeddings()
+        fields = {"hidden": hidden}
+        if "labels" in batch:
+            fields |= _means(
+                head.fused_loss(output_head, hidden, self.targets(batch), self.z_loss, self._softcap)
+            )
+        return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap))
+
+    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = {"input_ids": batch["input_ids"], "use_cache": False}
+        if not self.config.is_encoder_decoder:
+            return inputs | attention_inputs(self.hf_model, batch)
+        decoder_input_ids = batch.get("decoder_input_ids")
+        if decoder_input_ids is None:
+            decoder_input_ids = self.hf_model.prepare_decoder_input_ids_from_labels(batch["labels"])
+        masks = {name: batch.get(name) for name in ("attention_mask", "decoder_attention_mask")}
+        return inputs | masks | {"decoder_input_ids": decoder_input_ids}
+
+    def _head_is_plain(self) -> bool:
+        def logits_of(twin: PreTrainedModel, batch: Batch) -> Tensor:
+            stand_in = copy.copy(self)
+            stand_in._modules = {"model": twin}
+            return head.whole_logits(
+                twin.get_output_embeddings(), self._softcap, stand_in.hidden_states(batch)
+            )
+
+        output_head = self.hf_model.get_output_embeddings()
+        if type(output_head) is nn.Linear and head.reproduces_logits(self.hf_model, logits_of):
+            return True
+        warnings.warn(
+            f"{type(self.hf_model).__name__}'s head is more than a linear layer, so the loss is computed "
+            "from whole logits. It is exact, but needs more memory than the fused loss.",
+            stacklevel=3,
+        )
+        return False
+
+    def warn_about_fp16(self) -> None:
+        if self.overflows_in_fp16:
+            name = type(self.hf_model).__name__
+            warnings.warn(
+                f"{name} overflows in fp16, giving NaN losses. Use precision: amp_bf16.", stacklevel=1
+            )
+
+    # Evaluation.
+
+    def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
+        if batch.get("mode") is not None:  # an in-context task, which reads logits or generated text
+            return super().eval_forward(batch, outputs)
+        return self(batch) if outputs is None else outputs
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
+        own = super().get_metrics(is_train)
+        if is_train or not self.shift_labels:
+            return own
+        return self._get_metric_dict(metrics.in_context_metrics()) | own
+
+    def update_metric(self, batch: Any, outputs: Any, metric: Metric) -> dict[str, Any]:
+        if batch.get("mode") is None and metrics.is_in_context(metric):
+            return {}
+        if isinstance(outputs, HeadOutput):
+            if isinstance(metric, metrics.SUMMED_METRICS):
+                sums = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
+                metric.add(*(value.detach().to(metric.device) for value in sums))
+                return {}
+            self.labels, outputs = self.targets(batch).contiguous(), outputs["logits"].detach()
+        if isinstance(outputs, Tensor):
+            outputs = outputs.to(metric.device)
+        return super().update_metric(batch, outputs, metric)
+
+    def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        # Composer's callback leaves its prompts on the host when the model is on XLA.
+        device = next(self.parameters()).device
+        if device.type == "xla":
+            input_ids = input_ids.to(device)
+            kwargs = {
+                key: value.to(device) if isinstance(value, Tensor) else value for key, value in kwargs.items()
+            }
+        return super().generate(input_ids, **kwargs)
+
+    # What the code that lays a model out, or measures it, asks.
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As `nn.Module.to`, and materialises a model built on meta: a plain Trainer calls this."""
+        device = torch._C._nn._parse_to(*args, **kwargs)[0]
+        if self.weights.pending and device is not None and device.type != "meta":
+            self.weights.fill(self, device)
+        return super().to(*args, **kwargs)
+
+    def block_lists(self) -> list[nn.ModuleList]:
+        return find_block_lists(self.hf_model)
+
+    def head_counts(self) -> dict[str, int]:
+        """What tensor parallelism must divide, by the config's name for it."""
+        names = ("num_attention_heads", "num_key_value_heads")
+        counts = {
+            self.config.attribute_map.get(name, name): getattr(self.config, name, None) for name in names
+        }
+        return {name: count for name, count in counts.items() if count}
+
+    def flops_by_part(self, input_len: int, target_len: int) -> dict[str, int]:
+        """Forward and backward FLOPs of one row. A decoder-only model's targets are its inputs."""
+        return {part: rate.flops(input_len, target_len) for part, rate in self._flop_rates.items()}
+
+    def flops_per_batch(self, batch: Batch) -> int:
+        rows, input_len = batch["input_ids"].shape
+        return rows * sum(self.flops_by_part(input_len, batch["labels"].shape[1]).values())
+
+    def _count_flop_rates(self) -> dict[str, FlopRate]:
+        return decoder_flop_rates(self.hf_model)
+
+
+def _means(sums: HeadLoss) -> dict[str, Tensor]:
+    count = sums.count.clamp(min=1)  # a batch without labels has a loss of zero, not NaN
+    return {
+        "loss": sums.total / count,
+        "cross_entropy": sums.cross_entropy / count,
+        "z_loss": sums.z_loss / count,
+        "correct": sums.correct,
+        "count": sums.count,
+    }
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of dicts and lists, so that the caller's config is never changed."""
+    if OmegaConf.is_config(value):
+        return OmegaConf.to_container(value, resolve=True)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

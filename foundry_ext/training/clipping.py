@@ -1,0 +1,41 @@
+"""Composer's `gradient_clipping`, in a form that is right on every layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from composer.algorithms import GradientClipping
+from composer.core import Algorithm
+from torch import nn
+
+from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.runtime import Runtime, local_gradients
+
+
+class Clipping:
+    """Takes over clipping by norm or value: the stock code sees only one pipeline stage, and fails on mixed meshes."""
+
+    def __init__(self, algorithms: Sequence[Algorithm], runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._stock: Any = None
+        self.other_algorithms: list[Algorithm] = []
+        for algorithm in algorithms:
+            kind = algorithm.clipping_type if isinstance(algorithm, GradientClipping) else None
+            if kind in ("norm", "value"):
+                self._stock = algorithm
+                continue
+            if kind is not None and (kind != "adaptive" or runtime.layout.tensor > 1):
+                raise ConfigError(
+                    f"algorithms.gradient_clipping.clipping_type can't be '{kind}' here. "
+                    "Use norm, value, or adaptive without tensor parallelism."
+                )
+            self.other_algorithms.append(algorithm)
+
+    def apply(self, model: nn.Module, norm: float) -> None:
+        if self._stock is None:
+            return
+        threshold = float(self._stock.clipping_threshold)
+        if self._stock.clipping_type == "norm":
+            self._runtime.scale_gradients(model, min(1.0, threshold / (norm + 1e-6)))
+        else:
+            for gradient in local_gradients(model):
+                gradient.clamp_(-threshold, threshold)

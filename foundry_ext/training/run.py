@@ -1,0 +1,35 @@
+"""`train`, the way in for the command line and for Python."""
+
+import importlib.util
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from foundry_ext.config import RunConfig, parse_config
+
+if TYPE_CHECKING:
+    from foundry_ext.training.trainer import RuntimeTrainer
+
+
+def train(config: RunConfig | Mapping[str, Any]) -> "RuntimeTrainer":
+    """Start the run that `config` describes, or continue it, and return its Trainer."""
+    checked = parse_config(config)
+    _set_library_environment(checked)
+
+    # Imported only now, so that a mistake is reported at once and the libraries see their environment.
+    from foundry_ext.training.assembly import run
+
+    return run(checked)
+
+
+def _set_library_environment(config: RunConfig) -> None:
+    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+        os.environ.setdefault("PJRT_DEVICE", "CPU")  # or merely importing torch_xla prints a warning
+    allocator = ["expandable_segments:True"] if config.expandable_segments else []
+    if config.max_split_size_mb is not None:
+        allocator.append(f"max_split_size_mb:{config.max_split_size_mb}")
+    asked_for = {"expandable_segments", "max_split_size_mb"} & config.model_fields_set
+    if allocator and (asked_for or "PYTORCH_CUDA_ALLOC_CONF" not in os.environ):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(allocator)
+    if config.cuda_load_lazy:
+        os.environ["CUDA_MODULE_LOADING"] = "LAZY"

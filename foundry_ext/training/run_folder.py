@@ -1,0 +1,118 @@
+"""The run folder's name, its config.yaml and its metrics.jsonl."""
+
+import contextlib
+import datetime
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+from composer.core import Callback, State
+from composer.loggers import Logger
+from composer.utils import dist
+
+from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.errors import TrainingError
+
+_EVAL_NAMES = {
+    "LanguageCrossEntropy": "eval_cross_entropy",
+    "MaskedAccuracy": "eval_accuracy",
+    "TokenAccuracy": "eval_accuracy",
+    "LanguagePerplexity": None,  # follows from the cross-entropy
+}
+
+
+def with_run_name(config: RunConfig) -> RunConfig:
+    """A run without a name gets one, which its config.yaml keeps, so that it can be continued."""
+    name = config.run_name or os.environ.get("COMPOSER_RUN_NAME") or os.environ.get("RUN_NAME")
+    if name is None and config.run_dir:
+        name = Path(config.run_dir).resolve().name
+    names = [name or f"{config.model['name']}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]]
+    dist.broadcast_object_list(names)
+    return config.model_copy(update={"run_name": names[0]})
+
+
+def run_dir_of(config: RunConfig) -> Path:
+    return Path(config.run_dir or f"runs/{config.run_name}").expanduser()
+
+
+def write_config(config: RunConfig, run_dir: Path) -> None:
+    _replace(
+        run_dir / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
+    )
+
+
+class MetricsFile(Callback):
+    """Appends a line to metrics.jsonl for every training step and every evaluation."""
+
+    def __init__(self, run_dir: Path, is_writer: bool) -> None:
+        self._path = run_dir / "metrics.jsonl"
+        self._is_writer = is_writer
+        self._evaluated: set[tuple[int, str]] = set()
+
+    def rewind(self, step: int | None) -> None:
+        """Drop what was logged after the checkpoint that the run resumes from, or set aside an earlier run's."""
+        if not self._is_writer or not self._path.exists():
+            return
+        if step is None:
+            self._path.replace(self._path.with_suffix(".previous.jsonl"))
+            return
+        kept = [record for record in _whole_records(self._path) if record["step"] <= step]
+        self._evaluated = {
+            (record["step"], record.get("label", "eval")) for record in kept if "lr" not in record
+        }
+        _replace(self._path, "".join(map(_line, kept)))
+
+    def batch_end(self, state: State, logger: Logger) -> None:
+        self._append(state.step_record)
+
+    def eval_end(self, state: State, logger: Logger) -> None:
+        step, label = int(state.timestamp.batch), state.dataloader_label
+        if (step, label) in self._evaluated:
+            return
+        self._evaluated.add((step, label))
+        record: dict[str, Any] = {"step": step} if label == "eval" else {"step": step, "label": label}
+        for name in state.eval_metrics[label]:
+            value, key = state.eval_metric_values[name], _EVAL_NAMES.get(name, f"eval_{name}")
+            if key and getattr(value, "ndim", None) == 0:
+                record[key] = float(value)
+        self._append(record)
+
+    def _append(self, record: Mapping[str, Any]) -> None:
+        if self._is_writer:
+            with _writing(self._path), self._path.open("a", encoding="utf-8") as stream:
+                stream.write(_line(record))
+
+
+def _line(record: Mapping[str, Any]) -> str:
+    # JSON has no NaN.
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+    return json.dumps(finite) + "\n"
+
+
+def _whole_records(path: Path) -> Iterator[dict[str, Any]]:
+    for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
+        with contextlib.suppress(json.JSONDecodeError):  # a kill can leave half a line
+            yield json.loads(line)
+
+
+def _replace(path: Path, text: str) -> None:
+    with _writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.draft")
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrainingError(
+            f"Can't write {path}: {error.strerror}. Free some space or choose another run_dir; "
+            "the same command then continues from the last checkpoint."
+        ) from None

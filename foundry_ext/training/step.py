@@ -1,0 +1,123 @@
+"""The forward and backward passes of one training step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from composer.core import Event, get_precision_context
+from composer.utils import ensure_tuple
+from torch import Tensor
+
+from foundry_ext.models.head import IGNORED
+from foundry_ext.models.metrics import SUMMED_METRICS
+from foundry_ext.models.output import HeadOutput
+
+if TYPE_CHECKING:
+    from foundry_ext.training.trainer import RuntimeTrainer
+
+# Recorded beside the loss terms, so that the train metrics need no device read of their own.
+METRIC_SUMS = ("metric/cross_entropy", "metric/correct", "metric/count")
+
+
+class StepMicrobatches:
+    """This process's microbatches, each weighted by its share of the global batch's label tokens."""
+
+    def __init__(
+        self, trainer: "RuntimeTrainer", loss_fn: Callable[[Any, Any], Any], loss_scale: float
+    ) -> None:
+        self._trainer, self._state, self._runtime = trainer, trainer.state, trainer.runtime
+        self._data = trainer._train_data_spec
+        self._loss_fn = loss_fn
+        self._loss_scale = loss_scale
+        batch = self._state.batch
+        rows = self._state.device_train_microbatch_size * self._runtime.devices_per_slice
+        rows = min(rows, self._data.get_num_samples_in_batch(batch))
+        self.batches: Sequence[Any] = self._data.split_batch(batch, rows)
+        self.totals: dict[str, Tensor] = {}
+
+        sizes = [self._size(microbatch) for microbatch in self.batches]
+        model = self._state.model
+        flops = model.flops_per_batch(batch) if hasattr(model, "flops_per_batch") else 0
+        local = [sum(sizes), self._data.get_num_tokens_in_batch(batch), flops]
+        whole, self.tokens, self.flops = self._runtime.sum_over_data(local)
+        self._shares = [size / max(whole, 1) for size in self._loss_sizes(sizes)]
+
+    def _loss_sizes(self, sizes: list[int]) -> Sequence[float]:
+        """On a pod, one program computes a microbatch's loss over the rows that all the hosts loaded."""
+        return self._runtime.sum_over_data(sizes) if self._runtime.device_type == "xla" else sizes
+
+    def _size(self, batch: Any) -> int:
+        if not self._trainer.accumulate_train_batch_on_tokens:
+            return self._data.get_num_samples_in_batch(batch)
+        # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
+        if hasattr(self._state.model, "targets"):
+            return int((self._state.model.targets(batch) != IGNORED).sum())
+        return self._data.get_num_tokens_in_batch(batch, token_type="loss_generating")
+
+    def place(self, index: int) -> Any:
+        return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
+
+    def run(self, index: int) -> None:
+        state, run_event = self._state, self._trainer.engine.run_event
+        state.batch = self.place(index)
+        run_event(Event.BEFORE_FORWARD)
+        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
+            state.outputs = state.model(state.batch)
+        run_event(Event.AFTER_FORWARD)
+        loss = self.score(index, state.batch, state.outputs)
+        run_event(Event.BEFORE_BACKWARD)
+        loss.backward(create_graph=self._trainer._backwards_create_graph)
+        run_event(Event.AFTER_BACKWARD)
+
+    def score(self, index: int, batch: Any, outputs: Any) -> Tensor:
+        state = self._state
+        state.batch, state.outputs = batch, outputs
+        self._trainer.engine.run_event(Event.BEFORE_LOSS)
+        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
+            state.loss = self._loss_fn(state.outputs, state.batch)
+        self._trainer.engine.run_event(Event.AFTER_LOSS)
+
+        terms, share = _loss_terms(state.loss), self._runtime.scalar(self._shares[index])
+        for name, term in terms.items():
+            self._add(name, term.detach() * share)
+        self._update_metrics(batch, outputs)
+        return terms["total"] * (share * self._loss_scale)
+
+    @torch.no_grad()
+    def _update_metrics(self, batch: Any, outputs: Any) -> None:
+        metrics = list((self._state.train_metrics or {}).values())
+        if isinstance(outputs, HeadOutput):
+            sums = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
+            for name, value in zip(METRIC_SUMS, sums, strict=True):
+                self._add(name, value)
+            metrics = [metric for metric in metrics if not isinstance(metric, SUMMED_METRICS)]
+        if metrics:
+            # Composer's eval_forward takes the labels out of the batch, and shifts them in place.
+            own = {**batch, "labels": batch["labels"].clone()} if _has_labels(batch) else batch
+            evaluated = self._state.model.eval_forward(own, outputs)
+            for metric in metrics:
+                self._state.model.update_metric(own, _on_metric_device(evaluated, metric), metric)
+
+    def _add(self, name: str, value: Tensor) -> None:
+        self.totals[name] = self.totals[name] + value if name in self.totals else value
+
+
+def _on_metric_device(outputs: Any, metric: Any) -> Any:
+    return outputs.to(metric.device) if isinstance(outputs, Tensor) else outputs
+
+
+def _has_labels(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "labels" in batch
+
+
+def _loss_terms(loss: Any) -> dict[str, Tensor]:
+    """Any loss that Composer accepts, as scalars by name, with their `total`."""
+    if isinstance(loss, Tensor):
+        return {"total": loss.mean()}
+    named = (
+        loss.items()
+        if isinstance(loss, Mapping)
+        else ((f"loss{i}", term) for i, term in enumerate(ensure_tuple(loss)))
+    )
+    terms = {name: term.mean() for name, term in named}
+    return terms if "total" in terms else {"total": torch.stack(list(terms.values())).sum(), **terms}

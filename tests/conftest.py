@@ -1,0 +1,29 @@
+import os
+import shutil
+import tempfile
+
+import pytest
+
+# Set before any library is imported, and inherited by every process that a test starts.
+os.environ["PJRT_DEVICE"] = "CPU"
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["OMP_NUM_THREADS"] = "1"
+CACHE = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="foundry-ext-tests-")
+
+
+def pytest_unconfigure():
+    shutil.rmtree(CACHE, ignore_errors=True)
+
+
+@pytest.fixture
+def restored_specs():
+    """Undoes what a test registers or replaces."""
+    from foundry_ext.spec import train_specs
+
+    before = dict(train_specs())
+    yield
+    train_specs().clear()
+    train_specs().update(before)
