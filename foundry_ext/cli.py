@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from foundry_ext import __version__
 from foundry_ext.errors import ConfigError, DataError, FoundryExtError
+from foundry_ext.training.library_noise import quiet_libraries
 
 if TYPE_CHECKING:
     from foundry_ext.config import RunConfig
@@ -31,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.overrides += unparsed
 
     _show_notices_plainly()
+    quiet_libraries()
     try:
         return args.run(args) or 0
     except FoundryExtError as error:
@@ -95,13 +97,10 @@ def _load(args: argparse.Namespace) -> "RunConfig":
 
 
 def _train(args: argparse.Namespace) -> None:
-    from foundry_ext.config.extras import check_extras
-    from foundry_ext.config.problems import Problems
+    from foundry_ext.config.environment import check_environment
 
     config = _load(args)
-    problems = Problems(config.origins)
-    check_extras(config, problems)
-    problems.raise_if_any()
+    check_environment(config)
 
     from foundry_ext.training.run import train
 
@@ -155,7 +154,7 @@ def _show_notices_plainly() -> None:
     logger = logging.getLogger("foundry_ext")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logger.propagate = False  # libraries put their own handler on the root logger
 
 
 def _let_the_first_rank_report() -> None:

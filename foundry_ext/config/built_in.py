@@ -11,12 +11,16 @@ from pydantic import Field
 from foundry_ext.config.values import NonNegative, TimeWithUnit
 
 _DecayRate = Annotated[NonNegative, Field(lt=1)]
+_LOADER = "dataset! drop_last num_workers pin_memory prefetch_factor persistent_workers timeout"
 _WARM_UP = "t_warmup! t_max scale_warmup"
 
 KEYS: dict[str, dict[str, str]] = {
     "optimizer": {
         "decoupled_adamw": "lr betas eps weight_decay amsgrad",
         "decoupled_lionw": "lr betas weight_decay",
+        "adamw_scaled": "lr betas eps weight_decay",
+        "adafactor": "lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step "
+        "warmup_init",
         "adalr_lion": "lr betas weight_decay outlier_threshold timeout lr_penalty min_scale",
         "clip_lion": "lr betas weight_decay outlier_threshold",
         "no_op": "",
@@ -25,6 +29,7 @@ KEYS: dict[str, dict[str, str]] = {
         "constant_with_warmup": f"{_WARM_UP} alpha",
         "cosine_with_warmup": f"{_WARM_UP} alpha_f",
         "linear_decay_with_warmup": f"{_WARM_UP} alpha_i alpha_f",
+        "inv_sqrt": "t_warmup",
         "inv_sqrt_with_warmup": "t_warmup! t_scale! t_cooldown! t_max alpha_f_decay alpha_f_cooldown",
     },
     "algorithm": {
@@ -82,7 +87,27 @@ KEYS: dict[str, dict[str, str]] = {
         "finetune_embedding_model openai_causal_lm openai_chat fmapi_causal_lm fmapi_chat".split(),
         "*",
     ),
-    "loader": dict.fromkeys(("text", "text_denoising", "finetuning", "contrastive_pairs"), "*"),
+    "loader": {
+        "text": _LOADER,
+        "text_denoising": "*",
+        "finetuning": _LOADER,
+        "contrastive_pairs": f"{_LOADER} max_hard_negatives",
+    },
+}
+
+# The `dataset` blocks of Foundry's loaders, which drop or only log a key that they don't know.
+_STREAMING = (
+    "allow_unsafe_types batching_method cache_limit download_retry download_timeout epoch_size keep_zip "
+    "local max_seq_len num_canonical_nodes partition_algo predownload remote replication "
+    "sampling_granularity sampling_method seq_parallel_replication shuffle shuffle_algo shuffle_block_size "
+    "shuffle_seed split stream_config stream_name streams token_encoding_type validate_hash"
+)
+DATASET_KEYS = {
+    "text": f"{_STREAMING} bos_token_id eos_token_id mlm_probability override_bos_token_id_mismatch_error "
+    "override_eos_token_id_mismatch_error",
+    "finetuning": f"{_STREAMING} allow_pad_trimming auto_packing_replication decoder_only_format hf_kwargs "
+    "hf_name max_leftover_bins_to_keep packing_ratio pad_to_longest preprocessing_fn safe_load "
+    "target_prompts target_responses",
 }
 
 # Keys that the builder of each kind takes for itself, before it calls the constructor.
@@ -90,7 +115,7 @@ BUILDER_KEYS = {
     "optimizer": "name disable_grad param_groups",
     "scheduler": "name",
     "model": "name master_weights_dtype",
-    "loader": "name label metric_names",
+    "loader": "name label",
 }
 
 # Keys that mean the same in every built-in optimizer, scheduler and algorithm.
@@ -98,7 +123,7 @@ TYPES: dict[str, Any] = {
     **dict.fromkeys(("lr", "weight_decay", "clipping_threshold"), NonNegative),
     **dict.fromkeys(("alpha", "alpha_i", "alpha_f", "alpha_f_decay", "alpha_f_cooldown"), NonNegative),
     **dict.fromkeys(("t_warmup", "t_max", "t_scale", "t_cooldown"), TimeWithUnit),
-    **dict.fromkeys(("amsgrad", "scale_warmup"), bool),
+    **dict.fromkeys(("amsgrad", "scale_warmup", "scale_parameter", "relative_step", "warmup_init"), bool),
     "betas": tuple[_DecayRate, _DecayRate],
     "clipping_type": Literal["norm", "value", "adaptive"],
     "param_groups": list[dict[str, Any]] | None,

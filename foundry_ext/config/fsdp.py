@@ -106,14 +106,35 @@ def translate(values: Mapping[str, Any], problems: Problems) -> Translation:
     return translation
 
 
+def with_translation(values: Mapping[str, Any], translation: Translation) -> dict[str, Any]:
+    """A copy of `values` with our keys standing where the first of the old blocks stood."""
+    ours: dict[str, Any] = {}
+    layout = {key[1]: value for key, value in translation.settings.items() if len(key) > 1}
+    written = values.get("parallelism") or {}
+    if layout and isinstance(written, Mapping):
+        ours["parallelism"] = {**written, **layout}
+    ours.update({str(key[0]): value for key, value in translation.settings.items() if len(key) == 1})
+
+    result: dict[str, Any] = {}
+    for name, value in values.items():
+        if name in LEGACY_BLOCKS:
+            result.update({new: ours[new] for new in ours if new not in values})
+        else:
+            result[name] = ours.get(name, value)
+    return result
+
+
 def _translate_value(key: Key, name: str, value: Any, translation: Translation, problems: Problems) -> None:
     is_flag = name in _FLAGS
     target = _FLAGS[name] if is_flag else _SIZES[name]
     try:
-        translation.settings[target] = TypeAdapter(bool if is_flag else CountOrAll).validate_python(value)
-        translation.sources[target] = key
+        if "${" not in str(value):  # to-fsdp2 carries a reference over as it is
+            value = TypeAdapter(bool if is_flag else CountOrAll).validate_python(value)
     except ValueError:
         problems.add(key, f"expected {'true or false' if is_flag else '1 or more, or -1'}, not {value!r}.")
+    if not problems.covers(key):
+        translation.settings[target] = value
+        translation.sources[target] = key
 
 
 def _translate_strategy(key: Key, name: str, values: Mapping[str, Any], translation: Translation) -> None:

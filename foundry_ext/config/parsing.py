@@ -25,7 +25,7 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     """Read a YAML file and apply `dotted.key=value` overrides to it."""
     file = Path(os.path.expanduser(path))
     problems = Problems(Origins(file=str(file)))
-    values = read_mapping(read_text(file)[0], problems)
+    values = read_mapping(read_text(file), problems)
     apply_overrides(values, overrides, problems)
     return _parse(values, problems)
 
@@ -47,7 +47,8 @@ def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
     _expand_home_folders(values)
     check_sections(values, problems)
 
-    notes = _translate_old_blocks(values, problems)
+    translation = fsdp.translate(values, problems)
+    values, notes = fsdp.with_translation(values, translation), translation.notes
     computed = [name for name in _COMPUTED if values.pop(name, None) is not None]
     if computed:
         notes.append(
@@ -85,15 +86,3 @@ def _expand_home_folders(values: dict[str, Any]) -> None:
             for name in block if isinstance(block, dict) else range(len(block)):
                 if isinstance(block[name], str) and block[name].startswith("~") and "/" in block[name]:
                     block[name] = os.path.expanduser(block[name])
-
-
-def _translate_old_blocks(values: dict[str, Any], problems: Problems) -> list[str]:
-    translation = fsdp.translate(values, problems)
-    for block in fsdp.LEGACY_BLOCKS:
-        values.pop(block, None)
-    for key, value in translation.settings.items():
-        if len(key) == 1:
-            values[str(key[0])] = value
-        elif isinstance(values.get("parallelism") or {}, dict):
-            values["parallelism"] = {**(values.get("parallelism") or {}), key[1]: value}
-    return translation.notes

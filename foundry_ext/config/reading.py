@@ -25,19 +25,19 @@ _BYTE_ORDER_MARKS = (
 _TAG = "tag:yaml.org,2002:"
 
 
-class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
     """Reads scalars as Foundry does through OmegaConf: `3e-4` is a number and a date is text."""
 
 
-_Loader.add_implicit_resolver(
+Loader.add_implicit_resolver(
     f"{_TAG}float", re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
-_Loader.add_constructor(f"{_TAG}timestamp", _Loader.construct_yaml_str)
-_Loader.add_constructor(f"{_TAG}value", _Loader.construct_yaml_str)  # a bare `=`
+Loader.add_constructor(f"{_TAG}timestamp", Loader.construct_yaml_str)
+Loader.add_constructor(f"{_TAG}value", Loader.construct_yaml_str)  # a bare `=`
 
 
-def read_text(path: Path) -> tuple[str, str]:
-    """The text of a config file, with its line ends as they are, and its encoding."""
+def read_text(path: Path) -> str:
+    """The text of a config file, with its line ends as they are."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_FILE_BYTES + 1)
@@ -50,7 +50,7 @@ def read_text(path: Path) -> tuple[str, str]:
         raise ConfigError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes. Is it the config?")
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
     try:
-        return raw.decode(encoding), encoding
+        return raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(
@@ -83,7 +83,7 @@ def _read(text: str, problems: Problems) -> Any:
     file = problems.origins.file
     try:
         _refuse_deep_nesting(text)
-        loader = _Loader(text)
+        loader = Loader(text)
         root = loader.get_single_node()
         return None if root is None else _Builder(loader, problems).build(root, ())
     except yaml.MarkedYAMLError as error:
@@ -96,7 +96,7 @@ def _read(text: str, problems: Problems) -> Any:
 def _refuse_deep_nesting(text: str) -> None:
     """libyaml builds nodes recursively and can overflow the C stack; its events come from a loop."""
     depth = 0
-    for event in yaml.parse(text, _Loader):
+    for event in yaml.parse(text, Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
             raise _fault(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
@@ -132,7 +132,7 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
 class _Builder:
     """Builds values from YAML's node graph. Every alias is copied, and counted against the limit."""
 
-    def __init__(self, loader: _Loader, problems: Problems) -> None:
+    def __init__(self, loader: Loader, problems: Problems) -> None:
         self._loader = loader
         self._problems = problems
         self._count = 0

@@ -1,6 +1,7 @@
 """Check the inside of each section, as far as that is possible without importing torch."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from foundry_ext.config import built_in
@@ -12,6 +13,7 @@ from foundry_ext.config.components import (
     refuse_name,
 )
 from foundry_ext.config.interpolation import look_up, walk
+from foundry_ext.config.loaders import DatasetOptions, loader_schema
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.schema import Section, Strict
@@ -78,6 +80,16 @@ def _check_model(model: Component, problems: Problems) -> None:
 def _check_loader(loader: Component, problems: Problems) -> None:
     if isinstance(loader.key[-1], int) and not loader.options.get("label"):
         problems.add((*loader.key, "label"), "required: each loader in a list needs a name for its metrics.")
+    if schema := loader_schema(loader.options):
+        validate(schema, loader.options, loader.key, problems)
+        return
+    check_keys(loader, built_in.KEYS["loader"][loader.name], {"dataset": Section}, problems)
+    dataset = loader.options.get("dataset")
+    if loader.name in built_in.DATASET_KEYS and isinstance(dataset, dict):
+        block = replace(loader, kind="dataset", key=(*loader.key, "dataset"), options=dataset)
+        # Our keys are known too: the loader says which of them it can honour for Foundry's shards.
+        ours = " ".join(DatasetOptions.model_fields) if loader.name == "text" else ""
+        check_keys(block, f"{built_in.DATASET_KEYS[loader.name]} {ours}", {"shuffle": bool}, problems)
 
 
 def _check_combinations(values: dict[str, Any], problems: Problems) -> None:

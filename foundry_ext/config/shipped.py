@@ -7,7 +7,7 @@ from foundry_ext.models.flavors import FLAVORS
 
 
 def shipped_yamls() -> dict[str, Path]:
-    """By name, such as `t5_tpu` or `recipes/ul2`. A wheel has them inside the package, a checkout beside it."""
+    """By name, such as `recipes/ul2`. A wheel has them inside the package, a checkout beside it."""
     package = Path(__file__).resolve().parents[1]
     folder = package / "yamls" if (package / "yamls").is_dir() else package.parent / "yamls"
     files = sorted(folder.rglob("*.yaml"), key=lambda file: (len(file.parts), file))

@@ -1,5 +1,6 @@
 """Validate a block against a pydantic schema, and word pydantic's findings for a user."""
 
+import difflib
 import re
 import typing
 from collections.abc import Iterable, Iterator
@@ -81,14 +82,17 @@ def _written_key(error: ErrorDetails, values: Any) -> Key:
 
 def _explain_unknown(schema: type[BaseModel], key: Key, base: Key) -> str:
     everywhere = list(_schema_keys(schema))
-    parent = tuple(name for name in key[:-1] if isinstance(name, str))
+    # List positions and names of the user's own, such as a stream's, aren't part of a schema's keys.
+    parent: Key = ()
+    for name in key[:-1]:
+        parent = (*parent, name) if (*parent, name) in everywhere else parent
     siblings = [str(known[-1]) for known in everywhere if known[:-1] == parent]
     if elsewhere := [known for known in everywhere if known[-1] == key[-1]]:
         return f"unknown key here. Did you mean '{dotted((*base, *elsewhere[0]))}'?"
-    hint = choices(key[-1], siblings)
-    if not hint and len(base) + len(key) == 1:
-        hint = " Put values of your own under `variables`."
-    return f"unknown key.{hint}"
+    # Among the many top-level keys something is always fairly near, and older YAMLs kept variables there.
+    if len(base) + len(key) == 1 and not difflib.get_close_matches(str(key[-1]), siblings, cutoff=0.7):
+        return f"unknown key.{choices(key[-1], siblings)} Values of your own go under `variables`."
+    return f"unknown key.{choices(key[-1], siblings)}"
 
 
 def _schema_keys(annotation: Any, key: Key = ()) -> Iterator[Key]:
@@ -109,7 +113,11 @@ def _explain_value(errors: list[ErrorDetails], key: Key) -> str:
         if kind in _EXPECTED and detail in ("type", "parsing", "from_float"):
             wanted.append(_EXPECTED[kind])
         elif match := re.match(r"(?:Input should be|expected) (.*)", message):
-            wanted.append(match[1])
+            wanted.append(
+                match[1]
+                .replace("greater than or equal to", "at least")
+                .replace("less than or equal to", "at most")
+            )
             if kind == "literal":
                 hint = nearest_hint(value, re.findall(r"'([^']*)'", match[1]))
         else:

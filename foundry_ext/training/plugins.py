@@ -10,7 +10,7 @@ from llmfoundry.utils.registry_utils import import_file
 
 from foundry_ext.config import RunConfig, built_in
 from foundry_ext.config.components import REGISTRIES, Component, check_keys, components, refuse_name
-from foundry_ext.config.extras import check_extras
+from foundry_ext.config.environment import check_code_paths, check_extras
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.sections import check_model_options
 from foundry_ext.errors import FoundryExtError
@@ -35,9 +35,7 @@ _imported: set[tuple[str, int]] = set()
 def load_plugins(config: RunConfig, *, to_train: bool = True) -> None:
     """Raise one ConfigError for all that is wrong. Extras are needed only `to_train`, not to plan."""
     problems = Problems(config.origins)
-    for index, path in enumerate(config.code_paths or ()):
-        if not os.path.isfile(path):
-            problems.add(("code_paths", index), f"{path} is not a file. Give the path of a Python file.")
+    check_code_paths(config, problems)
     problems.raise_if_any()
     for path in config.code_paths or ():
         _import_once(path)
@@ -54,12 +52,24 @@ def load_plugins(config: RunConfig, *, to_train: bool = True) -> None:
 def constructor_keys(constructor: Callable[..., Any], kind: str) -> str:
     """The keys that a constructor takes from the config, in the notation of `built_in.KEYS`."""
     words = []
-    for parameter in inspect.signature(constructor).parameters.values():
+    for parameter in _parameters(constructor):
         if parameter.kind is parameter.VAR_KEYWORD:
             words.append("*")
         elif parameter.kind is not parameter.VAR_POSITIONAL and parameter.name not in SUPPLIED.get(kind, ()):
             words.append(parameter.name + ("!" if parameter.default is parameter.empty else ""))
     return " ".join(words)
+
+
+def _parameters(constructor: Callable[..., Any]) -> list[inspect.Parameter]:
+    if not inspect.isclass(constructor):
+        return list(inspect.signature(constructor).parameters.values())
+    initialiser = constructor.__init__
+    if not inspect.isfunction(initialiser):
+        return []  # object's own
+    # Foundry's @experimental_class hides the real signature behind (*args, **kwargs).
+    if initialiser.__name__ == "new_init":
+        initialiser = inspect.getclosurevars(initialiser).nonlocals.get("original_init", initialiser)
+    return list(inspect.signature(initialiser).parameters.values())[1:]
 
 
 def _import_once(path: str) -> None:

@@ -1,0 +1,119 @@
+import codecs
+
+import pytest
+from omegaconf import OmegaConf
+
+from foundry_ext.config import load_config
+from foundry_ext.errors import ConfigError
+from tests.support.configs import VALID, load, mistakes
+
+LAST = VALID.count("\n")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + VALID.encode(),
+        VALID.replace("\n", "\r\n").encode(),
+        VALID.encode("utf-16"),
+        VALID.encode("utf-32"),
+        f"---\n{VALID}...\n",
+        VALID.replace("0.0003", "3e-4"),
+        VALID.replace("0.0003", "'3e-4'"),
+        VALID.replace("1.0e-4", '"1E-4"'),
+        VALID.replace("size: 1000", "size: 1_000"),
+        VALID.replace("size: 1000", "size: '1_000'"),
+        VALID.replace("size: 1000", "size: 1e3"),
+        VALID.replace("length: 64", "length: '64'").replace("variables:", "variables:\n  unused: 0"),
+        VALID.replace("true", "True"),
+        VALID.replace("true", "'true'"),
+        VALID.replace("true", "yes"),
+        VALID.replace("10ba", "10 BA"),
+    ],
+    ids=range(16),
+)
+def test_other_ways_to_save_or_spell_give_the_same_config(tmp_path, saved):
+    config, expected = load(tmp_path, saved).to_dict(), load(tmp_path).to_dict()
+    del config["variables"], expected["variables"]
+    assert repr(config) == repr(expected)  # repr tells 64 from '64' and 64.0
+
+
+def test_values_are_read_as_foundry_reads_them(tmp_path):
+    block = """\
+metadata:
+  base: &base {a: 1e-3, b: 2024-01-01, c: [on, ~, 0x10, .5, -1_0, 1.e3, '7']}
+  merged: {<<: [{a: 5}, *base], b: '${..base.c[2]}-${max_seq_len}'}
+  block: ${metadata.base}
+  plain: \\${not_a_key}
+"""
+    expected = OmegaConf.to_container(OmegaConf.create(VALID + block), resolve=True)["metadata"]
+    assert repr(load(tmp_path, VALID + block).metadata["base"]) == repr(expected["base"])
+    assert load(tmp_path, VALID + block).metadata == expected
+
+
+def test_home_folders_are_expanded(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    text = VALID.replace("builtin:python-docs", "[~/corpus]") + "run_dir: ~/runs/a\nrun_name: ~about\n"
+    load(tmp_path, text)
+    config = load_config("~/run.yaml")
+    assert config.run_dir == f"{tmp_path}/runs/a"
+    assert config.train_loader["dataset"]["path"] == [f"{tmp_path}/corpus"]
+    assert config.run_name == "~about"
+
+
+def laughs(reference, levels=12):
+    lines = [f"  v{n}: {reference(n - 1)}" for n in range(1, levels)]
+    return VALID + "metadata:\n  v0: &v0 ha\n" + "\n".join(lines)
+
+
+BROKEN = {
+    "tab": (VALID.replace("  flavor", "\tflavor"), "run.yaml:5: indented with a tab"),
+    "duplicate": (
+        VALID.replace("  lr: 0.0003", "  lr: 0.0003\n  lr: 1"),
+        "run.yaml:18: optimizer.lr: duplicate key, first set on line 17",
+    ),
+    "empty": ("", "run.yaml: the file is empty"),
+    "comments": ("# later\n", "run.yaml: the file is empty"),
+    "list": ("- a\n", "but found a list"),
+    "prose": ("hello", "but found plain text"),
+    "indentation": (VALID.replace("  flavor", "   flavor"), "run.yaml:5: not valid YAML"),
+    "open quote": (VALID + "run_name: 'a\nseed: 1\n", f"that began on line {LAST + 1}"),
+    "two documents": (f"{VALID}---\nseed: 1\n", f"run.yaml:{LAST + 1}: `---` starts a second document"),
+    "latin-1": ((VALID + "# café\n").encode("latin-1"), f"run.yaml:{LAST + 1}: byte 0xe9 isn't UTF-8"),
+    "binary": (b"a: 1\nb: \x00\n", "run.yaml:2: holds a control character"),
+    "python tag": (VALID + "seed: !!python/object/apply:os.getpid []\n", "isn't supported"),
+    "large": (VALID + "#" * 1_000_000, "limit of 1,000,000 bytes"),
+    "deep": ("a: " + "[" * 100 + "]" * 100, "limit of 40 levels"),
+    "alias loop": (VALID + "metadata: &a {b: *a}\n", "an alias refers to the block that holds it"),
+    "aliases": (laughs(lambda n: f"&v{n + 1} [{f'*v{n}, ' * 9}]"), "limit of 20,000 values"),
+    "references": (laughs(lambda n: f"${{.v{n}}}" * 9), "limit of 20,000 values"),
+    "block references": (laughs(lambda n: [f"${{metadata.v{n}}}"] * 9), "limit of 20,000 values"),
+    "no such key": (
+        VALID + "seed: ${length}\n",
+        f"run.yaml:{LAST + 1}: seed: ${{length}} refers to a key that isn't set. Did you mean 'variables.length'?",
+    ),
+    "cause only": (
+        VALID.replace("64", "${variables.size}"),
+        "run.yaml:2: variables.length: ${variables.size}",
+    ),
+    "placeholder": (VALID.replace("64", "???"), "pass variables.length=VALUE"),
+    "circle": (VALID + "seed: ${seed}\n", "leads back to itself"),
+    "unclosed": (VALID + "run_name: ${seed\n", "run_name: has a malformed ${...}"),
+    "environment": (VALID + "run_name: ${oc.env:NO_SUCH_VARIABLE}\n", "'NO_SUCH_VARIABLE' not found"),
+    "resolver": (VALID + "seed: ${eval:1}\n", "seed: ${eval:1} can't be resolved"),
+}
+
+
+@pytest.mark.parametrize("case", BROKEN)
+def test_a_broken_file_gets_one_clear_message(tmp_path, case):
+    text, expected = BROKEN[case]
+    (message,) = mistakes(tmp_path, text)
+    assert expected in message
+
+
+def test_a_missing_file_names_its_neighbour(tmp_path):
+    load(tmp_path)
+    with pytest.raises(ConfigError, match=r"no such file. Did you mean '.*/run.yaml'"):
+        load_config(tmp_path / "run.yml")
+    with pytest.raises(ConfigError, match="Is a directory"):
+        load_config(tmp_path)
