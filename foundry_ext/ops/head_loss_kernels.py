@@ -1,5 +1,7 @@
 """The two element-wise steps that the fused loss applies to a tile of logits."""
 
+import functools
+import warnings
 from typing import Protocol
 
 import torch
@@ -52,4 +54,30 @@ class TorchKernels:
 
 
 def kernels_for(weight: Tensor, objective: Objective, tile_size: int) -> TileKernels:
-    return TorchKernels(weight, objective, tile_size)
+    on_gpu = weight.is_cuda and weight.dtype != torch.float64
+    fused = checked_triton_kernels(weight.device, weight.dtype, objective.softcap) if on_gpu else None
+    return fused or TorchKernels(weight, objective, tile_size)
+
+
+@functools.cache
+def checked_triton_kernels(
+    device: torch.device, dtype: torch.dtype, softcap: float | None
+) -> TileKernels | None:
+    """Triton's kernels, if on this device they build and agree with the plain ones."""
+    sample = torch.linspace(-200, 200, 3 * 5008, device=device).sin().view(3, -1).to(dtype)
+    results = []
+    try:
+        from foundry_ext.ops.head_loss_triton import TritonKernels
+
+        fused = TritonKernels(softcap)
+        for kernels in (fused, TorchKernels(sample, Objective(0.0, softcap, dtype), sample.numel())):
+            tile, (top, mass) = sample.clone(), torch.empty(2, 3, dtype=torch.float32, device=device)
+            kernels.scan(tile, top, mass, True)
+            kernels.finish(tile, top, torch.full_like(top, 0.5))
+            results.append((top, mass, tile.float()))
+        torch.testing.assert_close(*results, rtol=max(4 * torch.finfo(dtype).eps, 1e-4), atol=1e-5)
+    except Exception as error:  # No Triton, no C compiler, an old GPU: each has its own type of error.
+        reason = f"{type(error).__name__}: {error}".splitlines()[0]
+        warnings.warn(f"The fused loss runs without Triton, which is slower ({reason}).", stacklevel=2)
+        return None
+    return fused
