@@ -37,7 +37,6 @@ setup(
         "omegaconf>=2.3",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
-        "ruamel.yaml>=0.18",
         "tqdm",
         "zstandard>=0.22",
         "setuptools<80",  # Foundry imports pkg_resources

@@ -11,6 +11,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("FOUNDRY_EXT_CACHE", None)
 CACHE = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="foundry-ext-tests-")
 
 

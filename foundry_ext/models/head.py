@@ -16,9 +16,9 @@ IGNORED = -100
 
 
 def fused_loss(
-    head: nn.Linear, hidden: Tensor, targets: Tensor, z_loss: float, softcap: float | None
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, z_loss: float, softcap: float | None
 ) -> HeadLoss:
-    weight, bias, shard = head.weight, head.bias, None
+    shard = None
     if isinstance(weight, DTensor):
         mesh = weight.device_mesh
         rows_per_rank = -(-len(weight) // mesh.size())

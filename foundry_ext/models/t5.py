@@ -23,6 +23,7 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
         "layer.*Attention.k": "colwise",
         "layer.*Attention.v": "colwise",
         "layer.*Attention.o": "rowwise",
+        "layer.*.relative_attention_bias": "colwise",
         "layer.*.DenseReluDense.wi": "colwise",
         "layer.*.DenseReluDense.wi_0": "colwise",
         "layer.*.DenseReluDense.wi_1": "colwise",

@@ -28,6 +28,7 @@ from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import Weights
 from foundry_ext.ops.head_loss import HeadLoss
+from foundry_ext.ops.head_loss_tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
 Batch = Mapping[str, Any]
@@ -147,6 +148,8 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         following = labels[:, 1:]
         if (documents := batch.get("sequence_id")) is not None:
             following = following.masked_fill(documents[:, 1:] != documents[:, :-1], head.IGNORED)
+        if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
+            following = following.masked_fill(mask[:, :-1] == 0, head.IGNORED)  # padding predicts nothing
         return nn.functional.pad(following, (0, 1), value=head.IGNORED)
 
     def forward(self, batch: Batch) -> HeadOutput:
@@ -155,19 +158,23 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             self.warn_about_fp16()
         # FSDP1 gathers the head only inside the model's own forward.
         if self.fuses_head and not isinstance(self.model, FullyShardedDataParallel):
-            return self.score_hidden(self.hidden_states(batch), batch)
+            with sharing_gradient(self.hf_model.get_output_embeddings().weight, self.model) as weight:
+                hidden = self.hidden_states(batch)
+            return self._score_hidden(hidden, weight, batch)
         fields = {"logits": self.model(**self._model_inputs(batch), return_dict=True).logits}
         if "labels" in batch:
             fields |= _means(head.loss_from_logits(fields["logits"], self.targets(batch), self.z_loss))
         return HeadOutput(fields)
 
-    def score_hidden(self, hidden: Tensor, batch: Batch) -> HeadOutput:
+    def _score_hidden(self, hidden: Tensor, weight: Tensor, batch: Batch) -> HeadOutput:
         """The head and the loss, without ever holding all the logits."""
         output_head = self.hf_model.get_output_embeddings()
         fields = {"hidden": hidden}
         if "labels" in batch:
             fields |= _means(
-                head.fused_loss(output_head, hidden, self.targets(batch), self.z_loss, self._softcap)
+                head.fused_loss(
+                    hidden, weight, output_head.bias, self.targets(batch), self.z_loss, self._softcap
+                )
             )
         return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap))
 

@@ -66,8 +66,11 @@ class Runtime:
         """How many data-parallel devices share the rows that this process loads."""
         return self.layout.data_size // self.data_size
 
-    def describe(self) -> str:
+    def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
+
+    def describe(self) -> str:
+        return f"{self.layout.devices} × {self.device_name()}"
 
     def supervise(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the run, so that all ranks end when one of them fails."""

@@ -57,7 +57,7 @@ class XlaRuntime(Runtime):
     def _default_precision(self) -> str:
         return "amp_bf16" if has_tpu() else "fp32"
 
-    def describe(self) -> str:
+    def device_name(self) -> str:
         return torch_xla._XLAC._xla_device_kind("") if has_tpu() else "XLA CPU"
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
@@ -70,7 +70,8 @@ class XlaRuntime(Runtime):
     def shard_block(self, model: nn.Module, block: nn.Module) -> None:
         plan = getattr(model, "tensor_plan", {})
         for name, parameter in block.named_parameters():
-            self._shard(parameter, xla_sharding.tensor_dim(name, plan))
+            is_embedding = isinstance(block.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+            self._shard(parameter, xla_sharding.tensor_dim(name, plan, is_embedding))
         block.register_forward_hook(self._shard_output)
         xs.xla_sharding.apply_backward_optimization_barrier(block)
 
@@ -211,9 +212,9 @@ def _join_hosts(host: HostDevice, config: RunConfig) -> None:
     """The hosts agree on token counts, checkpoints and stopping over gloo, away from the XLA program."""
     if dist.get_world_size() != xr.process_count():
         raise ConfigError(
-            f"XLA sees {xr.process_count()} host(s) and the launcher {dist.get_world_size()}. Run one process "
-            "on each host of the pod: composer -n 1 --world_size HOSTS --node_rank I --master_addr ADDRESS "
-            "--master_port PORT ..."
+            f"XLA sees {xr.process_count()} host(s) and the launcher {dist.get_world_size()}. Run one "
+            "process on each host of the pod: composer -n 1 --world_size HOSTS --node_rank I "
+            "--master_addr ADDRESS --master_port PORT ..."
         )
     if dist.get_world_size() > 1:
         dist.initialize_dist(host, config.dist_timeout)

@@ -14,17 +14,17 @@ def batch_spec(ndim: int) -> PartitionSpec:
     return (BATCH_AXES, *[None] * (ndim - 1))
 
 
-def tensor_dim(name: str, plan: Mapping[str, str]) -> int | None:
+def tensor_dim(name: str, plan: Mapping[str, str], is_embedding: bool = False) -> int | None:
     """The dimension of a block's parameter that tensor parallelism splits, if any."""
     module, _, kind = name.replace(".base_layer", "").rpartition(".")
     style = next((style for pattern, style in plan.items() if fnmatch.fnmatchcase(module, pattern)), None)
     if style == "colwise":
-        return 0
+        return 1 if is_embedding else 0
     return 1 if style == "rowwise" and kind == "weight" else None
 
 
 def parameter_spec(shape: Sequence[int], split_dim: int | None, layout: Layout) -> PartitionSpec:
-    """`tensor` takes `split_dim`, and `shard` the first dimension that it divides and `tensor` leaves free."""
+    """`tensor` takes `split_dim`, and `shard` the first of the other dimensions that it divides."""
     spec: list[str | None] = [None] * len(shape)
     if split_dim is not None and layout.tensor > 1 and shape[split_dim] % layout.tensor == 0:
         spec[split_dim] = "tensor"

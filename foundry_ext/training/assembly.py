@@ -51,8 +51,10 @@ def run(config: RunConfig) -> RuntimeTrainer:
     config = run_folder.with_run_name(config)
     run_dir = run_folder.run_dir_of(config)
 
-    checkpoints = Checkpoints(config, run_dir, runtime)
-    try:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(runtime.supervise())
+        checkpoints = Checkpoints(config, run_dir, runtime)
+        stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         trainer = _build_trainer(config, spec, runtime, metrics_file, checkpoints)
         checkpoints.restore(trainer)
@@ -68,8 +70,6 @@ def run(config: RunConfig) -> RuntimeTrainer:
             metrics_file.rewind(checkpoints.resume_step)
             _fit(trainer, config)
             _write_results(trainer, run_dir)
-    finally:
-        checkpoints.release()
     return trainer
 
 
@@ -120,6 +120,7 @@ def _build_trainer(
             data_size=runtime.data_size,
             seed=config.seed,
             is_train=is_train,
+            max_seq_len=config.max_seq_len,
             is_encoder_decoder=is_encoder_decoder,
             pin_memory=runtime.device_type == "cuda",
         )
@@ -236,7 +237,7 @@ def _progress(
         f"{microbatch_rows} at a time on each device",
         "Folder": str(run_folder.run_dir_of(config)),
     }
-    peak = peak_flops(runtime.describe(), runtime.precision)
+    peak = peak_flops(runtime.device_name(), runtime.precision)
     return Progress(header, peak * runtime.layout.devices if peak else None, config)
 
 

@@ -12,7 +12,7 @@ from foundry_ext.parallel.runtime import Runtime, local_gradients
 
 
 class Clipping:
-    """Takes over clipping by norm or value: the stock code sees only one pipeline stage, and fails on mixed meshes."""
+    """Clips by norm or value. The stock code sees only one pipeline stage, and fails on mixed meshes."""
 
     def __init__(self, algorithms: Sequence[Algorithm], runtime: Runtime) -> None:
         self._runtime = runtime

@@ -54,7 +54,7 @@ class MetricsFile(Callback):
         self._evaluated: set[tuple[int, str]] = set()
 
     def rewind(self, step: int | None) -> None:
-        """Drop what was logged after the checkpoint that the run resumes from, or set aside an earlier run's."""
+        """Drop what was logged after the step that the run resumes from, or set an earlier run's aside."""
         if not self._is_writer or not self._path.exists():
             return
         if step is None:

@@ -157,8 +157,8 @@ class RuntimeTrainer(Trainer):
         fault = f"Step {step} is not finite (loss {loss:.4g}, gradient norm {norm:.4g})"
         if self.state.skipped_steps >= allowed:
             raise TrainingError(
-                f"{fault}, so the run stops. The weights and checkpoints are untouched. Lower the learning "
-                f"rate, set model.z_loss, or raise max_skipped_steps ({allowed}) to pass over such steps."
+                f"{fault}, so the run stops. The weights and checkpoints are untouched. Lower the "
+                f"learning rate, set model.z_loss, or raise max_skipped_steps ({allowed}) to skip such steps."
             )
         self.state.skipped_steps += 1
         warnings.warn(

@@ -12,7 +12,7 @@ _WORDS = ["the", "a", "red", "old", "small", "fox", "ship", "river", "sees", "fo
 
 
 def tiny_config(family, tmp_path, **changes):
-    """A run in `tmp_path`/run. A change's key may be dotted, or use `__` for a dot; it replaces that value."""
+    """A run in `tmp_path`/run. Each change replaces the value at its key, where `__` is a dot."""
     tmp_path = Path(tmp_path)
     config = {
         "run_dir": str(tmp_path / "run"),
