@@ -21,7 +21,7 @@ from foundry_ext.parallel.layout import Layout
 from foundry_ext.parallel.pipeline import Stage
 from foundry_ext.parallel.pipeline_schedule import Pipeline
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
-from foundry_ext.parallel.tensor import TensorParallel
+from foundry_ext.parallel.tensor import TensorParallel, split_gradients_like_parameters
 
 # The busiest axis comes last, so that its ranks are neighbours, on one node.
 _AXES = ("pipeline", "replicate", "shard", "tensor")
@@ -65,9 +65,6 @@ class DistributedRuntime(Runtime):
             cpu_offload=options.cpu_offload,
             reshard_after_forward=options.reshard_after_forward,
         )
-
-    def describe(self) -> str:
-        return f"{self.layout.devices} × {super().describe()}"
 
     def supervise(self) -> contextlib.AbstractContextManager[None]:
         return ending_together()
@@ -130,6 +127,7 @@ class DistributedRuntime(Runtime):
                 microbatches.run(index)
         self.scale_gradients(model, self._data.divisor)
         if self._tensor:
+            split_gradients_like_parameters(model)
             self._add_up_gradients(self._tensor.partial_parameters(), self.mesh.get_group("tensor"))
         for name, group in self._shared.items():
             self._add_up_gradients([model.get_parameter(name)], group)

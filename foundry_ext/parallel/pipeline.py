@@ -78,6 +78,9 @@ class Stage:
         if not self.is_last:
             # Caught inside the model's forward method, so that FSDP2's hooks around it see the result.
             model.forward = functools.partial(self._forward_to_boundary, model.forward)
+            for module in model.modules():
+                if isinstance(module, nn.Embedding):
+                    module.register_forward_pre_hook(_ask_for_dense_gradient)
 
     def run(self, forward: Callable[[Any], Any], batch: Any, received: Carry) -> Any:
         """`forward(batch)` on this stage: the model's output on the last one, and otherwise a Carry."""
@@ -134,8 +137,9 @@ class Stage:
 
     def _remove_ends(self, absent: set[nn.Parameter]) -> None:
         """Drop embeddings and heads. A tied one stays under all its names, which optimizers go by."""
-        for parameter in absent:  # Under `mixed` this list keeps the reader's values alive.
+        for parameter in absent:
             self.model.weights.pending.pop(parameter, None)
+            parameter.data = parameter.new_empty(0)  # frees it, whatever else refers to the parameter
         for module in self.model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 if parameter in absent:
@@ -179,6 +183,11 @@ class Stage:
                 "or generate from it. Export the model and use that, or set parallelism.pipeline to 1."
             )
         return self._received
+
+
+def _ask_for_dense_gradient(embedding: nn.Embedding, args: Any) -> None:
+    """The wrapper makes a tied embedding's gradient sparse, to add it to a head that isn't run here."""
+    embedding.sparse = False
 
 
 def _stacks_of(model: nn.Module, block_lists: Sequence[nn.ModuleList]) -> list[nn.Module]:
