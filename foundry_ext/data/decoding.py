@@ -1,7 +1,6 @@
 """Turn a file's bytes into blocks of text, whatever its compression, encoding and line ends."""
 
 import codecs
-import contextlib
 import io
 import itertools
 from collections.abc import Iterator
@@ -51,6 +50,9 @@ class _KeptOpen(io.RawIOBase):
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
 
+    def readable(self) -> bool:
+        return True
+
     def read(self, size: int = -1) -> bytes:
         return self._file.read(size)
 
@@ -88,8 +90,7 @@ def _undecodable(path: Path, encoding: str, failure: UnicodeError, end: int) -> 
 
 
 def _choose_encoding(file: BinaryIO, path: Path, declared: str | None) -> str:
-    with contextlib.closing(byte_blocks(file, path)) as blocks:  # type: ignore[type-var]
-        head = next(blocks, b"")[:4096]
+    head = next(byte_blocks(file, path), b"")[:4096]
     for mark, encoding in _ENCODING_BY_MARK.items():
         if head.startswith(mark):
             return encoding

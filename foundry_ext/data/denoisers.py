@@ -1,6 +1,7 @@
 """The denoisers that a `mixture_of_denoisers` block asks for, each sized to fill its rows."""
 
 import bisect
+import itertools
 import logging
 import warnings
 from dataclasses import dataclass, replace
@@ -96,7 +97,7 @@ def fit_corruptions(
         if limit < 2:
             raise ConfigError("mixture_of_denoisers.truncate_raw_tokens_to must be at least 2.")
         filling = [replace(each, raw=min(each.raw, limit)) for each in filling]
-    fitted = [_within_sentinels(each, options, decoder_only, sentinel_count) for each in filling]
+    fitted = [_within_sentinels(each, options, max_seq_len, decoder_only, sentinel_count) for each in filling]
     for each in fitted:
         span, density = each.denoiser.mean_span, each.denoiser.density
         if span is not None and density / span > 1 - density + 1e-9:
@@ -120,7 +121,7 @@ def _filling(denoiser: Denoiser, framing: int, max_seq_len: int, decoder_only: b
 
 
 def _within_sentinels(
-    wanted: Corruption, options: DenoiserOptions, decoder_only: bool, available: int
+    wanted: Corruption, options: DenoiserOptions, max_seq_len: int, decoder_only: bool, available: int
 ) -> Corruption:
     if wanted.sentinels <= available:
         return wanted
@@ -140,9 +141,15 @@ def _within_sentinels(
         f"and the tokenizer has {available}"
     )
     if options.listed_count:
+        longer_spans = (replace(wanted.denoiser, mean_span=span) for span in itertools.count(2))
+        fitting = next(
+            each
+            for each in longer_spans
+            if _filling(each, wanted.framing, max_seq_len, decoder_only).sentinels <= available
+        )
         raise ConfigError(
             f"mixture_of_denoisers: {shortage}. Lower max_seq_len to {longest}, raise the mean span length "
-            f"to {-(-wanted.hidden // available)}, or pad the rows with "
+            f"to {fitting.mean_span}, or pad the rows with "
             f"truncate_raw_tokens_to: {shorter.raw}."
         )
     notice = f"text_denoising: {shortage}, so its rows hold {longest} tokens and the rest is padding."

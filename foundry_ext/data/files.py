@@ -51,11 +51,13 @@ class FileSource(Source):
     def documents(self, report: ReportProgress) -> Iterator[Document]:
         sizes = [path.stat().st_size for path in self._paths]
         done, total = 0, max(sum(sizes), 1)
+
+        def report_position(position: int) -> None:
+            report((done + position) / total)
+
         for path, size in zip(self._paths, sizes, strict=True):
             with path.open("rb") as file:
-                yield from self._read(
-                    file, path, lambda position, done=done: report((done + position) / total)
-                )  # type: ignore[misc]
+                yield from self._read(file, path, report_position)
             done += size
 
     def _read(self, file: BinaryIO, path: Path, report_position: Callable[[int], None]) -> Iterator[Document]:

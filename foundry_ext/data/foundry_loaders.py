@@ -9,10 +9,14 @@ from composer.core import ensure_data_spec
 from composer.utils import dist
 from llmfoundry import registry
 from llmfoundry.utils.exceptions import BaseContextualError
+from streaming import StreamingDataset
+from streaming.base.world import World
+from torch.utils.data import DistributedSampler
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.batches import count_tokens
 from foundry_ext.data.context import LoaderContext
+from foundry_ext.data.hub import without_download_counts
 from foundry_ext.errors import ConfigError, DataError, nearest_hint
 
 _LANGUAGE_MODEL_LOADERS = ("text", "finetuning")
@@ -30,22 +34,41 @@ def build_foundry_dataloader(
         raise ConfigError(
             f"No loader is named '{name}'; there are {', '.join(sorted(known))}.{nearest_hint(name, known)}"
         )
+    replication, odd_ones = divmod(dist.get_world_size(), context.data_size)
+    if odd_ones:
+        raise ConfigError(
+            f"Foundry's `{name}` loader shares rows out among {dist.get_world_size()} process(es), and this run "
+            f"reads {context.data_size} slices. Use `text` with dataset.path, or `text_denoising`."
+        )
     builder = registry.dataloaders.get(name)
     _default_loader_settings(config, set(inspect.signature(builder).parameters), context)
     if isinstance(dataset := config.get("dataset"), dict):
         # Ranks that split one model between them must read the same rows.
-        if (replication := dist.get_world_size() // context.data_size) > 1:
+        if replication > 1:
             dataset["replication"] = replication
         if name in _LANGUAGE_MODEL_LOADERS:
             _complete_dataset(name, dataset, tokenizer, context)
     try:
-        spec = ensure_data_spec(builder(tokenizer=tokenizer, device_batch_size=context.batch_size, **config))
+        with without_download_counts():
+            built = builder(tokenizer=tokenizer, device_batch_size=context.batch_size, **config)
     except (BaseContextualError, FileNotFoundError, ValueError) as failure:
         raise DataError(f"The `{name}` loader: {failure}") from failure
+    spec = ensure_data_spec(built)
+    if replication > 1:
+        _read_as_rank(spec.dataloader, context.data_rank)
     if name not in _LANGUAGE_MODEL_LOADERS:
         return spec
     counter = functools.partial(count_tokens, is_encoder_decoder=context.is_encoder_decoder)
     return DataSpec(spec.dataloader, get_num_tokens_in_batch=counter)
+
+
+def _read_as_rank(loader: Any, data_rank: int) -> None:
+    """`replication` takes ranks that share rows for neighbours, and a pipeline's stages are not."""
+    if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
+        sampler.rank = data_rank
+    if isinstance(dataset := getattr(loader, "dataset", None), StreamingDataset):
+        world = dataset._parallel_rank_world
+        dataset._parallel_rank_world = World(world.num_nodes, world.ranks_per_node, 1, data_rank)
 
 
 def _default_loader_settings(config: dict[str, Any], accepted: set[str], context: LoaderContext) -> None:

@@ -1,5 +1,6 @@
 """The documents of a Hugging Face dataset, named by `dataset.hf_name`."""
 
+import contextlib
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -39,13 +40,22 @@ class HubSource(Source):
             report(row / len(self._rows))
 
 
+@contextlib.contextmanager
+def without_download_counts() -> Iterator[None]:
+    """`datasets` reports each load to a server, even of local files. It reads its variable only on import."""
+    counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        yield
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
+
+
+@without_download_counts()
 def _load(name: str, split: str, kwargs: dict[str, Any]) -> datasets.Dataset:
     if kwargs.get("streaming"):
         raise ConfigError(
             "dataset.hf_kwargs.streaming can't be used: the text is tokenised ahead. Remove it."
         )
-    # `datasets` reports each load to a download counter, even of local files. Its variable is read on import.
-    counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
     try:
         if any(os.path.isfile(os.path.join(name, file)) for file in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(name, **kwargs)
@@ -58,5 +68,3 @@ def _load(name: str, split: str, kwargs: dict[str, Any]) -> datasets.Dataset:
             f"({type(failure).__name__}: {reason}). Check the name, dataset.split and dataset.hf_kwargs; "
             "a gated dataset needs HF_TOKEN."
         ) from failure
-    finally:
-        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted

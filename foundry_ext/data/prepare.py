@@ -16,7 +16,7 @@ def prepare(config: RunConfig | Mapping[str, Any]) -> None:
     """Tokenise the text of every loader in the config, and say where the tokens are."""
     if not isinstance(config, RunConfig):
         config = parse_config(config)
-    load_plugins(config)
+    load_plugins(config, to_train=False)
     # The cache is keyed by the tokenizer, so this must be the very one that the run will have.
     spec = train_specs().get(config.model["name"])
     tokenizer = ((spec and spec.build_tokenizer_fn) or build_tokenizer)(config.tokenizer)

@@ -50,9 +50,12 @@ class ShardSource(Source):
                 "Check dataset.local and dataset.split, or use dataset.path for ordinary files."
             )
         with self._explained("its index"), self._index_lock():
+            if self._is_scratch:  # our copy of the index may be out of date
+                (self._folder / "index.json").unlink(missing_ok=True)
             self._stream = Stream(remote=self._remote, local=local)
             self._stream.apply_default(settings)
             self._shards = self._stream.get_shards(World(1, 1, 1, 0), dataset.allow_unsafe_types)
+            self._index_digest = file_digest(self._folder / "index.json")
         self.row_count = sum(map(len, self._shards))
 
     def signature(self) -> Any:
@@ -90,9 +93,8 @@ class ShardSource(Source):
             yield from texts_of(records, f"{where}, row")
 
     def _settings(self) -> list[Any]:
-        index = file_digest(self._folder / "index.json")
         origin = None if self._is_local else self.name
-        return [origin, index, self._options.text_field, self._options.token_encoding_type]
+        return [origin, self._index_digest, self._options.text_field, self._options.token_encoding_type]
 
     def _stored_files(self) -> list[Path]:
         """The shards of a local stream. Remote ones come and go, and are known by their address and index."""

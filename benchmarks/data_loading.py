@@ -1,0 +1,199 @@
+"""Measure tokenising, denoising, and how tokenising scales. docs/data.md has the commands and results."""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+from foundry_ext.config.loaders import PYTHON_DOCS, DatasetOptions
+from foundry_ext.data.corpus import load_corpus, open_sources
+
+DOCUMENT_CHARACTERS = 2000  # about a web page's
+
+
+def documents_of(path: str) -> list[str]:
+    source, _ = open_sources(DatasetOptions(path=[path]))[0]
+    text = "\n".join("".join(document) for document in source.documents(lambda share: None))
+    cuts = range(0, len(text), DOCUMENT_CHARACTERS)
+    return [document for cut in cuts if (document := text[cut : cut + DOCUMENT_CHARACTERS].strip())]
+
+
+def repeated(documents: list[str], megabytes: float) -> Iterator[str]:
+    return itertools.islice(itertools.cycle(documents), int(megabytes * 1e6 / DOCUMENT_CHARACTERS))
+
+
+def write_corpus(path: Path, documents: Iterator[str]) -> str:
+    with path.open("w") as file:
+        for document in documents:
+            file.write(json.dumps({"text": document}) + "\n" if path.suffix == ".jsonl" else document + " ")
+    return str(path)
+
+
+def tokenise(path: str, tokenizer: Any) -> int:
+    with tempfile.TemporaryDirectory() as cache:
+        return len(load_corpus(DatasetOptions(path=[path], cache_dir=cache), tokenizer)[0])
+
+
+def compare(contenders: dict[str, Callable[[], int]], repeats: int) -> None:
+    """Print each one's median tokens a second. They take turns, so that a busy moment hits all alike."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for _, (name, run) in itertools.product(range(repeats), contenders.items()):
+        start = time.perf_counter()
+        rates[name].append(run() / (time.perf_counter() - start))
+    baseline = statistics.median(next(iter(rates.values())))
+    for name, measured in rates.items():
+        rate = statistics.median(measured)
+        print(f"  {name:34} {rate / 1e6:6.2f}M tokens/s  {rate / baseline:5.2f}×", flush=True)
+
+
+def measure_tokenising(args: argparse.Namespace, folder: Path) -> None:
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    bare = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    texts = list(repeated(documents_of(args.text), args.megabytes))
+
+    def encode_in_memory() -> int:
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        batches = (texts[start : start + 1000] for start in range(0, len(texts), 1000))
+        count = sum(sum(map(len, bare.encode_batch_fast(batch))) for batch in batches)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
+        return count
+
+    records, line = (write_corpus(folder / name, iter(texts)) for name in ("a.jsonl", "a.txt"))
+    print(f"{args.tokenizer}, {args.megabytes:g} MB")
+    compare(
+        {
+            "bare encode_batch_fast, in memory": encode_in_memory,
+            "JSON Lines to token cache": lambda: tokenise(records, tokenizer),
+            "one .txt to token cache": lambda: tokenise(line, tokenizer),
+        },
+        args.repeats,
+    )
+
+
+def plain_span_corruption(chunk: np.ndarray, sentinels: np.ndarray, eos: int, rng: Any) -> list[np.ndarray]:
+    """T5's corruption of one example, in NumPy with no Python loop over tokens or spans."""
+    hidden = round(len(chunk) * 0.15)
+    spans = round(hidden / 3)
+
+    def run_lengths(total: int) -> np.ndarray:
+        cuts = np.sort(rng.choice(total - 1, spans - 1, replace=False)) + 1
+        return np.diff(cuts, prepend=0, append=total)
+
+    lengths = np.stack([run_lengths(len(chunk) - hidden), run_lengths(hidden)], axis=1).ravel()
+    mask = np.repeat(np.arange(2 * spans) % 2 == 1, lengths)
+
+    def replace_runs(replaced: np.ndarray) -> np.ndarray:
+        starts = replaced & ~np.concatenate([[False], replaced[:-1]])
+        tokens = chunk.copy()
+        tokens[starts] = sentinels[:spans]
+        return np.append(tokens[starts | ~replaced], eos)
+
+    return [replace_runs(mask), replace_runs(~mask)]
+
+
+def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
+    import torch
+
+    from foundry_ext.data.loaders import LoaderContext, build_dataloader
+    from foundry_ext.data.tokenizer import sentinel_ids
+
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    path = write_corpus(folder / "a.jsonl", repeated(documents_of(args.text), args.megabytes))
+    dataset = {"path": path, "max_seq_len": 512, "cache_dir": str(folder / "cache")}
+    tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].file.open().astype(np.int64)
+    chunks = tokens[: len(tokens) // 568 * 568].reshape(-1, 568)
+    sentinels, eos, rng = np.array(sentinel_ids(tokenizer)), tokenizer.eos_token_id, np.random.default_rng(0)
+
+    def plain_epoch(batch_size: int) -> Callable[[], int]:
+        def collate(rows: list[np.ndarray]) -> list[torch.Tensor]:
+            examples = [plain_span_corruption(row, sentinels, eos, rng) for row in rows]
+            return [torch.from_numpy(np.stack(side)) for side in zip(*examples, strict=True)]
+
+        loader = torch.utils.data.DataLoader(list(chunks), batch_size, shuffle=True, collate_fn=collate)  # type: ignore
+        return lambda: 568 * sum(len(inputs) for inputs, _ in loader)
+
+    def our_epoch(batch_size: int, mixture: dict[str, str]) -> Callable[[], int]:
+        config = {"name": "text_denoising", "dataset": dataset, "mixture_of_denoisers": mixture}
+        context = LoaderContext(batch_size, is_encoder_decoder=True)
+        loader = build_dataloader(config, tokenizer, context).dataloader
+        per_row = statistics.mean(loader.dataset.examples.objective.chunk_lengths)
+        return lambda: round(per_row * sum(len(batch["labels"]) for batch in loader))
+
+    for size in (8, 128):
+        print(f"Batches of {size} × 512, one process, counting raw tokens")
+        compare(
+            {
+                "per-example NumPy collator": plain_epoch(size),
+                "text_denoising": our_epoch(size, {}),
+                "text_denoising, ul2": our_epoch(size, {"preset": "ul2"}),
+            },
+            args.repeats,
+        )
+
+
+def private_megabytes() -> float:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) * 1024 / 1e6
+
+
+def watched_tokenising(path: str, words: list[str]) -> tuple[int, float, float, float]:
+    """Tokens, seconds, and private memory before and at its peak, with a tokenizer that splits on spaces."""
+    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(["<unk>", "</s>", *words]))}
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+    readings, finished = [private_megabytes()], threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.05):
+            readings.append(private_megabytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    count = tokenise(path, tokenizer)
+    finished.set()
+    return count, time.perf_counter() - start, readings[0], max(readings)
+
+
+def measure_scaling(args: argparse.Namespace, folder: Path) -> None:
+    documents = documents_of(args.text)
+    words = list(dict.fromkeys(" ".join(documents).split()))[:32_000]
+    for megabytes in (args.megabytes, 10 * args.megabytes):
+        path = write_corpus(folder / "a.txt", repeated(documents, megabytes))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
+            count, seconds, before, peak = fresh.submit(watched_tokenising, path, words).result()
+        print(
+            f"{megabytes:6g} MB: {count:,} tokens in {seconds:.1f} s; "
+            f"private memory {before:.0f} MB before, {peak:.0f} MB at the peak",
+            flush=True,
+        )
+
+
+def main() -> None:
+    measures = {"tokenising": measure_tokenising, "denoising": measure_denoising, "scaling": measure_scaling}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=measures)
+    parser.add_argument("--text", default=PYTHON_DOCS, help="a dataset.path, repeated to the size")
+    parser.add_argument("--megabytes", type=float, default=10, help="scaling also runs ten times as much")
+    parser.add_argument("--tokenizer", default="google-t5/t5-small")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        measures[args.what](args, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
