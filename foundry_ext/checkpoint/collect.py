@@ -44,7 +44,7 @@ def _optimizer_state(optimizer: torch.optim.Optimizer, names: dict[torch.Tensor,
             # By first member and not by position, as each pipeline stage has groups of its own.
             groups[members[0]] = {**_plain_items(group), "params": members}
     slots = {names[parameter]: dict(own) for parameter, own in optimizer.state.items() if own}
-    return {"state": slots, "param_groups": groups}
+    return {"state": _if_plain(type(optimizer).__qualname__, slots), "param_groups": groups}
 
 
 def _plain_items(group: dict[str, Any]) -> dict[str, Any]:
@@ -52,19 +52,20 @@ def _plain_items(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def _states(owners: Iterable[Any]) -> dict[str, Any]:
-    states = {}
-    for owner in owners:
-        name = type(owner).__qualname__
-        own = owner.state_dict()
-        if fault := _fault(own, name):
-            warnings.warn(
-                f"Checkpoints leave out the state of {name}, because {fault} and they hold no pickled "
-                "objects. Have its state_dict return numbers, strings, lists, dicts and tensors.",
-                stacklevel=2,
-            )
-        elif own:
-            states[name] = own
-    return states
+    states = {type(owner).__qualname__: owner.state_dict() for owner in owners}
+    return {name: own for name, own in states.items() if own and _if_plain(name, own)}
+
+
+def _if_plain(name: str, state: dict[str, Any]) -> dict[str, Any]:
+    """One object that can't be stored must not cost the whole checkpoint."""
+    if fault := _fault(state, name):
+        warnings.warn(
+            f"Checkpoints leave out the state of {name}, because {fault} and they hold no pickled objects. "
+            "Keep that state in numbers, strings, lists, dicts and tensors.",
+            stacklevel=2,
+        )
+        return {}
+    return state
 
 
 def _fault(value: Any, name: str) -> NotPlainData | None:

@@ -52,7 +52,7 @@ class LocalFolder(SaveFolder):
             self.remove(unfinished)
         partial = f"{name}.partial-{uuid.uuid4().hex[:8]}"
         (self.store.root / partial).mkdir(parents=True)
-        self.store.write(join(partial, STARTED), b"")
+        (self.store.root / partial / STARTED).touch()
         return partial
 
     def commit(self, partial: str, manifest: Manifest) -> None:

@@ -137,6 +137,17 @@ class Checkpoints(Callback):
         self._is_owed |= self._is_due(state, Event.ITERATION_CHECKPOINT)
         self._settle(state)
 
+    def before_dataloader(self, state: State, logger: Logger) -> None:
+        """Stopping only here lets the callbacks after this one finish the step too."""
+        if self.interrupted is None:
+            return
+        if self._ranks.is_first:
+            cause, step = signal.Signals(self.interrupted).name, int(state.timestamp.batch)
+            where = f"It is saved as {self._saver.last_uri}" if self._settings.saves else "It is not saved"
+            print(f"{cause}: stopped after step {step}. {where}.", file=sys.stderr)
+        self._ranks.largest(0)  # The launcher ends all ranks when one exits.
+        raise SystemExit(128 + self.interrupted)
+
     def eval_batch_end(self, state: State, logger: Logger) -> None:
         """An evaluation may outlast the time between SIGTERM and SIGKILL, so the save doesn't wait for it."""
         if self._is_fitting and self._ranks.largest(self._stop.number)[0]:
@@ -161,14 +172,6 @@ class Checkpoints(Callback):
         if stop and state.timestamp < state.max_duration:
             self._saver.wait()
             self.interrupted = stop
-            if self._ranks.is_first:
-                where = (
-                    f"It is saved as {self._saver.last_uri}" if self._settings.saves else "It is not saved"
-                )
-                step = int(state.timestamp.batch)
-                print(f"{signal.Signals(stop).name}: stopped after step {step}. {where}.", file=sys.stderr)
-            self._ranks.largest(0)  # The launcher ends all ranks when one exits.
-            raise SystemExit(128 + stop)
 
     def _save(self, state: State) -> None:
         if self._saved_at == _position(state) or not self._settings.saves:

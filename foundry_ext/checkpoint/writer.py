@@ -10,6 +10,7 @@ import hashlib
 import io
 import os
 import pickle
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, cast
@@ -27,6 +28,9 @@ from foundry_ext.checkpoint.manifest import FileRecord
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.shards import Box, finish_pending_work, is_host_copy, local_boxes, local_data
 from foundry_ext.errors import CheckpointError
+
+# Torch's writer calls torch's own deprecated API. `catch_warnings` can't be used from a thread.
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")
 
 
 @dataclasses.dataclass(frozen=True)

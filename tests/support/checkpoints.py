@@ -1,0 +1,87 @@
+"""Checkpoints of a few numbers, written by the product's own saver."""
+
+import torch
+from torch.utils._pytree import keystr, tree_flatten_with_path
+
+from foundry_ext.checkpoint.encoding import encode
+from foundry_ext.checkpoint.folder import LocalFolder, Retention
+from foundry_ext.checkpoint.locating import locate
+from foundry_ext.checkpoint.manifest import Manifest
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.reader import open_entry, read_box
+from foundry_ext.checkpoint.saving import BackgroundSaver, Snapshot
+from foundry_ext.checkpoint.settings import Settings
+from foundry_ext.checkpoint.stores import LocalStore
+from foundry_ext.checkpoint.writer import Stage
+from foundry_ext.training.run import train
+from tests.support.runs import read_metrics
+
+
+def save_step(root, step, *, name=None, run_id="run", keep=-1, overwrite=False, model=None, assets=None):
+    """Save a model whose one weight is filled with `step`, and return where it went."""
+    name = name or f"ba{step}"
+    folder = LocalFolder(LocalStore(root), name.count("/") + 1)
+    settings = Settings("run", folder, folder, root, name, "latest", Retention(keep, overwrite), True)
+    tensors = {}
+    tree = encode({"model": model or {"w": torch.full((3, 4), float(step))}, "tied": []}, (), tensors)
+    pieces = Stage().copy(tensors, Ranks())
+    sequence = 1 + max((each.sequence for each in folder.catalog().manifests.values()), default=0)
+    manifest = Manifest(name, run_id, sequence, step, True, {"model": {}}, {})
+    saver = BackgroundSaver(settings)
+    saver.start(Snapshot(manifest, tree, pieces, pieces, assets or {}))
+    saver.wait()
+    return saver.last_uri
+
+
+def opened(location):
+    return open_entry(locate(str(location), None, Ranks()))
+
+
+def step_at(location):
+    """The step whose weights `location` yields."""
+    return int(read_box(opened(location).state["model"]["w"])[0, 0])
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+class Payload:
+    """Unpickling this makes the folder `path`, which shows that a file's code has run."""
+
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        import os
+
+        return os.mkdir, (self.path,)
+
+
+def curve(run_dir):
+    """metrics.jsonl without its timings."""
+    return [{k: v for k, v in record.items() if k != "step_seconds"} for record in read_metrics(run_dir)]
+
+
+def exit_code(config):
+    """Train in this process, and return what it would exit with."""
+    try:
+        train(config)
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def exit_codes(configs):
+    return [exit_code(config) for config in configs]
+
+
+def saved_tensors(location):
+    """Every weight and optimizer tensor of a checkpoint, by path."""
+    state = opened(location).state
+    leaves, _ = tree_flatten_with_path({key: state[key] for key in ("model", "optimizers")})
+    return {keystr(path): read_box(leaf) for path, leaf in leaves if hasattr(leaf, "shape")}

@@ -1,0 +1,94 @@
+"""Callbacks that make things happen to a run at a chosen step. Runs load this file through `code_paths`."""
+
+import os
+import resource
+import signal
+import time
+from pathlib import Path
+
+from composer.core import Callback
+from composer.utils import dist
+from llmfoundry import registry
+
+CODE_PATHS = [__file__]
+
+
+@registry.callbacks.register("send_signal")
+class SendSignal(Callback):
+    """Signals in the middle of a step: this rank, or with `group` every process of its job."""
+
+    def __init__(self, steps, name="SIGTERM", rank=0, group=False):
+        self.steps, self.number, self.rank, self.group = steps, signal.Signals[name], rank, group
+
+    def before_train_batch(self, state, logger):
+        if int(state.timestamp.batch) + 1 in self.steps and dist.get_global_rank() == self.rank:
+            os.kill(0 if self.group else os.getpid(), self.number)
+            if self.group:
+                time.sleep(0.5)  # long enough for a worker's death to be noticed
+
+
+@registry.callbacks.register("announce")
+class Announce(Callback):
+    """Writes this process's id to `path` once training is under way, and slows every later step."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def batch_end(self, state, logger):
+        if dist.get_global_rank() == 0 and not self.path.exists():
+            self.path.write_text(str(os.getpid()))
+        time.sleep(0.05)
+
+
+@registry.callbacks.register("poison")
+class Poison(Callback):
+    """Makes the loss, or only one gradient on one rank, NaN."""
+
+    def __init__(self, steps, what="loss", rank=0):
+        self.steps, self.what, self.rank = steps, what, rank
+
+    def is_now(self, state):
+        return int(state.timestamp.batch) + 1 in self.steps and dist.get_global_rank() == self.rank
+
+    def before_forward(self, state, logger):
+        if self.is_now(state):
+            self.hook = state.model.block_lists()[-1][-1].register_forward_hook(self.spoil)
+
+    def spoil(self, block, inputs, outputs):
+        self.hook.remove()
+        if self.what == "loss":
+            return (outputs[0] * float("nan"), *outputs[1:])
+        outputs[0].register_hook(lambda gradient: gradient * float("nan"))
+        return None
+
+
+@registry.callbacks.register("fill_disk")
+class FillDisk(Callback):
+    """From `step` on, the kernel refuses to let this rank's files grow past `room` bytes."""
+
+    def __init__(self, step, room=50_000, rank=0):
+        self.step, self.room, self.rank = step, room, rank
+
+    def batch_end(self, state, logger):
+        if int(state.timestamp.batch) == self.step and dist.get_global_rank() == self.rank:
+            wait_for_saves(state)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (self.room, resource.RLIM_INFINITY))
+
+
+@registry.callbacks.register("count_steps")
+class CountSteps(Callback):
+    def __init__(self, opaque=False):
+        self.count, self.opaque = 0, opaque
+
+    def batch_end(self, state, logger):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": object() if self.opaque else self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+def wait_for_saves(state):
+    next(each for each in state.callbacks if type(each).__name__ == "Checkpoints")._saver.wait()
