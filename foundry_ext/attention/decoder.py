@@ -24,6 +24,13 @@ _ROW_MASK_BACKENDS = ("sdpa", BLOCKWISE)
 _MASK_ARGUMENTS = ["attention_mask", "input_tensor", "cache_position", "past_key_values", "output_attentions"]
 
 
+class AdaptedSdpa(str):
+    """Equal to "sdpa", which transformers uses for generation, while telling reports that our kernels train.
+
+    A flag of its own on the config would end up in the saved config.json.
+    """
+
+
 def backbone_of(hf_model: Any) -> Any:
     """The decoder without its head. Gemma 3 has the wrong `base_model_prefix`, so `base_model` misses it."""
     backbone = hf_model.base_model
@@ -51,11 +58,13 @@ def adapt_decoder(backbone: Any) -> None:
     # ours, so the model's own config still reports, and builds generation masks for, the chosen backend.
     layer_config = copy.copy(backbone.config)
     layer_config._attn_implementation = BLOCKWISE
-    layer_config._chosen_attention = backbone.config._attn_implementation
+    layer_config._chosen_attention = chosen = backbone.config._attn_implementation
     layer_config._shared_window = window_of_every_layer(backbone)
     for module in backbone.modules():
-        if hasattr(module, "is_causal") and hasattr(module, "config"):
+        if module is not backbone and hasattr(module, "config"):
             module.config = layer_config
+    if chosen == "sdpa":
+        backbone.config._attn_implementation = AdaptedSdpa(chosen)
     backbone._update_causal_mask = partial(_layer_mask, backbone)
 
 
@@ -111,14 +120,14 @@ def blockwise_attention_forward(
 ) -> tuple[Tensor, Tensor | None]:
     """The function in HF's attention registry. It also serves models that were never adapted."""
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    pattern = Pattern(scale, softcap=softcap, dropout=dropout)
     if _is_row_mask(attention_mask) or (attention_mask is None and query.shape[2] == key.shape[2]):
         window = getattr(module.config, "_shared_window", None) or sliding_window
-        pattern = pattern._replace(causal=True, window=window)
+        key_mask = documents = None
         if attention_mask is not None:
             flags = attention_mask[:, :, 0, 0] > 0
+            key_mask = flags[:, 0]
             documents = flags[:, 1].cumsum(-1, dtype=torch.int32) if flags.shape[1] > 1 else None
-            pattern = pattern._replace(key_mask=flags[:, 0], documents=documents)
+        pattern = Pattern(scale, True, window, softcap, dropout, key_mask=key_mask, documents=documents)
         return attend(query, key, value, pattern), None
 
     # HF made the mask: for generation with a cache, for `output_attentions`, or from a caller's 4-D mask.

@@ -4,7 +4,10 @@ Shapes are static, nothing is read on the host and the batch dimension is left w
 With more than one chunk, each is recomputed in the backward pass, which keeps memory linear in the length.
 """
 
+from __future__ import annotations  # Dynamo would evaluate the nested function's
+
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -20,7 +23,7 @@ from foundry_ext.ops.attention_pattern import (
     visible_keys,
 )
 
-CHUNK = 1024
+CHUNK, CPU_CHUNK = 1024, 256
 # Fused kernels want a head width that is a multiple of eight.
 _EXTRA_CHANNELS = 8
 
@@ -63,14 +66,14 @@ def chunked_attention(
     pattern: Pattern,
     kernel: Kernel = plain_kernel,
     recompute: Callable[..., Tensor] | None = None,
-    chunk: int = CHUNK,
 ) -> Tensor:
     """`recompute(function, *tensors)` replaces torch's activation checkpointing where that doesn't work."""
     heads, queries = query.shape[1:3]
     keys, value_width = value.shape[2:]
+    chunk = CPU_CHUNK if query.device.type == "cpu" else CHUNK
     if kernel is sdpa_kernel and pattern.bias is not None and pattern.key_mask is not None:
         query, key, value = _with_padding_channel(query, key, value, pattern.key_mask, pattern.scale)
-        pattern = pattern._replace(key_mask=None)
+        pattern = replace(pattern, key_mask=None)
     key, value = repeat_heads(key, heads), repeat_heads(value, heads)
 
     def attend(

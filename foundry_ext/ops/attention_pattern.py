@@ -1,12 +1,13 @@
 """Who attends to whom, described in memory that is linear in the sequence length."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 
-class Pattern(NamedTuple):
+@dataclass(frozen=True)
+class Pattern:
     """Everything about an attention call except the queries, keys and values.
 
     A score is `softcap * tanh(scale * q·k / softcap) + bias`. `causal`, `window` and `documents` are for
@@ -53,6 +54,18 @@ def visible_keys(pattern: Pattern, rows: range, columns: range, device: torch.de
     for condition in conditions[1:]:
         visible = visible & condition
     return visible[:, None]
+
+
+def key_spans(pattern: Pattern, queries: int, keys: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Padding aside, query i sees keys first[b, i] <= j < stop[b, i]. Both are [batch or 1, queries]."""
+    index = _positions(range(queries), device)[None]
+    stop = index + 1 if pattern.causal else torch.full_like(index, keys)
+    first = torch.zeros_like(index) if pattern.window is None else (stop - pattern.window).clamp(min=0)
+    if pattern.documents is not None:
+        documents = pattern.documents.contiguous()
+        first = first.maximum(torch.searchsorted(documents, documents, out_int32=True))
+        stop = stop.minimum(torch.searchsorted(documents, documents, out_int32=True, right=True))
+    return first, stop
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,12 +1,14 @@
 """Tiny models in plain and adapted pairs, and attention written out as a reference."""
 
 import copy
+import random
 
 import torch
 import transformers
 
 from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.select import configure_attn_implementation
+from foundry_ext.ops.attention_pattern import Pattern
 
 VOCABULARY = 50
 _DECODER = {
@@ -50,7 +52,7 @@ def model_pair(family, flash_attn="auto", dtype=torch.float64, **changes):
     plain = build_model(tiny_hf_config(family, **changes), attn_implementation="eager").to(dtype)
     adapted = copy.deepcopy(plain)
     configure_attn_implementation(adapted.config, {"flash_attn": flash_attn}, is_trainable=True)
-    adapt_attention(adapted)
+    adapt_attention(adapted, flash_attn)
     return plain, adapted
 
 
@@ -92,3 +94,51 @@ def reference_attention(query, key, value, pattern):
     if pattern.documents is not None:
         hidden |= pattern.documents[:, None, :, None] != pattern.documents[:, None, None]
     return (scores - 1e30 * hidden).softmax(-1) @ value, ~hidden.all(-1, keepdim=True)
+
+
+def random_call(seed, dtype, length=None, causal=None, biased=None, width=None):
+    """Queries, keys, values and a pattern, with lengths on and around the kernels' tile edges."""
+    pick = random.Random(seed).choice
+    torch.manual_seed(seed)
+    lengths = [1, 2, 7, 63, 64, 65, 97, 128, 150, 200]
+    causal = pick([True, True, False]) if causal is None else causal
+    batch, key_heads, sharing, queries = (
+        pick([1, 2, 3]),
+        pick([1, 2]),
+        pick([1, 2, 3]),
+        length or pick(lengths),
+    )
+    keys = queries if causal or pick([True, False]) else pick(lengths)
+    key_width = width or pick([3, 16, 40, 64, 80])
+    shapes = [
+        (key_heads * sharing, queries, key_width),
+        (key_heads, keys, key_width),
+        (key_heads, keys, width or pick([key_width, key_width, 24])),
+    ]
+    states = [torch.randn(batch, *shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    index = torch.arange(keys)
+    paddings = [index >= 0, index < keys // 3, index >= keys * 2 // 3, index < 0, torch.rand(keys) < 0.7]
+    bias = torch.randn(key_heads * sharing, queries + keys - 1, dtype=dtype, requires_grad=True)
+    documents = (torch.rand(batch, keys) < pick([0.004, 0.02, 0.3])).cumsum(1)
+    return states, Pattern(
+        scale=key_width**-0.5 * pick([1, 2]),
+        causal=causal,
+        window=pick([None, 1, 5, 70]) if causal else None,
+        softcap=pick([None, None, 0.8]),
+        bias=bias if (pick([True, False]) if biased is None else biased) else None,
+        key_mask=pick([None, torch.stack([pick(paddings) for _ in range(batch)])]),
+        documents=pick([None, documents]) if queries == keys else None,
+    )
+
+
+def assert_matches_reference(kernel, states, pattern, tolerance):
+    """Outputs and all gradients. A query that sees no key only has to give something finite."""
+    leaves = [*states, *([] if pattern.bias is None else [pattern.bias])]
+    output, (expected, sees) = kernel(*states, pattern), reference_attention(*states, pattern)
+    assert output.isfinite().all()
+    grad = torch.randn(expected.shape, dtype=torch.float64) * sees
+    ours, theirs = (
+        [result * sees, *torch.autograd.grad(result, leaves, grad)] for result in (output.double(), expected)
+    )
+    for got, want in zip(ours, theirs, strict=True):
+        assert (got - want).abs().max() <= tolerance * want.abs().max().clamp(min=1)
