@@ -42,7 +42,9 @@ def usable_compile_config(
 def compile_block(block: nn.Module, compile_config: Mapping[str, Any]) -> None:
     """Compile `block.forward` in place. Hooks, FSDP2's among them, stay outside the graph.
 
-    Generation runs eagerly: its cache changes shape at every token, and differs for every layer.
+    Call this before anything else wraps `forward`, such as activation checkpointing: a wrapper made for
+    one block would get a graph of its own. Generation runs eagerly, as its cache differs for every token
+    and every layer.
     """
     options = dict(compile_config)
     block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options)
@@ -60,7 +62,11 @@ class _CompiledForward:
         kind = f"{self.kind} grad={torch.is_grad_enabled()}"
         if kind not in _compiled_callers:
             _compiled_callers[kind] = torch.compile(_new_caller(len(_compiled_callers)), **self.options)
-        return _compiled_callers[kind](self.__wrapped__, args, kwargs)
+        forward = self.__wrapped__
+        if isinstance(forward, types.MethodType):
+            # Dynamo ties a graph to a bound method's identity, but only to the structure of a module.
+            forward, args = forward.__func__, (forward.__self__, *args)
+        return _compiled_callers[kind](forward, args, kwargs)
 
 
 def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

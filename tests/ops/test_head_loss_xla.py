@@ -1,0 +1,67 @@
+import importlib.util
+import re
+
+import pytest
+import torch
+
+from foundry_ext.ops.head_loss import head_loss
+from tests.support.plain_loss import head_problem, plain_loss, relative_error
+from tests.support.processes import run_ranks
+
+OPTIONS = {"z_loss": 0.01, "softcap": 3.0}
+
+
+def problem(seed):
+    return head_problem(seed, batch=4, time=24, dtype=torch.float32)
+
+
+def score_on_four_devices():
+    import torch_xla
+    import torch_xla.core.xla_model as xm
+    import torch_xla.debug.metrics as metrics
+    import torch_xla.distributed.spmd as xs
+    import torch_xla.runtime as xr
+
+    xr.use_spmd()
+    mesh, device, results = xs.Mesh(list(range(4)), (4,), ("data",)), xm.xla_device(), []
+    for seed, half in [(0, False), (1, False), (2, True)]:
+        hidden, weight, _, targets = (tensor.detach().to(device) for tensor in problem(seed))
+        xs.mark_sharding(hidden, mesh, ("data", None, None))
+        xs.mark_sharding(targets, mesh, ("data", None))
+        xs.mark_sharding(weight, mesh, ("data", None))
+        metrics.clear_all()
+        with torch.autocast("xla", torch.bfloat16, enabled=half):
+            loss = head_loss(hidden.requires_grad_(), weight.requires_grad_(), targets, **OPTIONS)
+        (loss.total / 7).backward()
+        outputs = [*loss, hidden.grad, weight.grad]
+        program = torch_xla._XLAC._get_xla_tensors_hlo(outputs)
+        xm.mark_step()
+        xm.wait_device_ops()
+        host_work = [name for name in metrics.counter_names() if name.startswith("aten::")]
+        results.append(
+            {
+                "host_work": host_work or metrics.metric_data("TransferFromDeviceTime"),
+                "compiled": metrics.metric_data("CompileTime") is not None,
+                "logit_shapes": set(re.findall(r"\[(\d+(?:,\d+)*),700\]", program)),
+                "product_types": set(re.findall(r"= (\w+)\[[^ ]* dot\(", program)),
+                "outputs": [output.detach().cpu() for output in outputs],
+            }
+        )
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
+def test_on_xla_it_is_one_static_program_that_keeps_the_batch_dimension():
+    environment = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
+    (results,) = run_ranks(score_on_four_devices, 1, env=environment, timeout=300)
+    assert [result["compiled"] for result in results] == [True, False, True]
+    assert [result["product_types"] for result in results] == [{"f32"}, {"f32"}, {"bf16"}]
+    for seed, (result, tolerance) in enumerate(zip(results, (1e-5, 1e-5, 2e-2), strict=True)):
+        assert not result["host_work"]
+        assert "4,12" in result["logit_shapes"] and not {"4,24", "48", "96"} & result["logit_shapes"]
+        hidden, weight, _, targets = problem(seed)
+        terms = plain_loss(hidden.double(), weight.double(), targets, **OPTIONS)
+        expected = [*terms, *torch.autograd.grad(terms[0] / 7, [hidden, weight])]
+        for actual, wanted in zip(result["outputs"], expected, strict=True):
+            assert relative_error(actual, wanted) < tolerance
