@@ -1,4 +1,4 @@
-"""The one order in which a model is materialised, split, checkpointed, compiled and sharded."""
+"""The one order in which a model is materialised, split, compiled, checkpointed and sharded."""
 
 from torch import nn
 
@@ -28,10 +28,11 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
     for index, block in blocks:
         runtime.materialise(model, block)
         runtime.split_block(model, block)
-        if recompute_every and index % recompute_every == 0:
-            runtime.recompute_block(block)
+        # Compiled first: Dynamo would tell the recomputing wrappers apart, and compile every block anew.
         if compile_config is not None:
             compile_block(block, compile_config)
+        if recompute_every and index % recompute_every == 0:
+            runtime.recompute_block(block)
         runtime.shard_block(model, block)
     runtime.materialise(model, model)
     runtime.shard_rest(model)

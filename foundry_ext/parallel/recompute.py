@@ -1,5 +1,6 @@
 """Activation checkpointing that leaves a block's class and state-dict keys as they are."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +15,11 @@ def _torch_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) ->
 
 def recompute_in_backward(block: nn.Module, checkpoint: Callable[..., Any] = _torch_checkpoint) -> None:
     """Drop the block's activations after its forward pass, and compute them again when they are needed."""
-    forward = block.forward
+    # Unlike a closure, a partial follows the block into a deep copy.
+    block.forward = functools.partial(_recomputing, checkpoint, block.forward)
 
-    def recomputing_forward(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(forward, *args, **kwargs)
 
-    block.forward = recomputing_forward
+def _recomputing(
+    checkpoint: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    return checkpoint(forward, *args, **kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)

@@ -16,6 +16,7 @@ import torch_xla.runtime as xr
 from composer.utils import dist
 from torch import Tensor, nn
 from torch.utils import _pytree
+from torch_xla._internal import tpu
 
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
@@ -58,7 +59,8 @@ class XlaRuntime(Runtime):
         return "amp_bf16" if has_tpu() else "fp32"
 
     def device_name(self) -> str:
-        return torch_xla._XLAC._xla_device_kind("") if has_tpu() else "XLA CPU"
+        # xla_device_kind fails under SPMD, so the name comes from where torch_xla learns its own version.
+        return xla_sharding.tpu_name(tpu.get_tpu_env()["ACCELERATOR_TYPE"]) if has_tpu() else "XLA CPU"
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
         weights = getattr(model, "weights", None) or Weights()

@@ -56,3 +56,8 @@ def cpu_device_count(sizes: Sequence[int]) -> int:
     for size in sizes:
         fixed *= max(size, 1)
     return 4 if -1 in sizes and 4 % fixed == 0 else fixed
+
+
+def tpu_name(accelerator_type: str) -> str:
+    """From Cloud TPU's name for a slice, such as v5litepod-8."""
+    return "TPU " + accelerator_type.rpartition("-")[0].replace("litepod", "e")

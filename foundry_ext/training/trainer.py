@@ -84,9 +84,7 @@ class RuntimeTrainer(Trainer):
             return
         loader, now = self.state.dataloader, self.state.timestamp
         if now.batch_in_epoch > 0:
-            self.first_train_batch_complete = (
-                True  # or resuming at an epoch's very end is reported as a fault
-            )
+            self.first_train_batch_complete = True  # or a resume at an epoch's end draws a warning
         if hasattr(loader, "seek"):
             loader.seek(int(now.epoch), int(now.sample_in_epoch))
         skips_trained_batches = hasattr(loader, "seek") or "train" in self.state.dataset_resumption
