@@ -120,6 +120,7 @@ class DistributedRuntime(Runtime):
 
         if self._pipeline:
             self._pipeline.train(microbatches, before_stage_backward)
+            self._data.release()  # A frozen first stage has had no backward pass.
         else:
             count = len(microbatches.batches)
             for index in range(count):
@@ -154,9 +155,12 @@ class DistributedRuntime(Runtime):
         *sums, norm_value = torch.cat([self._sum_once_per_slice(values), norm.reshape(1)]).tolist()
         return dict(zip(names[0], sums, strict=True)), norm_value
 
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._data.release()  # Weights that a callback gathered before the update are stale now.
+
     def evaluate(self, model: Any, batch: Any) -> Any:
         outputs = self._pipeline.evaluate(batch) if self._pipeline else super().evaluate(model, batch)
-        self._data.release(model)
+        self._data.release()
         return outputs
 
     def _sum_once_per_slice(self, values: Tensor) -> Tensor:

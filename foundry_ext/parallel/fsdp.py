@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class DataParallel:
     def gather_root(self, model: Any) -> None:
         """Make the head whole for a backward pass that follows another, as in a pipeline."""
 
-    def release(self, model: nn.Module) -> None:
+    def release(self) -> None:
         """Put the stored parameters back after a forward pass that no backward pass follows."""
 
 
@@ -83,6 +84,7 @@ class Shards(DataParallel):
         cpu_offload: bool,
         reshard_after_forward: bool,
     ) -> None:
+        self._units: list[FSDPModule] = []
         self._block_dtype = block_dtype
         self._shard_count = mesh["shard"].size()
         self._reshard_after_forward = reshard_after_forward and self._shard_count > 1
@@ -105,12 +107,14 @@ class Shards(DataParallel):
         needs_float32 = self._on_cpu and any(isinstance(part, nn.LayerNorm) for part in block.modules())
         self._make_unit(block, None if needs_float32 else self._block_dtype)
 
-    def apply_to_root(self, model: nn.Module) -> None:
+    def apply_to_root(self, model: Any) -> None:
         # The embedding stays in full precision, and with it the residual stream, as on one device.
         self._make_unit(model, None)
-        for method in ("eval_forward", "generate"):
-            if hasattr(model, method):
-                register_fsdp_forward_method(model, method)
+        if hasattr(model, "eval_forward"):
+            register_fsdp_forward_method(model, "eval_forward")
+        if hasattr(model, "generate"):
+            register_fsdp_forward_method(model, "generate")
+            model.generate = functools.partial(self._call_and_release, model.generate)
 
     def before_microbatch(self, model: Any, is_last: bool) -> None:
         model.set_requires_all_reduce(is_last)
@@ -118,10 +122,15 @@ class Shards(DataParallel):
     def gather_root(self, model: Any) -> None:
         model.unshard()  # A loss made from logits uses the head before FSDP2's own hook is reached.
 
-    def release(self, model: nn.Module) -> None:
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def _call_and_release(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.release()
 
     def _make_unit(self, module: Any, dtype: torch.dtype | None) -> None:
         fully_shard(
@@ -133,6 +142,7 @@ class Shards(DataParallel):
             mp_policy=MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False),
             offload_policy=self._offload,
         )
+        self._units.append(module)
         if self._replicas_to_add is not None:
             module.set_all_reduce_hook(functools.partial(dist.all_reduce, group=self._replicas_to_add))
 

@@ -82,12 +82,12 @@ class Stage:
                 if isinstance(module, nn.Embedding):
                     module.register_forward_pre_hook(_ask_for_dense_gradient)
 
-    def run(self, forward: Callable[[Any], Any], batch: Any, received: Carry) -> Any:
-        """`forward(batch)` on this stage: the model's output on the last one, and otherwise a Carry."""
+    def run(self, batch: Any, received: Carry) -> Any:
+        """This stage's forward pass: the model's output on the last one, and otherwise a Carry."""
         self._received = received
         self._outgoing = {key: value for key, value in received.items() if key != _BLOCK}
         try:
-            return forward(batch)
+            return self.model(batch)
         finally:
             self._received, self._outgoing = None, {}
 

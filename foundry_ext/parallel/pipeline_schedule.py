@@ -1,7 +1,8 @@
 """Moves microbatches through the stages: torch's GPipe or 1F1B for training, and a relay for evaluation."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +74,7 @@ class Pipeline:
                 "Evaluation by generating text doesn't work under parallelism.pipeline. Remove that task "
                 "and run it on the exported model, or set parallelism.pipeline to 1."
             )
-        output, _, _ = self._relay(self.stage.model, batch)
+        output, _, _ = self._relay(batch)
         # Every stage updates the same metrics, so all of them ask for the logits or none does.
         shared = HeadOutput(
             self._from_last_stage(lambda: dict(output)),
@@ -99,18 +100,17 @@ class Pipeline:
                 nothing = torch.zeros_like(message_out, device=self._device, requires_grad=True)
                 return nothing + sum(message[:0].sum() for message in messages)
             incoming, outgoing = packings[index]
-            batch = microbatches.place(index)
-            with self._runtime.autocast():
-                output = self.stage.run(
-                    self.stage.model, batch, incoming.unpack(*messages) if messages else {}
-                )
+            received = incoming.unpack(*messages) if messages else {}
+            output = microbatches.forward(index, functools.partial(self.stage.run, received=received))
             if self.stage.is_last:
-                return microbatches.score(index, batch, output).reshape(1).double()
+                return microbatches.score(index, output).reshape(1).double()
             return outgoing.pack(output, message_out)
 
-        def announce_backward(index: int) -> None:
-            if index < real_count:
-                before_backward(index == real_count - 1)
+        def backward(index: int, call: Callable[[], None]) -> None:
+            if index >= real_count:
+                return call()
+            before_backward(index == real_count - 1)
+            microbatches.backward(call)
 
         torch_stage = _TorchStage(
             _Calling(forward),
@@ -121,7 +121,7 @@ class Pipeline:
             output_args=(message_out,),
             group=self._group,
         )
-        torch_stage.before_backward = announce_backward
+        torch_stage.around_backward = backward
         positions = torch.arange(max(real_count, self.stage.count))
         schedule = self._schedule(torch_stage, len(positions), lambda loss, _: loss, scale_grads=False)
         schedule.step(target=positions, position=positions)
@@ -136,17 +136,16 @@ class Pipeline:
         """What this stage receives and sends, found by one extra forward pass for each new batch shape."""
         shapes = str([(tensor.shape, tensor.dtype) for tensor in _tensors(dict(microbatches.batches[index]))])
         if shapes not in self._packings:
-            forward = (lambda batch: None) if self.stage.is_last else self.stage.model
             # A resumed run makes this pass at another step, so it must not use up dropout's randomness.
             with (
                 torch.no_grad(),
                 torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
             ):
-                _, incoming, outgoing = self._relay(forward, microbatches.place(index))
+                _, incoming, outgoing = self._relay(microbatches.place(index), needs_output=False)
             self._packings[shapes] = (incoming, outgoing)
         return self._packings[shapes]
 
-    def _relay(self, forward: Callable[[Any], Any], batch: Any) -> tuple[Any, _Packing, _Packing]:
+    def _relay(self, batch: Any, needs_output: bool = True) -> tuple[Any, _Packing, _Packing]:
         """One forward pass from stage to stage, with each message's packing sent ahead of it."""
         previous, following = self.stage.index - 1, self.stage.index + 1
         incoming = outgoing = _Packing({})
@@ -158,8 +157,10 @@ class Pipeline:
             message = incoming.blank(self._device)
             dist.recv(message, group=self._group, group_src=previous)
             received = incoming.unpack(message)
+        if self.stage.is_last and not needs_output:
+            return None, incoming, outgoing
         with self._runtime.autocast():
-            output = self.stage.run(forward, batch, received)
+            output = self.stage.run(batch, received)
         if not self.stage.is_last:
             outgoing = _Packing.of(output)
             dist.send_object_list([outgoing], group=self._group, group_dst=following)
@@ -175,22 +176,30 @@ class _Calling(nn.Module):
         self.forward = forward
 
 
+@contextlib.contextmanager
+def _original_errors() -> Iterator[None]:
+    """torch's stage replaces any error, running out of memory included, with a list of tensor shapes."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise error.__cause__ or error from None
+
+
 class _TorchStage(PipelineStage):
-    before_backward: Callable[[int], None]
+    around_backward: Callable[[int, Callable[[], None]], None]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._transfers = gloo.Transfers() if dist.get_backend(self.group) == "gloo" else None
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with _original_errors():
             return super().forward_one_chunk(*args, **kwargs)
-        except RuntimeError as error:
-            raise error.__cause__ or error from None  # torch wraps it in a list of tensor shapes
 
     def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
-        self.before_backward(bwd_chunk_id)
-        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        call = functools.partial(super().backward_one_chunk, bwd_chunk_id, *args, **kwargs)
+        with _original_errors():
+            self.around_backward(bwd_chunk_id, call)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._hand_over(super().get_fwd_recv_ops(fwd_chunk_id))

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -27,14 +27,20 @@ class Microbatches(Protocol):
     def place(self, index: int) -> Any:
         """The microbatch on the device."""
 
-    def score(self, index: int, batch: Any, outputs: Any) -> Tensor:
-        """Record the loss terms, and return the loss weighted by its share of the global batch.
+    def forward(self, index: int, call: Callable[[Any], Any]) -> Any:
+        """`call` on the placed microbatch, in the run's precision and between Composer's events."""
+
+    def score(self, index: int, outputs: Any) -> Tensor:
+        """Record the latest forward pass's loss terms, and return its loss weighted by its share.
 
         Summing its gradient over all microbatches and data ranks gives the step's gradient.
         """
 
+    def backward(self, call: Callable[[], None]) -> None:
+        """`call` between Composer's events."""
+
     def run(self, index: int) -> None:
-        """Place, forward, score and backward, with Composer's events."""
+        """Forward, score and backward, for a process that holds the whole depth of the model."""
 
 
 class Runtime:
@@ -136,8 +142,8 @@ class Runtime:
         return dict(zip(totals, values[:-1], strict=True)), values[-1]
 
     def scale_gradients(self, model: nn.Module, factor: float) -> None:
-        if factor != 1.0:
-            torch._foreach_mul_(local_gradients(model), factor)
+        if factor != 1.0 and (gradients := local_gradients(model)):
+            torch._foreach_mul_(gradients, factor)
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Called after the optimizer's step, or in place of a skipped one."""

@@ -58,20 +58,26 @@ class StepMicrobatches:
         return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
 
     def run(self, index: int) -> None:
-        state, run_event = self._state, self._trainer.engine.run_event
-        state.batch = self.place(index)
-        run_event(Event.BEFORE_FORWARD)
-        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
-            state.outputs = state.model(state.batch)
-        run_event(Event.AFTER_FORWARD)
-        loss = self.score(index, state.batch, state.outputs)
-        run_event(Event.BEFORE_BACKWARD)
-        loss.backward(create_graph=self._trainer._backwards_create_graph)
-        run_event(Event.AFTER_BACKWARD)
+        loss = self.score(index, self.forward(index, self._state.model))
+        self.backward(lambda: loss.backward(create_graph=self._trainer._backwards_create_graph))
 
-    def score(self, index: int, batch: Any, outputs: Any) -> Tensor:
+    def forward(self, index: int, call: Callable[[Any], Any]) -> Any:
         state = self._state
-        state.batch, state.outputs = batch, outputs
+        state.batch = self.place(index)
+        self._trainer.engine.run_event(Event.BEFORE_FORWARD)
+        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
+            state.outputs = call(state.batch)
+        self._trainer.engine.run_event(Event.AFTER_FORWARD)
+        return state.outputs
+
+    def backward(self, call: Callable[[], None]) -> None:
+        self._trainer.engine.run_event(Event.BEFORE_BACKWARD)
+        call()
+        self._trainer.engine.run_event(Event.AFTER_BACKWARD)
+
+    def score(self, index: int, outputs: Any) -> Tensor:
+        state = self._state
+        batch = state.batch
         self._trainer.engine.run_event(Event.BEFORE_LOSS)
         with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
             state.loss = self._loss_fn(state.outputs, state.batch)

@@ -161,6 +161,29 @@ def test_a_loss_from_logits_finds_the_head_gathered():
     assert_matches_plain(ranks[trained_with_a_loss_from_logits], OWN_LOSS)
 
 
+def continuation(wrapper):
+    return wrapper.eval().generate(torch.tensor([[5, 50, 9]]), max_new_tokens=4, min_new_tokens=4)
+
+
+@ranks
+def generated_on_shards():
+    wrapper, runtime = lay_out(Case("llama", {"shard": 2, "tensor": 2}))
+    stored = list(map(id, wrapper.parameters()))
+    tokens = continuation(wrapper)
+    restored = [list(map(id, wrapper.parameters())) == stored]
+    with torch.no_grad():
+        wrapper({"input_ids": tokens})
+    runtime.end_step(optimizer=None)
+    return tokens, [*restored, list(map(id, wrapper.parameters())) == stored]
+
+
+def test_a_callback_can_use_a_sharded_model_and_leaves_nothing_gathered():
+    expected = continuation(build_wrapper(Case("llama", {}), "cpu"))
+    for tokens, restored in ranks[generated_on_shards]:
+        assert torch.equal(tokens, expected)
+        assert restored == [True, True]
+
+
 class Foreign(nn.Module):
     """Two of its blocks share a weight, and one is a container."""
 
@@ -171,11 +194,12 @@ class Foreign(nn.Module):
         self.blocks[2].weight = self.blocks[0].weight
         self.blocks.append(nn.ModuleDict({"norm": nn.LayerNorm(6)}))
         self.register_buffer("offset", torch.randn(6))
+        self.register_buffer("kept", torch.rand(6) > 0.3)
 
     def forward(self, rows):
         for block in self.blocks[:3]:
             rows = block(rows).tanh()
-        return (self.blocks[3]["norm"](rows) - self.offset).square().sum()
+        return (self.blocks[3]["norm"](rows) - self.offset)[..., self.kept].square().sum()
 
 
 class OneRow:

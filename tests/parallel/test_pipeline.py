@@ -1,8 +1,11 @@
 """What a stage holds, when it works, and what it refuses. test_distributed.py compares its gradients."""
 
+from unittest import mock
+
 import pytest
 import torch
 
+from foundry_ext.parallel import gloo
 from foundry_ext.parallel.pipeline import stages_of_blocks
 from tests.support.layouts import (
     Case,
@@ -13,6 +16,7 @@ from tests.support.layouts import (
     lay_out,
     one_step,
     slope_along_gradient,
+    train_plainly,
 )
 
 ranks = SharedRanks(2)
@@ -80,6 +84,42 @@ def test_the_gradient_under_dropout_is_that_of_the_loss():
     """Only the first of its passes looks for the messages' shapes, which must not move the random stream."""
     step = ranks[step_with_dropout][0]
     assert step["slope"] == pytest.approx(step["norm"], rel=1e-3)
+
+
+@ranks
+def step_with_a_frozen_first_stage():
+    wrapper, runtime = lay_out(Case("llama_biased", {**STAGES, "cpu_offload": True}))  # offloading uses FSDP2
+    for name, parameter in wrapper.named_parameters():
+        parameter.requires_grad = "layers.3" in name or name.endswith("model.norm.weight")
+    norm = wrapper.hf_model.model.norm.weight
+    return one_step(wrapper, runtime, 0)["gradients"], norm.grad is not None
+
+
+@pytest.mark.slow
+def test_a_frozen_stage_still_gets_the_gradient_of_what_it_shares():
+    expected = train_plainly(Case("llama_biased", {}))["steps"][0]["gradients"]
+    for gradients, stored_parameter_has_it in ranks[step_with_a_frozen_first_stage]:
+        assert stored_parameter_has_it
+        for name, gradient in gradients.items():
+            torch.testing.assert_close(gradient, expected[name].float(), atol=1e-5, rtol=1e-4)
+
+
+@ranks
+def error_in_a_stage():
+    def fail(*_):
+        if torch.is_grad_enabled():
+            raise torch.OutOfMemoryError("no room")
+
+    wrapper, runtime = lay_out(Case("llama", STAGES))
+    wrapper.register_forward_pre_hook(fail)
+    with mock.patch.object(gloo.Transfers, "start", return_value=[]), pytest.raises(RuntimeError) as caught:
+        one_step(wrapper, runtime, 0)
+    return repr(caught.value)
+
+
+@pytest.mark.slow
+def test_an_error_in_a_stage_keeps_its_type():
+    assert ranks[error_in_a_stage] == ["OutOfMemoryError('no room')"] * 2
 
 
 def in_context_batch():

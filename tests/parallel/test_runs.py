@@ -1,7 +1,10 @@
-"""Whole runs, with real loaders, clipping, optimizers and evaluation, against the same config on one process."""
+"""Whole runs, with loaders, clipping, optimizers and evaluation, against the same config on one process."""
+
+from collections import Counter
 
 import pytest
 import torch
+from composer.core import Callback
 from safetensors.torch import load_file
 
 from foundry_ext import train
@@ -33,8 +36,24 @@ RUNS = {
 }
 
 
+class EventCounter(Callback):
+    def __init__(self):
+        self.counts = Counter()
+
+    def run_event(self, event, state, logger):
+        self.counts[event.value] += 1
+
+
 def train_each(configs):
-    return [int(train(config).state.timestamp.token) for config in configs]
+    """This rank's token count and events, by run."""
+    from llmfoundry import registry
+
+    registry.callbacks.register("event_counter", func=EventCounter)
+    states = {name: train(config).state for name, config in configs.items()}
+    return {
+        name: (int(state.timestamp.token), next(c.counts for c in state.callbacks if type(c) is EventCounter))
+        for name, state in states.items()
+    }
 
 
 @pytest.fixture(scope="module")
@@ -42,8 +61,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("layouts")
 
     def configs(world_size):
-        return [
-            tiny_config(
+        return {
+            name: tiny_config(
                 family,
                 folder,
                 run_dir=str(folder / f"{name}-{world_size}"),
@@ -53,20 +72,18 @@ def runs(tmp_path_factory):
                 device_eval_batch_size=2,
                 train_loader__dataset__eval_fraction=0.1,
                 algorithms={"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 0.1}},
+                callbacks={"event_counter": {}},
                 **changes,
             )
             for name, (family, changes, parallelism) in RUNS.items()
-        ]
+        }
 
-    tokens = {
-        size: dict(zip(RUNS, run_ranks(train_each, size, configs(size))[0], strict=True)) for size in (1, 4)
-    }
-    return folder, tokens
+    return folder, {size: run_ranks(train_each, size, configs(size)) for size in (1, 4)}
 
 
 @pytest.mark.parametrize("name", RUNS)
 def test_a_run_on_four_ranks_follows_one_process(runs, name):
-    folder, tokens = runs
+    folder, ranks = runs
     alone, together = (read_metrics(folder / f"{name}-{size}") for size in (1, 4))
     assert sum("eval_cross_entropy" in record for record in alone) == 2
     assert min(record.get("grad_norm", 1) for record in alone) > 0.1, "every step should be clipped"
@@ -74,7 +91,15 @@ def test_a_run_on_four_ranks_follows_one_process(runs, name):
         for record in (expected, seen):
             record.pop("step_seconds", None)
         assert seen == pytest.approx(expected, abs=1e-4)
-    assert tokens[4][name] == tokens[1][name]
+    assert {rank[name][0] for rank in ranks[4]} == {ranks[1][0][name][0]}, "Composer's token count"
+
+
+def test_every_stage_has_forward_and_backward_events_and_the_last_has_the_loss(runs):
+    first, *_, last = (rank["llama"][1] for rank in runs[1][4])
+    passes = 3 * 2  # steps, and microbatches for two stages
+    for event in ("before_forward", "after_forward", "before_backward", "after_backward"):
+        assert first[event] == last[event] == passes
+    assert (first["after_loss"], last["after_loss"]) == (0, passes)
 
 
 @pytest.mark.parametrize("name", ["t5", "llama"])
