@@ -101,8 +101,8 @@ def main() -> None:
             estimate = sum(dataclasses.replace(plan, process_bytes=libraries).memory.values())
             measured = peak_bytes(ranks, file, overrides.split())
         print(
-            f"{name:<22}{estimate / 2**30:>6.2f} GiB{measured / 2**30:>6.2f} GiB{estimate / measured - 1:>+8.0%}"
-            f"{(estimate - libraries) / (measured - libraries) - 1:>+19.0%}",
+            f"{name:<22}{estimate / 2**30:>6.2f} GiB{measured / 2**30:>6.2f} GiB"
+            f"{estimate / measured - 1:>+8.0%}{(estimate - libraries) / (measured - libraries) - 1:>+19.0%}",
             flush=True,
         )
 

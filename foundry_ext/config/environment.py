@@ -29,7 +29,8 @@ def check_extras(config: RunConfig, problems: Problems) -> None:
 
     for key, module, extra in needs:
         if importlib.util.find_spec(module) is None:
-            problems.add(key, f"needs {module}, which isn't installed: pip install 'foundry-ext[{extra}]'")
+            remedy = f"Install the `{extra}` extra: pip install '.[{extra}]' in the checkout."
+            problems.add(key, f"needs {module}, which isn't installed. {remedy}")
 
 
 def check_code_paths(config: RunConfig, problems: Problems) -> None:

@@ -41,8 +41,8 @@ _KEPT = (
     "transformer_layer_cls_to_wrap",
 )
 _HYBRID_ADVICE = (
-    "Accelerate's FSDP2 config has no hybrid mode, so the model will be sharded over all nodes and not within "
-    "each. To keep that, stay on FSDP1, or train with foundry-ext and set parallelism.replicate."
+    "Accelerate's FSDP2 config has no hybrid mode, so the model will be sharded over all nodes and not "
+    "within each. To keep that, stay on FSDP1, or train with foundry-ext and set parallelism.replicate."
 )
 _LOST_MEANING = {
     "NO_SHARD": "FSDP2 always shards parameters. For a whole copy on each device, use "

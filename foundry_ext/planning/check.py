@@ -12,6 +12,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.environment import check_code_paths, check_data_paths
 from foundry_ext.config.interpolation import look_up
 from foundry_ext.config.problems import Problems
+from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.layout import resolve_layout
 from foundry_ext.planning.hardware import Hardware, get_hardware
@@ -74,11 +75,20 @@ def _work(plan: "Plan") -> dict[str, str]:
         "Attention": outline.attention,
         "Batch": f"{rows} rows of {outline.input_len}{targets} tokens",
         "Tokens": f"{tokens:,} a step"
-        + (f"; {quantities.count(tokens * steps)} in {steps:,} steps" if steps else ""),
+        + (
+            f"; {quantities.count(tokens * steps)} in {steps:,} steps"
+            if steps
+            else f", for {_length(plan.config)}"
+        ),
         "FLOPs": f"{flops:.3g} a step" + (f"; {flops * steps:.3g} in all" if steps else ""),
         "Hardware": f"{run.layout.devices} × {plan.hardware.label}, {plan.precision}",
         "Layout": f"{run.layout}; {run.microbatches} × {run.rows} rows on each device{every}",
     }
+
+
+def _length(config: RunConfig) -> str:
+    amount, unit = split_time(config.max_duration)
+    return f"{amount:g} × the data" if unit == "ep" else str(config.max_duration)
 
 
 def _memory(plan: "Plan") -> dict[str, str]:

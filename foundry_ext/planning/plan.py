@@ -62,7 +62,7 @@ class Plan:
         return sum(self.memory.values()) <= USABLE_MEMORY * self.capacity
 
     def alternative(self) -> "Plan | None":
-        """A plan that fits: on the fewest devices, then with the least tensor parallelism and recomputation."""
+        """A plan that fits, with the fewest devices and then the least splitting and recomputation."""
         return next((plan for plan in self._alternatives() if plan.fits), None)
 
     def _checkpoint_copy(self, parts: dict[str, float]) -> float:

@@ -2,9 +2,11 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from composer import Callback
 from llmfoundry import registry
 from llmfoundry.utils.registry_utils import import_file
 
@@ -40,6 +42,11 @@ def load_plugins(config: RunConfig, *, to_train: bool = True) -> None:
     for path in config.code_paths or ():
         _import_once(path)
 
+    for name, transform in registry.config_transforms.get_all().items():
+        if not transform.__module__.startswith("llmfoundry."):
+            warnings.warn(
+                f"The config transform '{name}' is not applied. Put its changes in the config.", stacklevel=2
+            )
     if to_train:
         check_extras(config, problems)
     spec = train_specs().get(config.model["name"])
@@ -64,8 +71,8 @@ def _parameters(constructor: Callable[..., Any]) -> list[inspect.Parameter]:
     if not inspect.isclass(constructor):
         return list(inspect.signature(constructor).parameters.values())
     initialiser = constructor.__init__
-    if not inspect.isfunction(initialiser):
-        return []  # object's own
+    if not inspect.isfunction(initialiser) or initialiser is Callback.__init__:
+        return []  # these take any arguments, and drop them
     # Foundry's @experimental_class hides the real signature behind (*args, **kwargs).
     if initialiser.__name__ == "new_init":
         initialiser = inspect.getclosurevars(initialiser).nonlocals.get("original_init", initialiser)

@@ -11,17 +11,23 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from foundry_ext.errors import DataError
 
 Record = dict[str, Any]
 
+_LINE_STYLES = ("-", "--", ":", "-.")
 _MOST_POINTS = 400  # longer curves are drawn faintly, under their means over windows of steps
 
 
 def _throughput(record: Record) -> float | None:
-    return record["tokens"] / record["step_seconds"] if {"tokens", "step_seconds"} <= record.keys() else None
+    return (
+        record["tokens"] / record["step_seconds"]
+        if record.get("tokens") and record.get("step_seconds")
+        else None
+    )
 
 
 _PANELS: dict[str, Callable[[Record], Any]] = {
@@ -32,6 +38,7 @@ _PANELS: dict[str, Callable[[Record], Any]] = {
     "Learning rate": lambda record: record.get("lr"),
     "Tokens per second": _throughput,
 }
+_NEVER_NEAR_ZERO = ("Training loss", "Held-out cross-entropy")
 
 
 def draw(run_dirs: Sequence[str | os.PathLike[str]], out_path: str | os.PathLike[str]) -> Figure:
@@ -44,7 +51,7 @@ def draw(run_dirs: Sequence[str | os.PathLike[str]], out_path: str | os.PathLike
     FigureCanvasAgg(figure)
     for axes, (title, measure) in zip(figure.subplots(2, 3, sharex=True).flat, _PANELS.items(), strict=True):
         _draw_panel(axes, title, measure, runs)
-    handles = [figure.axes[0].plot([], [], color=f"C{index}")[0] for index in range(len(runs))]
+    handles = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
     figure.legend(handles, _labels(files), loc="outside upper center", ncols=min(len(runs), 4), frameon=False)
     for axes in figure.axes[3:]:
         axes.set_xlabel("step")
@@ -78,19 +85,19 @@ def _read(file: Path) -> list[Record]:
 
 
 def _draw_panel(axes: Axes, title: str, measure: Callable[[Record], Any], runs: list[list[Record]]) -> None:
+    styles: dict[str | None, str] = {}  # a run with several eval loaders has a curve for each
     for index, records in enumerate(runs):
-        points = [(record["step"], measure(record)) for record in records]
-        points = [point for point in points if isinstance(point[1], int | float) and math.isfinite(point[1])]
-        if not points:
-            continue
-        steps, values = np.array(points, dtype=float).T
-        if len(points) > _MOST_POINTS:
-            axes.plot(steps, values, color=f"C{index}", alpha=0.15, linewidth=0.5)
-            steps, values = (
-                np.array([window.mean() for window in np.array_split(series, _MOST_POINTS)])
-                for series in (steps, values)
-            )
-        axes.plot(steps, values, color=f"C{index}", linewidth=1.3, marker="." if len(steps) < 30 else None)
+        points: dict[str | None, list[tuple[int, float]]] = {}
+        for record in records:
+            value = measure(record)
+            if isinstance(value, int | float) and math.isfinite(value):
+                points.setdefault(record.get("label"), []).append((record["step"], value))
+        for label, curve in points.items():
+            style = styles.setdefault(label, _LINE_STYLES[len(styles) % len(_LINE_STYLES)])
+            _draw_curve(axes, curve, f"C{index}", style)
+    if len(styles) > 1:
+        handles = [Line2D([], [], color="grey", linestyle=style) for style in styles.values()]
+        axes.legend(handles, [label or "eval" for label in styles], frameon=False)
 
     axes.set_title(title, loc="left", fontsize=11)
     axes.grid(alpha=0.25)
@@ -99,8 +106,20 @@ def _draw_panel(axes: Axes, title: str, measure: Callable[[Record], Any], runs: 
     if not axes.lines:
         axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", color="grey")
         axes.set_yticks([])
-    elif "loss" not in title.split() and "cross-entropy" not in title:
-        axes.set_ylim(bottom=0)
+    elif title not in _NEVER_NEAR_ZERO:
+        axes.set_ylim(0, axes.dataLim.y1 * 1.08 or 1)
+
+
+def _draw_curve(axes: Axes, points: list[tuple[int, float]], colour: str, style: str) -> None:
+    steps, values = np.array(points, dtype=float).T
+    if len(points) > _MOST_POINTS:
+        axes.plot(steps, values, color=colour, alpha=0.15, linewidth=0.5)
+        steps, values = (
+            np.array([window.mean() for window in np.array_split(series, _MOST_POINTS)])
+            for series in (steps, values)
+        )
+    marker = "." if len(steps) < 30 else None
+    axes.plot(steps, values, color=colour, linestyle=style, linewidth=1.3, marker=marker)
 
 
 def _labels(files: list[Path]) -> list[str]:

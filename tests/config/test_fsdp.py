@@ -87,7 +87,8 @@ def test_mistakes_name_the_key_as_it_was_written(tmp_path):
         VALID + "fsdp_config:\n  sharding_strategy: FUL_SHARD\n  fsdp_ofload_params: true\n  cpu_offload: 7\n"
     )
     assert mistakes(tmp_path, text) == [
-        "run.yaml:25: fsdp_config.sharding_strategy: unknown strategy 'FUL_SHARD'. Did you mean 'FULL_SHARD'?",
+        "run.yaml:25: fsdp_config.sharding_strategy: unknown strategy 'FUL_SHARD'. "
+        "Did you mean 'FULL_SHARD'?",
         "run.yaml:26: fsdp_config.fsdp_ofload_params: unknown key. Did you mean 'fsdp_offload_params'?",
         "run.yaml:27: fsdp_config.cpu_offload: expected true or false, not 7.",
     ]

@@ -28,7 +28,8 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         "run.yaml:6: model.zloss: unknown key. Did you mean 'z_loss'?",
         "run.yaml:14: train_loader.dataset.shufle: unknown key. Did you mean 'shuffle'?",
         "run.yaml:17: optimizer.lr: expected at least 0, but found -1.",
-        "run.yaml:19: scheduler.name: unknown scheduler 'cosin_with_warmup'. Did you mean 'cosine_with_warmup'?",
+        "run.yaml:19: scheduler.name: unknown scheduler 'cosin_with_warmup'. "
+        "Did you mean 'cosine_with_warmup'?",
         "run.yaml:22: max_duraton: unknown key. Did you mean 'max_duration'?",
         "run.yaml:23: global_train_batch_size: expected a whole number, but found 2.5.",
         "run.yaml:24: precision: expected 'fp32', 'amp_bf16', 'amp_fp16' or 'amp_fp8', but found 'bf16'. "
@@ -130,5 +131,5 @@ def test_what_the_machine_lacks_is_named_with_the_remedy(tmp_path, monkeypatch):
     config = load(tmp_path, VALID, *changes, "loggers.tensorboard={}")
     with pytest.raises(ConfigError) as caught:
         check_environment(config)
-    for expected in ("foundry-ext[xla]", "foundry-ext[peft]", "foundry-ext[tensorboard]", "mean 'corpus'?"):
+    for expected in (".[xla]", ".[peft]", ".[tensorboard]", "mean 'corpus'?"):
         assert expected in str(caught.value)

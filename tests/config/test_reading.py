@@ -90,7 +90,8 @@ BROKEN = {
     "block references": (laughs(lambda n: [f"${{metadata.v{n}}}"] * 9), "limit of 20,000 values"),
     "no such key": (
         VALID + "seed: ${length}\n",
-        f"run.yaml:{LAST + 1}: seed: ${{length}} refers to a key that isn't set. Did you mean 'variables.length'?",
+        f"run.yaml:{LAST + 1}: seed: ${{length}} refers to a key that isn't set. "
+        "Did you mean 'variables.length'?",
     ),
     "cause only": (
         VALID.replace("64", "${variables.size}"),
