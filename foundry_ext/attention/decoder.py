@@ -8,6 +8,7 @@ ones survive casts to bfloat16, and five dimensions can't be mistaken for one of
 
 import copy
 import inspect
+import logging
 from functools import partial
 from typing import Any
 
@@ -66,6 +67,12 @@ def adapt_decoder(backbone: Any) -> None:
     if chosen == "sdpa":
         backbone.config._attn_implementation = AdaptedSdpa(chosen)
     backbone._update_causal_mask = partial(_layer_mask, backbone)
+    logging.getLogger(type(backbone).__module__).addFilter(_is_not_advice_to_use_eager)
+
+
+def _is_not_advice_to_use_eager(record: logging.LogRecord) -> bool:
+    """Gemma 2 and 3 advise against every other backend because SDPA drops the soft-cap. Ours keeps it."""
+    return "strongly recommended to train" not in record.getMessage()
 
 
 def is_adapted(backbone: nn.Module) -> bool:
@@ -75,6 +82,10 @@ def is_adapted(backbone: nn.Module) -> bool:
 def row_mask(real: Tensor, starts: Tensor | None = None) -> Tensor:
     channels = [real] if starts is None else [real, starts]
     return torch.stack([channel.to(torch.float32) for channel in channels], dim=1)[:, :, None, None]
+
+
+def document_numbers(starts: Tensor) -> Tensor:
+    return starts.int().cumsum(-1, dtype=torch.int32)  # XLA's running sum of booleans stops at one
 
 
 def _is_row_mask(mask: object) -> bool:
@@ -126,7 +137,7 @@ def blockwise_attention_forward(
         if attention_mask is not None:
             flags = attention_mask[:, :, 0, 0] > 0
             key_mask = flags[:, 0]
-            documents = flags[:, 1].cumsum(-1, dtype=torch.int32) if flags.shape[1] > 1 else None
+            documents = document_numbers(flags[:, 1]) if flags.shape[1] > 1 else None
         pattern = Pattern(scale, True, window, softcap, dropout, key_mask=key_mask, documents=documents)
         return attend(query, key, value, pattern), None
 

@@ -91,7 +91,7 @@ def _working_dtype(tensor: Tensor) -> torch.dtype:
 
 
 def _length_first(like: Tensor, dtype: torch.dtype, width: int | None = None, copies: int = 1) -> Tensor:
-    """An empty [batch, heads, length, width], stored as the projections on both sides of attention want it."""
+    """An empty [batch, heads, length, width], stored as the projections around attention want it."""
     batch, heads, length, own_width = like.shape
     return like.new_empty(batch * copies, length, heads, width or own_width, dtype=dtype).transpose(1, 2)
 

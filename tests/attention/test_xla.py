@@ -1,0 +1,32 @@
+"""Attention on four XLA CPU devices, in a process of its own."""
+
+import os
+import re
+
+import pytest
+
+from tests.support import attention_xla
+from tests.support.processes import run_ranks
+
+pytestmark = pytest.mark.slow
+pytest.importorskip("torch_xla")
+
+
+def on_xla(function, flags=""):
+    flags = f"{os.environ['XLA_FLAGS']} {flags}"
+    run_ranks(function, 1, env={"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4", "XLA_FLAGS": flags})
+
+
+def test_models_match_the_cpu_without_host_reads_or_recompiling():
+    on_xla(attention_xla.check_models)
+
+
+def test_chunks_match_the_definition_and_keep_rows_and_heads_on_their_devices(tmp_path):
+    on_xla(attention_xla.check_chunks, f"--xla_dump_to={tmp_path}")
+    programs = [path.read_text() for path in tmp_path.glob("*SyncTensorsGraph*after_optimizations.txt")]
+    collectives = re.findall(r" (all-[a-z-]+|collective-permute)\(", "".join(programs))
+    assert set(collectives) == {"all-reduce"}  # the bias's gradient, over the batch
+
+
+def test_pallas_gets_blocks_that_it_takes_and_that_mean_the_same():
+    on_xla(attention_xla.check_pallas)
