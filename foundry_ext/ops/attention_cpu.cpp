@@ -1,5 +1,5 @@
 // Flash attention for the CPU, with a relative position bias, a soft-cap, dropout and key spans.
-// attention_cpu.py builds and calls this. It uses no torch headers, so that it compiles in seconds.
+// attention_cpu.py calls this. It uses no torch headers, so that it compiles in seconds.
 //
 // Scores are held as [keys][TILE queries]. With queries in the vector lanes, the softmax needs no sums across
 // lanes, and a key's bias for consecutive queries is one load from the reversed bias.
@@ -9,7 +9,7 @@
 #include <cstring>
 #include <memory>
 
-#include "attention_simd.h"
+#include "simd.h"
 
 namespace {
 
@@ -53,8 +53,9 @@ class Worker {
       : c(call), backward(backward), dk(round_up(c.key_width, W)), dv(round_up(c.value_width, W)),
         query_scale(c.softcap ? c.scale / c.softcap : c.scale), softcap(c.softcap),
         keep_scale(c.dropout < 1 ? 1 / (1 - c.dropout) : 0), drop_below(c.dropout * 4294967295.0),
-        key(c.keys * dk), value(c.keys * dv), grad_key(backward * c.keys * dk), grad_value(backward * c.keys * dv),
-        query(TILE * dk), query_t(dk * TILE), grad(TILE * dv), grad_t(dv * TILE), output(TILE * dv),
+        key(c.keys * dk), value(c.keys * dv), grad_key(backward * c.keys * dk),
+        grad_value(backward * c.keys * dv), query(TILE * dk), query_t(dk * TILE), grad(TILE * dv),
+        grad_t(dv * TILE), output(TILE * dv),
         sum(TILE * std::max(dk, dv)), scores(BLOCK * TILE), grad_scores(BLOCK * TILE) {}
 
   // The key head's tiles are dealt out among `splits` tasks, so that few heads still fill many threads.
@@ -73,7 +74,8 @@ class Worker {
     }
     if (!backward) return;
     copy_rows<T>(c.grad_key.at<T>(part, group, 0), c.grad_key.stride, grad_key, dk, c.keys, c.key_width);
-    copy_rows<T>(c.grad_value.at<T>(part, group, 0), c.grad_value.stride, grad_value, dv, c.keys, c.value_width);
+    copy_rows<T>(c.grad_value.at<T>(part, group, 0), c.grad_value.stride, grad_value, dv, c.keys,
+                 c.value_width);
   }
 
  private:
@@ -167,7 +169,7 @@ class Worker {
       const T* statistics = c.statistics.at<T>(row, head, top + i);
       largest[i] = statistics[0], normaliser[i] = statistics[1];
     }
-    // Summed in the order of the products below, so that the two cancel exactly when one key has all the weight.
+    // Summed in the order of the products below, so that they cancel exactly when one key has all the weight.
     copy_rows<T>(output, dv, c.output.at<T>(row, head, top), c.output.stride, height, c.value_width);
     transpose<T>(sum, TILE, output, dv, height, c.value_width);
     for (int64_t at = 0; at < c.value_width * TILE; at += W)
@@ -177,7 +179,8 @@ class Worker {
     for (int64_t start = from_key; start < to_key; start += BLOCK) {
       const int64_t count = std::min(BLOCK, to_key - start);
       product<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
-      product<T, false>(grad_scores, TILE, value + start * dv, dv, 1, grad_t, TILE, count, TILE, c.value_width);
+      product<T, false>(grad_scores, TILE, value + start * dv, dv, 1, grad_t, TILE, count, TILE,
+                        c.value_width);
       for (int64_t j = 0; j < count; ++j) {
         const bool unmasked = seen_by_all(start + j);
         UNROLL for (int64_t i = 0; i < TILE; i += W) {
@@ -195,7 +198,8 @@ class Worker {
       product<T, true>(grad_key + start * dk, dk, grad_scores, TILE, 1, query, dk, count, dk, height);
       product<T, true>(sum, dk, grad_scores, 1, TILE, key + start * dk, dk, height, dk, count);
     }
-    copy_rows<T>(c.grad_query.at<T>(row, head, top), c.grad_query.stride, sum, dk, height, c.key_width, query_scale);
+    copy_rows<T>(c.grad_query.at<T>(row, head, top), c.grad_query.stride, sum, dk, height, c.key_width,
+                 query_scale);
   }
 
   const Call& c;

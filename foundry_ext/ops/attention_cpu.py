@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.flop_counter import register_flop_formula
 
-from foundry_ext.ops.attention_build import cpu_library
 from foundry_ext.ops.attention_pattern import Pattern, key_spans
+from foundry_ext.ops.cpu_build import cpu_library
 
 _TILE = 64  # as in attention_cpu.cpp
 

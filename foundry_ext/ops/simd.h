@@ -1,4 +1,4 @@
-// Vector arithmetic for attention_cpu.cpp, in the vector extension that GCC and Clang share.
+// Vector arithmetic for the CPU kernels, in the vector extension that GCC and Clang share.
 #pragma once
 
 #include <algorithm>
@@ -123,7 +123,7 @@ template <class T, bool ADD, int ROWS, int VECTORS>
 INLINE void patch(const Operands<T>& o, int64_t row, int64_t column) {
   Vector<T> sums[ROWS][VECTORS] = {};
   const T *a = o.a + row * o.a_stride, *b = o.b + column;
-  for (int64_t k = 0; k < o.depth; ++k, a += o.a_step, b += o.b_stride) {
+  _Pragma("GCC unroll 2") for (int64_t k = 0; k < o.depth; ++k, a += o.a_step, b += o.b_stride) {
     UNROLL for (int m = 0; m < ROWS; ++m)
       UNROLL for (int n = 0; n < VECTORS; ++n) sums[m][n] += a[m * o.a_stride] * load(b + n * LANES<T>);
   }
