@@ -25,6 +25,7 @@ from foundry_ext.data.source import Source
 from foundry_ext.errors import DataError
 
 FORMAT_VERSION = 1  # raise it when the files change, or the tokens that the same source gives
+_BAR_FORMAT = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 log = logging.getLogger(__name__)
 
@@ -140,17 +141,19 @@ def _build(source: Source, signature: Any, encoder: DocumentEncoder, entry: Path
 
 def _write_tokens(source: Source, encoder: DocumentEncoder, path: Path) -> tuple[int, str]:
     count, digest = 0, hashlib.sha256()
-    bar_format = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-    with path.open("wb") as file, tqdm(total=1.0, bar_format=bar_format, disable=None, leave=False) as bar:
+    # `disable=None` draws only on a terminal.
+    bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, disable=None, leave=False, miniters=0)
 
-        def report(share: float) -> None:
-            bar.set_postfix_str(f"{count:,} tokens", refresh=False)
-            bar.update(max(share - bar.n, 0) if share < 1 else 0)
+    def report(share: float) -> None:
+        bar.n = share
 
+    with path.open("wb") as file, bar:
         for tokens in _read_errors_named(encoder.encode(source.documents(report), source.name)):
             file.write(tokens.data)
             digest.update(tokens.data)
             count += len(tokens)
+            bar.set_postfix_str(f"{count:,} tokens", refresh=False)
+            bar.update(0)
         file.flush()
         os.fsync(file.fileno())
     return count, digest.hexdigest()

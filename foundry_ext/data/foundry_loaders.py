@@ -37,8 +37,8 @@ def build_foundry_dataloader(
     replication, odd_ones = divmod(dist.get_world_size(), context.data_size)
     if odd_ones:
         raise ConfigError(
-            f"Foundry's `{name}` loader shares rows out among {dist.get_world_size()} process(es), and this run "
-            f"reads {context.data_size} slices. Use `text` with dataset.path, or `text_denoising`."
+            f"Foundry's `{name}` loader shares rows out among {dist.get_world_size()} process(es), and "
+            f"this run reads {context.data_size} slices. Use `text_denoising`, or `text` with dataset.path."
         )
     builder = registry.dataloaders.get(name)
     _default_loader_settings(config, set(inspect.signature(builder).parameters), context)

@@ -33,13 +33,18 @@ def csv_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[Recor
     if separator:
         header = next(lines, "")
     separator = separator or _separator_of(header, field)
-    rows = csv.reader(itertools.chain([header], lines), delimiter=separator, strict=True)
+    is_spaced = header.count(separator + " ") == header.count(separator) > 0
+    rows = csv.reader(
+        itertools.chain([header], lines), delimiter=separator, skipinitialspace=is_spaced, strict=True
+    )
     start = lines.count
     # The limit is global and small. It only ever rises, as `_Lines` enforces ours.
     csv.field_size_limit(max(csv.field_size_limit(), 2 * documents.RECORD_LIMIT))
     try:
         names = next(rows, [])
-        column = names.index(find_field(names, field, f"{path}, line {start} (the header)"))
+        column = names.index(
+            find_field(names, field, f"{path}, line {start} (the header, which must come first)")
+        )
         named = max(index for index, name in enumerate(names) if name.strip()) + 1
         start = lines.begin_record()
         for row in rows:

@@ -1,7 +1,11 @@
+import io
 import json
 import os
+import re
 import shutil
 import signal
+import sys
+import time
 
 import pytest
 import torch.distributed
@@ -110,6 +114,16 @@ def race(book):
 def test_of_ranks_that_race_one_tokenises_and_all_get_the_tokens(book):
     assert run_ranks(race, 3, book) == [BOOK_TOKENS] * 3
     assert readings(book) == 1
+
+
+def test_a_terminal_gets_a_progress_bar(book, monkeypatch):
+    class Terminal(io.StringIO):
+        def isatty(self):
+            return True
+
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    tokens_of(book, midway=lambda: time.sleep(0.15))  # the bar is redrawn at most ten times a second
+    assert re.search(r"Tokenising 100%.*20,001 tokens", sys.stderr.getvalue())
 
 
 def test_the_cache_can_be_moved(book, tmp_path, token_cache, monkeypatch):

@@ -2,6 +2,7 @@ import csv
 import gzip
 import io
 import json
+import re
 import tracemalloc
 
 import pyarrow
@@ -53,9 +54,10 @@ FORMS = {
     "escaped-crlf.json": lambda texts: json.dumps([text.replace("\n", "\r\n") + "\r\n" for text in texts]),
     "a.csv": as_csv,
     "one-column.csv": lambda texts: as_csv(texts, header=("text",), delimiter=";"),
-    "semicolons.csv": lambda texts: as_csv(texts, header=("ID", " TEXT"), delimiter=";"),
+    "semicolons.csv": lambda texts: as_csv(texts, header=("ID", "TEXT "), delimiter=";"),
     "quoted.csv": lambda texts: "\n" + as_csv(texts, quoting=csv.QUOTE_ALL) + ",\n\n",
     "excel.csv": lambda texts: "sep=|\n" + as_csv(texts, delimiter="|"),
+    "spaced.csv": lambda texts: re.sub(r'(?m)^("id"|"\d"),', r"\1, ", as_csv(texts, quoting=csv.QUOTE_ALL)),
     "a.tsv": lambda texts: as_csv(texts, delimiter="\t"),
 }
 SAVINGS = {

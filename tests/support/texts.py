@@ -15,9 +15,8 @@ PAD, EOS, UNK = 0, 1, 2
 FIRST_WORD = 6
 WORD_COUNT = 20_000
 
-_WORDS = (
-    ['the', 'quick', 'naïve', 'fox', 'jumps', 'over', 'a', 'lazy', 'dog,', 'café;', 'and', '"says"', '12', 'things.', '</s>', '<s>', '<extra_id_0>']
-)
+_SENTENCE = 'the quick naïve fox jumps over a lazy dog, café; and "says" 12 things. </s> <s> <extra_id_0>'
+_WORDS = _SENTENCE.split()
 
 
 def prose(words, seed=0):
