@@ -1,17 +1,15 @@
 """Every layout against plain transformers in float64 in one process: loss and unclipped gradients."""
 
-import functools
-
 import pytest
 
-from tests.support.layouts import FAMILIES, Case, assert_matches_plain, train_on_layouts
-from tests.support.processes import run_ranks
+from tests.support.layouts import FAMILIES, Case, SharedRanks, assert_matches_plain, train_on_layout
 
 pytestmark = pytest.mark.slow
 
 MAIN = ("t5", "t5_v1_1", "llama", "gemma2")
 GPIPE = {"pipeline_schedule": "gpipe"}
 RECOMPUTED = {"activation_checkpointing": True}
+COMPILED = {"compile_config": {"backend": "aot_eager"}}
 LORA = {"peft_config": {"r": 2, "lora_alpha": 4, "target_modules": "all-linear"}}
 ADAPTED_ENDS = {
     "peft_config": {"r": 2, "target_modules": ["q_proj", "embed_tokens"], "modules_to_save": ["lm_head"]}
@@ -30,6 +28,13 @@ TWO_RANKS = [
     Case("t5", {"shard": 2, "cpu_offload": True}, run=RECOMPUTED),
     Case("llama", {"replicate": 2, "cpu_offload": True}),
     Case("gemma", {"replicate": 2}, run=RECOMPUTED),
+    Case(
+        "llama",
+        {"tensor": 2},
+        sizes={"num_hidden_layers": 2},
+        run={**RECOMPUTED, **COMPILED},
+        microbatch_size=12,
+    ),
 ]
 FOUR_RANKS = [
     *(
@@ -56,20 +61,24 @@ FOUR_RANKS = [
 ]
 
 
-@functools.cache
-def results_on(world_size):
-    """All cases share one set of processes."""
-    return run_ranks(train_on_layouts, world_size, {2: TWO_RANKS, 4: FOUR_RANKS}[world_size])
+two, four = SharedRanks(2), SharedRanks(4)
 
 
-@pytest.mark.parametrize(
-    ("world_size", "index"),
-    [
-        pytest.param(world_size, index, id=str(case))
-        for world_size, cases in ((2, TWO_RANKS), (4, FOUR_RANKS))
-        for index, case in enumerate(cases)
-    ],
-)
-def test_layout_matches_one_plain_process(world_size, index):
-    case = {2: TWO_RANKS, 4: FOUR_RANKS}[world_size][index]
-    assert_matches_plain([results[index] for results in results_on(world_size)], case)
+@two
+def on_two_ranks():
+    return [train_on_layout(case) for case in TWO_RANKS]
+
+
+@four
+def on_four_ranks():
+    return [train_on_layout(case) for case in FOUR_RANKS]
+
+
+@pytest.mark.parametrize("index", range(len(TWO_RANKS)), ids=map(str, TWO_RANKS))
+def test_two_ranks_match_one_plain_process(index):
+    assert_matches_plain([rank[index] for rank in two[on_two_ranks]], TWO_RANKS[index])
+
+
+@pytest.mark.parametrize("index", range(len(FOUR_RANKS)), ids=map(str, FOUR_RANKS))
+def test_four_ranks_match_one_plain_process(index):
+    assert_matches_plain([rank[index] for rank in four[on_four_ranks]], FOUR_RANKS[index])

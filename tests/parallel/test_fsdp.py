@@ -78,7 +78,7 @@ HSDP = {"replicate": 2, "shard": 2}
 
 @ranks
 def trained_where_the_backend_averages():
-    """NCCL's path, with gloo made to average as NCCL does."""
+    """NCCL's path, with gloo made to average, and the CPU's streams to give the events that HSDP needs."""
 
     def averaging(collective):
         def call(*args, op=dist.ReduceOp.SUM, group=None, **kwargs):
@@ -92,6 +92,7 @@ def trained_where_the_backend_averages():
     with (
         mock.patch.object(dist, "reduce_scatter_tensor", averaging(dist.reduce_scatter_tensor)),
         mock.patch.object(dist, "all_reduce", averaging(dist.all_reduce)),
+        mock.patch.object(torch.cpu.Stream, "record_event", return_value=torch.cpu.Event()),
     ):
         placements = next(lay_out(Case("llama", HSDP))[0].parameters()).placements
         runs = [train_on_layout(Case("llama", sizes)) for sizes in (HSDP, {"replicate": 2, "pipeline": 2})]
@@ -139,6 +140,22 @@ def test_mixed_precision_gathers_in_bf16_and_keeps_float32_gradients():
         for name, gradient in seen["gradients"].items():
             assert gradient.dtype == torch.float32
             assert (gradient - expected["gradients"][name]).norm() < 0.1 * gradient.norm(), name
+
+
+@ranks
+def layer_norm_in_bf16():
+    model = nn.Module()
+    model.blocks = nn.ModuleList([nn.LayerNorm(4)])
+    model.forward = model.blocks[0].__call__
+    model, runtime = lay_out(Case("", {"shard": 4}, run={"precision": "amp_bf16"}), wrapper=model)
+    with runtime.autocast():
+        return model(torch.arange(4.0)).detach()
+
+
+def test_a_layer_norm_works_on_the_cpu_in_mixed_precision():
+    torch.testing.assert_close(
+        ranks[layer_norm_in_bf16][0], nn.functional.layer_norm(torch.arange(4.0), (4,))
+    )
 
 
 class OwnLoss(ComposerHFLlama):
