@@ -150,7 +150,15 @@ def _to_fsdp2(args: argparse.Namespace) -> None:
 
 def _show_notices_plainly() -> None:
     """A warning's source line and a log record's name mean nothing to someone at the command line."""
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    shown: set[str] = set()
+
+    # Python forgets which warnings it has shown whenever a library changes the filters.
+    def show_once(message: object, *_: Any, **__: Any) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
+            print(f"warning: {message}", file=sys.stderr)
+
+    warnings.showwarning = show_once
     logger = logging.getLogger("foundry_ext")
     logger.handlers = [logging.StreamHandler()]
     logger.setLevel(logging.INFO)

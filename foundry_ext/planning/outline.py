@@ -26,8 +26,6 @@ from foundry_ext.planning.memory import Footprint, Tensors
 from foundry_ext.spec import TrainSpec
 from foundry_ext.training.model_building import FoundryModel, find_spec, model_args
 
-log = logging.getLogger(__name__)
-
 _AUTOCAST_DTYPES = {"fp32": None, "amp_fp16": torch.float16}
 _USUAL_SENTINELS = 100
 
@@ -132,8 +130,17 @@ def _weightless_model(spec: TrainSpec, config: RunConfig, tokenizer: Any) -> Any
         args.options.pop("adapt_vocab_for_denoising", None)
     if "pretrained_model_name_or_path" in args.options:
         args.options["pretrained"] = False  # the shapes are the same, and nothing is downloaded
-    with init_empty_weights() if spec.cls is FoundryModel else weightless():
-        return spec.cls.from_model_args(args)
+    composer_log = logging.getLogger("composer.models.huggingface")
+    composer_log.addFilter(_is_not_about_saving_the_tokenizer)
+    try:
+        with init_empty_weights() if spec.cls is FoundryModel else weightless():
+            return spec.cls.from_model_args(args)
+    finally:
+        composer_log.removeFilter(_is_not_about_saving_the_tokenizer)
+
+
+def _is_not_about_saving_the_tokenizer(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("The tokenizer was not provided")
 
 
 def _optimizer_state_bytes(optimizer: Any) -> dict[nn.Parameter, int]:

@@ -1,15 +1,34 @@
 """Silence the libraries' messages that call for no action, one by one, so that real warnings stay."""
 
+import logging
+import os
+import sys
 import warnings
 
-# The start of each message, with the reason that it can go.
-_WARNINGS = {
-    # Foundry imports it; the user can do nothing about that.
-    r"pkg_resources is deprecated as an API",
+# How each warning starts, and the modules that it comes from.
+_WARNINGS = (
+    # Foundry's own use of these is deprecated; the user's config isn't at fault.
+    ("pkg_resources is deprecated", ""),
+    ("The `use_auth_token` argument is deprecated", r"transformers\."),
+    # An evaluation's last batch may be smaller than the others.
+    (r"Cannot split (tensor|list) of length \d+ into batches", r"composer\."),
+)
+_LOG_RECORDS = {
+    # Transformers' advice to the authors of MPT, given each time that one is built.
+    "transformers.modeling_utils": "MPTForCausalLM has generative capabilities",
 }
 
 
 def quiet_libraries() -> None:
     """Imports nothing heavy, so that it can run before the libraries that warn as they are imported."""
-    for message in _WARNINGS:
-        warnings.filterwarnings("ignore", message=message)
+    for message, module in _WARNINGS:
+        warnings.filterwarnings("ignore", message=message, module=module)
+    for name in _LOG_RECORDS:
+        logging.getLogger(name).addFilter(_calls_for_action)
+    if not sys.stderr.isatty():  # in a file, every redraw of a bar is another line
+        for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
+            os.environ.setdefault(variable, "1")
+
+
+def _calls_for_action(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith(_LOG_RECORDS[record.name])
