@@ -39,7 +39,7 @@ def train_with_tuned_transformers(path: str) -> None:
     batches = torch.load(config["train_loader"]["path"])
     turns = Turns()
     for batch in batches:
-        loss = compiled(**batch).loss
+        loss = compiled(**batch, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), threshold)
         optimizer.step()

@@ -25,7 +25,7 @@ class Workload:
         return transformers.AutoModelForSeq2SeqLM if self.target_length else transformers.AutoModelForCausalLM
 
     def new_model(self) -> Any:
-        config = transformers.AutoConfig.for_model(**self.model, use_cache=False)
+        config = transformers.AutoConfig.for_model(**self.model)
         return self.model_class.from_config(config, attn_implementation="eager")
 
     def flops(self) -> int:
@@ -35,7 +35,7 @@ class Workload:
             inputs = torch.zeros(self.rows, self.length, dtype=torch.long)
             labels = torch.zeros(self.rows, self.target_length or self.length, dtype=torch.long)
             with FlopCounterMode(display=False) as counter:
-                model(input_ids=inputs, labels=labels).loss.backward()
+                model(input_ids=inputs, labels=labels, use_cache=False).loss.backward()
         return counter.get_total_flops()
 
     def batches(self, count: int) -> list[dict[str, torch.Tensor]]:

@@ -1,5 +1,6 @@
 """The two element-wise steps that the fused loss applies to a tile of logits."""
 
+import ctypes
 import functools
 import warnings
 from typing import Protocol
@@ -7,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from foundry_ext.ops.cpu_build import cpu_library
 from foundry_ext.ops.head_loss_terms import Objective
 
 
@@ -53,9 +55,31 @@ class TorchKernels:
         tile.mul_(factor[:, None])
 
 
+class CpuKernels:
+    """`head_loss_cpu.cpp`, for fp32."""
+
+    def __init__(self, library: ctypes.CDLL, softcap: float | None) -> None:
+        self.library, self.softcap = library, ctypes.c_float(softcap or 0)
+
+    def scan(self, tile: Tensor, top: Tensor, mass: Tensor, will_finish: bool) -> None:
+        self.library.scan(*self._arguments(tile, top, mass), self.softcap)
+
+    def finish(self, tile: Tensor, top: Tensor, factor: Tensor) -> None:
+        self.library.finish(*self._arguments(tile, factor))
+
+    @staticmethod
+    def _arguments(*tensors: Tensor) -> list[object]:
+        assert all(tensor.dtype == torch.float32 and tensor.is_contiguous() for tensor in tensors)
+        sizes = (*tensors[0].shape, torch.get_num_threads())
+        return [*(ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors), *map(ctypes.c_int64, sizes)]
+
+
 def kernels_for(weight: Tensor, objective: Objective, tile_size: int) -> TileKernels:
-    on_gpu = weight.is_cuda and weight.dtype != torch.float64
-    fused = checked_triton_kernels(weight.device, weight.dtype, objective.softcap) if on_gpu else None
+    fused: TileKernels | None = None
+    if weight.is_cuda and weight.dtype != torch.float64:
+        fused = checked_triton_kernels(weight.device, weight.dtype, objective.softcap)
+    elif weight.is_cpu and weight.dtype == torch.float32 and (library := cpu_library("head_loss")):
+        fused = CpuKernels(library, objective.softcap)
     return fused or TorchKernels(weight, objective, tile_size)
 
 

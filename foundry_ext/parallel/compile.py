@@ -84,7 +84,9 @@ def _new_caller(number: int) -> Callable[..., Any]:
 
 
 def _describe(block: nn.Module) -> str:
-    return f"{type(block).__qualname__} {[(name, *p.shape) for name, p in block.named_parameters()]}"
+    # Projections only: T5's first block also owns the position bias, but runs the same code as the rest.
+    layers = [(name, module) for name, module in block.named_modules() if isinstance(module, nn.Linear)]
+    return f"{type(block).__qualname__} {[(name, *layer.weight.shape) for name, layer in layers]}"
 
 
 def _check(options: dict[str, Any]) -> None:

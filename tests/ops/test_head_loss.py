@@ -1,4 +1,5 @@
 import random
+import shutil
 
 import pytest
 import torch
@@ -7,9 +8,10 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from foundry_ext.ops import head_loss as module
-from foundry_ext.ops import head_loss_tiled
+from foundry_ext.ops import head_loss_kernels, head_loss_tiled
 from foundry_ext.ops.head_loss import head_loss
 from foundry_ext.ops.head_loss_static import sweep_static
+from foundry_ext.ops.head_loss_terms import Objective
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 
 
@@ -44,6 +46,35 @@ def test_random_problems_match_the_plain_loss(sweep, seed):
     torch.testing.assert_close(tuple(actual), expected, check_dtype=False, rtol=1e-10, atol=1e-10)
     inputs = [hidden, weight] + ([] if options["bias"] is None else [bias])
     assert_same_gradients(actual.total * 0.37, expected[0] * 0.37, inputs)
+
+
+@pytest.mark.parametrize("softcap", [None, 0.5, 30.0])
+@pytest.mark.parametrize(("vocabulary", "size"), [(5, 1), (700, 0.01), (4099, 1), (4099, 30)])
+@pytest.mark.parametrize("compiled", [True, False])
+def test_fp32_matches_float64_with_and_without_the_compiled_kernels(
+    compiled, vocabulary, size, softcap, monkeypatch
+):
+    if not compiled:
+        monkeypatch.setattr(head_loss_kernels, "cpu_library", lambda name: None)
+    elif not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.setattr(head_loss_tiled, "CPU_TILING", head_loss_tiled.Tiling(32, 2**20, 2**16))
+    hidden, weight, bias, targets = head_problem(vocabulary=vocabulary, dtype=torch.float32)
+    kernels = head_loss_kernels.kernels_for(weight, Objective(0, softcap, torch.float32), 1)
+    assert isinstance(kernels, head_loss_kernels.CpuKernels) == compiled
+    masked = bias.masked_fill(torch.arange(vocabulary) < vocabulary // 2, -torch.inf)
+    targets = targets.where(targets >= vocabulary // 2, -100)
+    options = {"z_loss": 1e-3, "softcap": softcap}
+    actual = head_loss(hidden * size, weight, targets, bias=masked, **options)
+    expected = plain_loss((hidden * size).double(), weight.double(), targets, bias=masked.double(), **options)
+    torch.testing.assert_close(tuple(actual), expected, check_dtype=False, rtol=1e-5, atol=0)
+    inputs = [hidden, weight, bias]
+    gradients = [torch.autograd.grad(terms[0], inputs, retain_graph=True) for terms in (actual, expected)]
+    for got, want in zip(*gradients, strict=True):
+        assert relative_error(got, want) < 5e-5
+    assert head_loss(hidden * torch.nan, weight, targets, **options).total.isnan()
+    one_nan = bias.index_fill(0, torch.tensor([1]), torch.nan)
+    assert head_loss(hidden, weight, targets, bias=one_nan, **options).total.isnan()
 
 
 @pytest.mark.parametrize("mix", [(0, 1, 0), (0, 0, 1), (2, -3, 0), (0.5, 2, 7)])
