@@ -1,4 +1,5 @@
 import copy
+import logging
 import pickle
 
 import pytest
@@ -7,7 +8,7 @@ import transformers
 
 from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.documents import attention_inputs
-from foundry_ext.attention.select import configure_attn_implementation
+from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
 from tests.support.attention import (
     DECODERS,
     assert_same_gradients,
@@ -75,14 +76,45 @@ def test_explicit_sdpa_really_drops_the_cap():
     torch.testing.assert_close(logits_of(adapted, batch), logits_of(uncapped, batch), rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
-def test_disabled_leaves_the_model_untouched(family):
-    plain, adapted = model_pair(family, "disabled")
+@pytest.mark.parametrize(
+    ("family", "flash_attn"), [("llama", "eager"), ("gemma2", "eager"), ("t5", "eager"), ("llama", "sdpa")]
+)
+def test_a_backend_of_transformers_that_is_asked_for_stays_its_own_code(family, flash_attn):
+    plain, adapted = model_pair(family, flash_attn)
     for ours, theirs in zip(adapted.modules(), plain.modules(), strict=True):
         assert type(ours) is type(theirs)
         assert vars(ours).keys() == vars(theirs).keys()
         assert not ours._forward_pre_hooks
-        assert not hasattr(ours, "config") or ours.config._attn_implementation == "eager"
+        assert not hasattr(ours, "config") or ours.config._attn_implementation == flash_attn
+
+
+@pytest.mark.parametrize(
+    ("family", "flash_attn", "operator", "reported"),
+    [
+        ("llama", "auto", "foundry_ext::cpu_attention", "blockwise"),
+        ("gemma2", "auto", "foundry_ext::cpu_attention", "blockwise"),
+        ("llama", "sdpa", "aten::scaled_dot_product_attention", "sdpa"),
+        ("llama", "disabled", "aten::softmax", "eager"),
+    ],
+)
+def test_the_reported_backend_is_the_one_that_runs(family, flash_attn, operator, reported, caplog):
+    _, model = model_pair(family, flash_attn)
+    with torch.autograd.profiler.profile() as profile:
+        logits_of(model, {"input_ids": random_tokens(1, LENGTH)})
+    assert operator in {event.name for event in profile.function_events}
+    with caplog.at_level(logging.INFO, "foundry_ext"):
+        print_attn_implementation(model.config)
+    assert f"Attention backend: {reported} " in caplog.text
+
+
+def test_gemma_does_not_advise_against_an_exact_backend(caplog, monkeypatch):
+    _, model = model_pair("gemma2")
+    logger = logging.getLogger(type(model).__module__)
+    monkeypatch.setattr(logger, "handlers", [caplog.handler])
+    logger.warning_once.cache_clear()
+    logits_of(model.train(), {"input_ids": random_tokens(1, LENGTH)})
+    logger.warning("something else")
+    assert set(caplog.messages) == {"something else"}
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -134,7 +166,7 @@ def test_a_saved_model_loads_in_plain_transformers(family, tmp_path):
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
 def test_an_adapted_model_can_be_copied_and_adapted_again(clone):
-    plain, adapted = model_pair("gemma2")
+    plain, adapted = model_pair("gemma3_text")
     adapted = clone(adapted)
     adapt_attention(adapted)
     batch = {"input_ids": random_tokens(2, LENGTH)}

@@ -50,8 +50,10 @@ def model_pair(family, flash_attn="auto", dtype=torch.float64, **changes):
     """Plain eager transformers, and the same weights on the chosen backend."""
     torch.manual_seed(0)
     plain = build_model(tiny_hf_config(family, **changes), attn_implementation="eager").to(dtype)
-    adapted = copy.deepcopy(plain)
-    configure_attn_implementation(adapted.config, {"flash_attn": flash_attn}, is_trainable=True)
+    config = tiny_hf_config(family, **changes)
+    configure_attn_implementation(config, {"flash_attn": flash_attn}, is_trainable=True)
+    adapted = build_model(config).to(dtype)
+    adapted.load_state_dict(plain.state_dict())
     adapt_attention(adapted, flash_attn)
     return plain, adapted
 

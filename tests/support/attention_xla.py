@@ -70,9 +70,10 @@ def check_models():
             torch_xla.sync(wait=True)
             assert metrics.metric_data("TransferFromDeviceTime") is None, (family, flash_attn)
             assert not metrics.executed_fallback_ops()
-        assert metrics.counter_value("UncachedCompile") is None, (family, flash_attn)
+            assert bool(metrics.counter_value("UncachedCompile")) == (seed == 0), (family, flash_attn)
         step(plain, packed, 1, lambda tensor: tensor)
         assert_same_gradients(model, plain, 1e-4)
+        assert metrics.metric_data("TransferFromDeviceTime")  # the comparison did read, and that is counted
 
 
 def sharded_calls(length):
