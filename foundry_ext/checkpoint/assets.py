@@ -22,6 +22,7 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         config = config_for_inference(model.config)
         config.architectures = [model_class(model).__name__]
+        config._attn_implementation_autoset = False  # or whoever loads it would get no choice of backend
         config.save_pretrained(folder)
         if model.can_generate() and model.generation_config is not None:
             # Not save_pretrained, which refuses the harmless inconsistencies of many published configs.

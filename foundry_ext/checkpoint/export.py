@@ -65,9 +65,11 @@ def export(
             raise CheckpointError(f"{entry.uri} is not of a transformers model, so it can't be exported.")
         if merge_lora and ADAPTER_CONFIG not in assets:
             raise ConfigError(f"{entry.uri} has no LoRA adapter to merge. Leave out --merge-lora.")
-        if any(glob for glob in entry.manifest.config.get("save_ignore_keys") or [] if "model" in glob):
-            log.warning("%s was saved with save_ignore_keys, and may lack weights.", entry.uri)
-        weights = saved_weights(open_entry(entry))
+        saved = open_entry(entry)
+        is_whole_model = merge_lora or ADAPTER_CONFIG not in assets
+        if lacking := [name for name in saved.state["ignored_weights"] if is_whole_model or "lora_" in name]:
+            raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
+        weights = saved_weights(saved)
         _write(out, weights, assets, entry.manifest.config["model"], _DTYPES.get(dtype or ""), merge_lora)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -83,6 +85,8 @@ def write_hf_folder(wrapper: nn.Module, runtime: "Runtime", out: Path) -> None:
         with live_weights(wrapper, ranks) as weights:
             if weights is None:
                 return
+            for left_by_a_kill in out.parent.glob(f".{out.name}.partial-*"):
+                shutil.rmtree(left_by_a_kill, ignore_errors=True)
             if assets := model_assets(wrapper):
                 _write(out, weights, assets, runtime.config.model, dtype=None, merge_lora=False)
             else:
@@ -113,8 +117,6 @@ def _write(
                 _untie(config)
         weights = distinct(weights)
     weights = {name: weight.to(dtype) for name, weight in weights.items()}
-    if not weights:
-        raise CheckpointError("The checkpoint has no weights to export: save_ignore_keys left them out.")
 
     assets = dict(assets)
     if as_adapter:  # With a config.json beside it, transformers would look here for the base weights too.

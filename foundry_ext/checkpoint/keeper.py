@@ -86,7 +86,7 @@ class Checkpoints(Callback):
             if saved.state.keys() & {"optimizers", "timestamp"}:
                 shard_state = self._runtime.shard_optimizer_state
                 restore.restore_optimizer(saved, state.optimizers[0], live, ties, shard_state)
-                restore.restore_progress(saved, state, trainer.logger)
+            restore.restore_progress(saved, state, trainer.logger)
 
         self._ranks.each(load)
         shutil.rmtree(self._settings.scratch, ignore_errors=True)
@@ -177,7 +177,7 @@ class Checkpoints(Callback):
         if self._saved_at == _position(state) or not self._settings.saves:
             return
         self._saver.wait()  # It is still reading the stage.
-        self._ranks.on_first(lambda: all(lock.check() is None for lock in self._locks))
+        self._ranks.on_first(self._check_lease)
         self._saver.start(self._snapshot(state))
         self._saved_at = _position(state)
 
@@ -189,9 +189,11 @@ class Checkpoints(Callback):
         )
         tree = collect(state, config.save_weights_only, trainable_only=bool(adapter_only))
         tree["data_fingerprint"] = _data_fingerprint(state)
+        weights = list(tree["model"])
         for glob in drop_matching(tree, config.save_ignore_keys or []):
             if self._runtime.layout.pipeline == 1:  # Otherwise it may match on another stage.
                 warnings.warn(f"save_ignore_keys: {glob} matches nothing.", stacklevel=2)
+        tree["ignored_weights"] = {name: True for name in weights if name not in tree.get("model", {})}
         tensors: dict[TreePath, torch.Tensor] = {}
         encoded = encode({**tree, "tied": self._ties}, (), tensors)
         pieces = self._stage.copy(tensors, self._ranks)
@@ -232,6 +234,11 @@ class Checkpoints(Callback):
                 f"Rank {seen.index(False)} doesn't share the folder {folder.store.uri()} with rank 0, so no "
                 "checkpoint there would be whole. Set save_folder to a shared disk, or to s3:// or gs://."
             )
+
+    def _check_lease(self) -> None:
+        for lock in self._locks:
+            if isinstance(lock, Lease):
+                lock.check()
 
     @cached_property
     def _assets(self) -> dict[str, bytes]:

@@ -25,7 +25,6 @@ def locate(location: str, scratch: Path, ranks: Ranks) -> Entry | Store:
         if STARTED in files or {STATE, METADATA} <= files:
             raise DamagedCheckpoint(f"{store.uri()}/{MANIFEST} is missing, so that save may be unfinished")
     except DamagedCheckpoint as damage:
-        store.close()
         raise DamagedCheckpoint(
             f"{damage}. Name an earlier checkpoint, or the folder that holds them."
         ) from None

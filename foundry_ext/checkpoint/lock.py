@@ -66,9 +66,6 @@ class FolderLock:
                 f"{folder} can't be locked, so take care to start only one run on it.", stacklevel=2
             )
 
-    def check(self) -> None:
-        pass
-
     def release(self) -> None:
         if self._descriptor in _held:
             _held.remove(self._descriptor)

@@ -6,6 +6,8 @@ import json
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from xxhash import xxh128
+
 from foundry_ext.errors import CheckpointError
 
 FORMAT_VERSION = 1
@@ -21,17 +23,19 @@ class DamagedCheckpoint(CheckpointError):
 
 
 class FileRecord(NamedTuple):
+    """The digest is there to catch accidents. SHA-256 would take more CPU than all the rest of a save."""
+
     size: int
-    sha256: str
+    xxh128: str
 
     @classmethod
     def of_bytes(cls, content: bytes) -> "FileRecord":
-        return cls(len(content), hashlib.sha256(content).hexdigest())
+        return cls(len(content), xxh128(content).hexdigest())
 
     @classmethod
     def of_file(cls, path: Path) -> "FileRecord":
         with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, "sha256").hexdigest())
+            return cls(path.stat().st_size, hashlib.file_digest(file, xxh128).hexdigest())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +52,13 @@ class Manifest:
         content = {"format": FORMAT_VERSION, **dataclasses.asdict(self)}
         content["files"] = {name: record._asdict() for name, record in self.files.items()}
         content = json.loads(json.dumps(content, default=str))
-        return json.dumps({**content, "sha256": _digest(content)}, indent=1).encode() + b"\n"
+        return json.dumps({**content, "xxh128": _digest(content)}, indent=1).encode() + b"\n"
 
     @classmethod
     def parse(cls, raw: bytes, where: str) -> "Manifest":
         try:
             content = json.loads(raw)
-            intact = content.pop("sha256") == _digest(content)
+            intact = content.pop("xxh128") == _digest(content)
             version = content.pop("format")
             if intact and version == FORMAT_VERSION:
                 files = {name: FileRecord(**record) for name, record in content.pop("files").items()}
@@ -88,4 +92,4 @@ def is_our_file(name: str) -> bool:
 
 
 def _digest(content: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return xxh128(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -4,9 +4,10 @@ import errno
 import json
 import logging
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Any, TypeVar
 
 from foundry_ext.checkpoint.catalog import join
 from foundry_ext.checkpoint.encoding import merge
@@ -18,6 +19,8 @@ from foundry_ext.checkpoint.writer import Piece, Receipt, first_non_finite, tens
 from foundry_ext.errors import CheckpointError, TrainingError
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -59,13 +62,15 @@ class BackgroundSaver:
         try:
             self._ranks.each(lambda: _check_finite(snapshot))
             folder = self._settings.folder
-            is_local = isinstance(folder, LocalFolder)
-            self.last_uri = self._save(snapshot, folder) if is_local else self._upload(snapshot, folder)
+            if isinstance(folder, LocalFolder):
+                self.last_uri = self._save(snapshot, folder)
+            else:
+                self.last_uri = self._upload(snapshot, folder)
             log.info("Saved step %d as %s", snapshot.manifest.step, self.last_uri)
         except BaseException as failure:
             self._failure = failure
 
-    def _save(self, snapshot: Snapshot, folder: Any) -> str:
+    def _save(self, snapshot: Snapshot, folder: LocalFolder) -> str:
         settings = self._settings
         partial, manifest, _ = self._write(snapshot, folder, snapshot.manifest.name)
         name = self._on_first(
@@ -73,7 +78,7 @@ class BackgroundSaver:
         )
         return folder.store.uri(name)
 
-    def _upload(self, snapshot: Snapshot, folder: Any) -> str:
+    def _upload(self, snapshot: Snapshot, folder: RemoteFolder) -> str:
         unsent, ranks = self._settings.unsent, self._ranks
         local, manifest, own_files = self._write(snapshot, unsent, snapshot.manifest.name.replace("/", "-"))
 
@@ -132,7 +137,7 @@ class BackgroundSaver:
             raise
         return partial, snapshot.manifest, [*receipts[0].files, *shared]
 
-    def _on_first(self, folder: LocalFolder | RemoteFolder, snapshot: Snapshot, action: Any) -> Any:
+    def _on_first(self, folder: LocalFolder, snapshot: Snapshot, action: Callable[[], T]) -> T:
         return self._ranks.on_first(lambda: _explaining_disk_errors(folder, snapshot, action))
 
 
@@ -145,7 +150,7 @@ def _check_finite(snapshot: Snapshot) -> None:
         )
 
 
-def _explaining_disk_errors(folder: LocalFolder | RemoteFolder, snapshot: Snapshot, action: Any) -> Any:
+def _explaining_disk_errors(folder: LocalFolder, snapshot: Snapshot, action: Callable[[], T]) -> T:
     try:
         return action()
     except OSError as error:

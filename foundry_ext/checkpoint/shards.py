@@ -78,9 +78,10 @@ def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
 def finish_pending_work(tensors: Sequence[torch.Tensor]) -> None:
     """XLA's tensors have no shards to read or write until their lazy graph has run."""
     if any(tensor.device.type == "xla" for tensor in tensors):
-        import torch_xla
+        import torch_xla.core.xla_model as xm
 
-        torch_xla.sync()
+        xm.mark_step()
+        xm.wait_device_ops()  # Asking for shards doesn't wait; it fails while an execution is in flight.
 
 
 def _is_xla_sharded(tensor: torch.Tensor) -> bool:

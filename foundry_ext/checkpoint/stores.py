@@ -12,6 +12,7 @@ from urllib.parse import urlparse
 
 from filelock import FileLock
 
+from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, FoundryExtError
 
 
@@ -53,9 +54,6 @@ class LocalStore:
         partial.replace(path)
         sync_folder(path.parent)
 
-    def close(self) -> None:
-        pass
-
 
 class RemoteStore:
     """Uses Composer's clients, so that credentials and endpoints are set as they are for Foundry."""
@@ -87,7 +85,7 @@ class RemoteStore:
             return Path(folder, "file").read_bytes()
 
     def fetch(self, name: str) -> Path:
-        """Download a file, once for all the processes of this machine. `close` removes it."""
+        """Download a file, once for all the processes of this machine."""
         path = self._downloads / "files" / (name or "file")
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._downloads / f"{hashlib.sha256(name.encode()).hexdigest()}.lock"):
@@ -104,11 +102,6 @@ class RemoteStore:
         with self._explained("upload", name):
             self._client.upload_object(self.key(name), str(path))
 
-    def close(self) -> None:
-        shutil.rmtree(self._downloads, ignore_errors=True)
-        with contextlib.suppress(OSError):
-            self._downloads.parent.rmdir()
-
     def _download(self, name: str, path: Path) -> None:
         with self._explained("download", name):
             self._client.download_object(self.key(name), str(path))
@@ -121,10 +114,9 @@ class RemoteStore:
             missing = isinstance(error, FileNotFoundError) and action == "download"
             if missing or isinstance(error, FoundryExtError):
                 raise
-            raise CheckpointError(
-                f"Could not {action} {self.uri(name)}: {str(error).rstrip('.')}. "
-                "Check the bucket's name, the credentials and the network."
-            ) from error
+            fault = hide_in_text(f"Could not {action} {self.uri(name)}: {str(error).rstrip('.')}")
+            remedy = "Check the bucket's name, the credentials and the network."
+            raise CheckpointError(f"{fault}. {remedy}") from error
 
 
 Store = LocalStore | RemoteStore
@@ -135,7 +127,7 @@ def is_remote(location: str) -> bool:
 
 
 def open_store(location: str, scratch: Path) -> Store:
-    """`scratch` is a local folder for downloads."""
+    """`scratch` is a local folder for downloads, which the caller removes."""
     return RemoteStore(location, scratch) if is_remote(location) else LocalStore(Path(location).expanduser())
 
 

@@ -6,7 +6,6 @@ anew for each save and can't stage XLA's shards. Its writer and its index are.
 
 import contextlib
 import dataclasses
-import hashlib
 import io
 import os
 import pickle
@@ -22,6 +21,7 @@ from torch.distributed.checkpoint.filesystem import FileSystem, _StoragePrefix
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
+from xxhash import xxh128
 
 from foundry_ext.checkpoint.encoding import TreePath, tensor_key
 from foundry_ext.checkpoint.manifest import FileRecord
@@ -158,7 +158,7 @@ class _DigestingFile:
 
     def __init__(self, file: io.BufferedWriter) -> None:
         self._file = file
-        self.digest = hashlib.sha256()
+        self.digest = xxh128()
         self.failure: OSError | None = None
 
     def write(self, content: Any) -> int:

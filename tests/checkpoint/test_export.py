@@ -5,7 +5,7 @@ import sys
 import psutil
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftConfig, PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
@@ -91,6 +91,12 @@ def test_mistakes_are_explained_and_overwrite_nothing(t5, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
+def test_a_checkpoint_without_all_weights_is_not_exported(tmp_path):
+    train(tiny_config("llama", tmp_path, save_ignore_keys=["*model.norm*"], only_composer_checkpoint=True))
+    with pytest.raises(CheckpointError, match=r"lacks model\.norm\.weight, which save_ignore_keys"):
+        export(tmp_path / "run", tmp_path / "out")
+
+
 def test_the_final_folder_replaces_only_an_export(t5, tmp_path):
     _, trainer = t5
     for _ in range(2):
@@ -141,6 +147,7 @@ def test_lora_as_an_adapter_and_merged(tmp_path, family, adapter):
     torch.testing.assert_close(
         logits(PeftModel.from_pretrained(load_whole(tmp_path / "base/hf"), out)), trained
     )
+    assert PeftConfig.from_pretrained(out).base_model_name_or_path == str(tmp_path / "base/hf")
     assert contents(out) == contents(tmp_path / "run/hf")
     merged = load_whole(export(tmp_path / "run", tmp_path / "merged", merge_lora=True))
     torch.testing.assert_close(logits(merged), trained, rtol=1e-4, atol=1e-4)

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from llmfoundry.models.mpt import MPTForCausalLM
 from streaming import MDSWriter
 
 from foundry_ext import train
@@ -108,8 +109,26 @@ def test_a_foundry_model_resumes_exactly(tmp_path):
         }
         config["model"] |= {"vocab_size": 400, "resid_pdrop": 0.1, "loss_fn": "torch_crossentropy"}
         config["model"]["attn_config"] = {"attn_impl": "torch"}
+    broken["callbacks"]["hf_checkpointer"] = {"save_folder": str(tmp_path), "save_interval": "5ba"}
     assert exit_codes([unbroken, broken, broken]) == [0, 143, 0]
     assert_same_run(tmp_path)
+    assert names_in(tmp_path / "huggingface") == ["ba10", "ba12", "ba5"]  # the signal's step included
+    exports = [MPTForCausalLM.from_pretrained(tmp_path / name) for name in ("run/hf", "huggingface/ba12")]
+    torch.testing.assert_close(*(model.state_dict() for model in exports), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+def test_foundrys_finetuning_loader_resumes_and_a_run_of_epochs_finishes(tmp_path):
+    (tmp_path / "pairs").mkdir()
+    pairs = [{"prompt": f"{number} twice is ", "response": str(2 * number)} for number in range(48)]
+    (tmp_path / "pairs/train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    dataset = {"hf_name": str(tmp_path / "pairs"), "split": "train", "shuffle": True}
+    unbroken, broken = twelve_steps(
+        "llama", tmp_path, [8], train_loader={"name": "finetuning", "dataset": dataset}, max_duration="2ep"
+    )
+    assert exit_codes([unbroken, broken, broken, broken]) == [0, 143, 0, 0]
+    assert_same_run(tmp_path)
+    assert names_in(tmp_path / "run/checkpoints") == ["ep1-ba8", "ep2-ba12", "latest"]
 
 
 @pytest.fixture(scope="module")

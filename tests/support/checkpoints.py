@@ -23,7 +23,11 @@ def save_step(root, step, *, name=None, run_id="run", keep=-1, overwrite=False, 
     folder = LocalFolder(LocalStore(root), name.count("/") + 1)
     settings = Settings("run", folder, folder, root, name, "latest", Retention(keep, overwrite), True)
     tensors = {}
-    tree = encode({"model": model or {"w": torch.full((3, 4), float(step))}, "tied": []}, (), tensors)
+    tree = encode(
+        {"model": model or {"w": torch.full((3, 4), float(step))}, "tied": [], "ignored_weights": {}},
+        (),
+        tensors,
+    )
     pieces = Stage().copy(tensors, Ranks())
     sequence = 1 + max((each.sequence for each in folder.catalog().manifests.values()), default=0)
     manifest = Manifest(name, run_id, sequence, step, True, {"model": {}}, {})

@@ -27,6 +27,21 @@ class SendSignal(Callback):
                 time.sleep(0.5)  # long enough for a worker's death to be noticed
 
 
+@registry.callbacks.register("signal_in_evaluation")
+class SignalInEvaluation(Callback):
+    """Writes to `path` which checkpoints exist when the interrupted evaluation ends."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+
+    def eval_start(self, state, logger):
+        signal.raise_signal(signal.SIGTERM)
+
+    def eval_end(self, state, logger):
+        wait_for_saves(state)
+        self.path.write_text(" ".join(path.name for path in self.path.parent.glob("run/checkpoints/ep*")))
+
+
 @registry.callbacks.register("announce")
 class Announce(Callback):
     """Writes this process's id to `path` once training is under way, and slows every later step."""
