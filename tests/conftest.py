@@ -10,7 +10,7 @@ os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ.pop("FOUNDRY_EXT_CACHE", None)
 CACHE = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="foundry-ext-tests-")
 

@@ -12,14 +12,14 @@ variables:
   layers: 2                   # in the encoder, and as many in the decoder
   seq_len: 128
   batch: 16
-  steps: 100ba
+  steps: 50ba
 
 run_name: t5-tpu
 device: xla
 max_seq_len: ${variables.seq_len}
 global_train_batch_size: ${variables.batch}
 max_duration: ${variables.steps}
-eval_interval: 50ba
+eval_interval: 25ba
 
 model:
   name: hf_t5

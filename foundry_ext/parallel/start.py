@@ -1,6 +1,7 @@
 """Chooses the device and starts the runtime for it."""
 
 import importlib.util
+import logging
 import os
 
 import torch
@@ -10,6 +11,8 @@ from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.layout import resolve_layout
 from foundry_ext.parallel.runtime import Runtime
+
+log = logging.getLogger(__name__)
 
 
 def start_runtime(config: RunConfig) -> Runtime:
@@ -22,6 +25,8 @@ def start_runtime(config: RunConfig) -> Runtime:
         return XlaRuntime(config)
     layout = resolve_layout(config.parallelism, dist.get_world_size())
     if dist.get_world_size() == 1 and not (config.parallelism.cpu_offload and device_type == "cuda"):
+        if config.parallelism.cpu_offload:
+            log.info("parallelism.cpu_offload saves nothing in a CPU run.")
         return Runtime(config, layout, device_type)
     from foundry_ext.parallel.distributed import DistributedRuntime
 

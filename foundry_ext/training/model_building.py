@@ -6,6 +6,7 @@ from typing import Any
 
 from llmfoundry import registry
 from llmfoundry.utils.builders import build_composer_model
+from transformers.utils import is_flash_attn_2_available
 
 from foundry_ext.config import RunConfig
 from foundry_ext.config.model import ModelOptions
@@ -31,8 +32,29 @@ class FoundryModel:
             options["init_device"] = "cpu"
         if name == "hf_causal_lm":
             options.setdefault("trust_remote_code", False)
+        if not is_flash_attn_2_available() and (replaced := _do_without_flash_attn(name, options)):
+            warnings.warn(
+                f"flash-attn needs a GPU and its package, so this run uses {replaced}.", stacklevel=2
+            )
         dtype = options.pop("master_weights_dtype", None)
         return build_composer_model(name, options, args.tokenizer, master_weights_dtype=dtype)
+
+
+def _do_without_flash_attn(name: str, options: dict[str, Any]) -> str:
+    """Change the settings, defaults included, that make Foundry's models raise without it, and say which."""
+    replaced = []
+    if name == "mpt_causal_lm":
+        attention = options["attn_config"] = dict(options.get("attn_config") or {})
+        if attention.get("attn_impl", "flash") == "flash":
+            attention["attn_impl"] = "torch"
+            replaced.append("attn_impl: torch")
+        if options.get("loss_fn", "fused_crossentropy") == "fused_crossentropy":
+            options["loss_fn"] = "torch_crossentropy"
+            replaced.append("loss_fn: torch_crossentropy")
+    elif options.get("use_flash_attention_2") or options.get("attn_implementation") == "flash_attention_2":
+        options.update(use_flash_attention_2=False, attn_implementation="eager")
+        replaced.append("attn_implementation: eager")
+    return " and ".join(replaced)
 
 
 def find_spec(config: RunConfig) -> TrainSpec:

@@ -25,6 +25,9 @@ def train(config: RunConfig | Mapping[str, Any]) -> "RuntimeTrainer":
 def _set_library_environment(config: RunConfig) -> None:
     if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
         os.environ.setdefault("PJRT_DEVICE", "CPU")  # or merely importing torch_xla prints a warning
+    if config.compile_config is None:
+        # Importing Foundry otherwise starts a pool of compiler processes, each of which imports torch.
+        os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     allocator = ["expandable_segments:True"] if config.expandable_segments else []
     if config.max_split_size_mb is not None:
         allocator.append(f"max_split_size_mb:{config.max_split_size_mb}")

@@ -121,8 +121,8 @@ class RuntimeTrainer(Trainer):
             runtime.forward_backward(state.model, microbatches)
         except torch.OutOfMemoryError as error:
             raise TrainingError(
-                f"Out of memory in step {step}, with microbatches of {state.device_train_microbatch_size}. Lower "
-                f"device_train_microbatch_size, or set activation_checkpointing: true.\n{error}"
+                f"Out of memory in step {step}, with microbatches of {state.device_train_microbatch_size}. "
+                f"Lower device_train_microbatch_size, or set activation_checkpointing: true.\n{error}"
             ) from None
         state.batch = batch
         if use_grad_scaling:

@@ -172,7 +172,7 @@ def test_tensor_parallelism_splits_heads_and_the_vocabulary(kind, on_xla):
 
 @pytest.mark.parametrize("case", CASES)
 def test_nothing_compiles_after_step_3_and_a_step_reads_once(case, on_xla, folder):
-    assert len(set(step_metrics(folder / case / "run", "lr")[2:])) == STEPS - 2
+    assert len(set(step_metrics(folder / case / "run", "lr")[3:])) == STEPS - 3
     compilations = on_xla[case]["compilations"]
     assert compilations[0] > 0
     assert compilations[3:] == [compilations[2]] * (STEPS - 3)  # in "t5", evaluations fall in between

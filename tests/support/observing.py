@@ -8,7 +8,7 @@ from foundry_ext import apply_to_train_specs, train
 from foundry_ext.spec import train_specs
 
 
-def train_with(config, **spec_fields):
+def train_with(config, /, **spec_fields):
     """Train with these fields replaced in every TrainSpec."""
     before = dict(train_specs())
     apply_to_train_specs(lambda spec: dataclasses.replace(spec, **spec_fields))

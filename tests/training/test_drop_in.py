@@ -1,0 +1,51 @@
+"""YAMLs written for stock Foundry run with only their size, data and precision changed."""
+
+import math
+from pathlib import Path
+
+import pytest
+
+from foundry_ext import ComposerHFLlama, ComposerHFT5, train
+from foundry_ext.config import load_config
+from tests.support.runs import read_metrics, step_metrics
+from tests.support.stand_ins import saved_model, saved_pairs, saved_shards
+
+pytestmark = pytest.mark.slow
+
+SMALL = [
+    *("variables.max_seq_len=16", "global_train_batch_size=4", "max_duration=3ba", "scheduler.t_warmup=1ba"),
+    "precision=fp32",
+]
+SMALL_MPT = ["model.d_model=32", "model.n_heads=2", "model.n_layers=2", "model.vocab_size=384"]
+
+
+@pytest.mark.parametrize(
+    ("name", "model_type", "wrapper"),
+    [
+        ("hf_t5", "t5", ComposerHFT5.__name__),
+        ("hf_causal_lm", "llama", ComposerHFLlama.__name__),
+        ("hf_causal_lm", "qwen2", "ComposerHFCausalLM"),
+        ("mpt_causal_lm", "llama", "ComposerMPTCausalLM"),
+    ],
+)
+def test_a_foundry_yaml_trains(tmp_path, monkeypatch, capsys, name, model_type, wrapper):
+    monkeypatch.chdir(tmp_path)
+    data = saved_pairs(tmp_path) if name == "hf_t5" else saved_shards(tmp_path, 16)
+    changes = [f"variables.model_name={saved_model(tmp_path, model_type)}", f"variables.data_local={data}"]
+    with pytest.warns(UserWarning, match="fsdp_config.mixed_precision"):
+        config = load_config(
+            Path(__file__).parent / "foundry_yamls" / f"{name}.yaml",
+            [*SMALL, *changes, *(SMALL_MPT if name == "mpt_causal_lm" else [])],
+        )
+    trainer = train(config)
+    trainer.close()
+
+    assert type(trainer.state.model).__name__ == wrapper
+    (run,) = (tmp_path / "runs").iterdir()
+    losses = step_metrics(run, "loss")
+    assert len(losses) == 3 and all(abs(loss - math.log(359)) < 1.5 for loss in losses)
+    assert abs(read_metrics(run)[-1]["eval_cross_entropy"] - math.log(359)) < 1.5
+    assert (run / "hf" / "config.json").exists()
+    console = capsys.readouterr().out
+    assert all(f"step {step}/3" in console for step in (1, 2, 3))
+    assert "lr-" in console  # lr_monitor's
