@@ -24,8 +24,8 @@ from foundry_ext.data.corpus import load_corpus, open_sources
 DOCUMENT_CHARACTERS = 2000  # about a web page's
 
 
-def documents_of(path: str) -> list[str]:
-    source, _ = open_sources(DatasetOptions(path=[path]))[0]
+def documents_of(args: argparse.Namespace) -> list[str]:
+    source, _ = open_sources(DatasetOptions(path=[args.text], encoding=args.encoding))[0]
     text = "\n".join("".join(document) for document in source.documents(lambda share: None))
     cuts = range(0, len(text), DOCUMENT_CHARACTERS)
     return [document for cut in cuts if (document := text[cut : cut + DOCUMENT_CHARACTERS].strip())]
@@ -62,7 +62,7 @@ def compare(contenders: dict[str, Callable[[], int]], repeats: int) -> None:
 def measure_tokenising(args: argparse.Namespace, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     bare = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    texts = list(repeated(documents_of(args.text), args.megabytes))
+    texts = list(repeated(documents_of(args), args.megabytes))
 
     def encode_in_memory() -> int:
         os.environ["TOKENIZERS_PARALLELISM"] = "true"
@@ -111,7 +111,7 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
     from foundry_ext.data.tokenizer import sentinel_ids
 
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    path = write_corpus(folder / "a.jsonl", repeated(documents_of(args.text), args.megabytes))
+    path = write_corpus(folder / "a.jsonl", repeated(documents_of(args), args.megabytes))
     dataset = {"path": path, "max_seq_len": 512, "cache_dir": str(folder / "cache")}
     tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].file.open().astype(np.int64)
     chunks = tokens[: len(tokens) // 568 * 568].reshape(-1, 568)
@@ -169,7 +169,7 @@ def watched_tokenising(path: str, words: list[str]) -> tuple[int, float, float, 
 
 
 def measure_scaling(args: argparse.Namespace, folder: Path) -> None:
-    documents = documents_of(args.text)
+    documents = documents_of(args)
     words = list(dict.fromkeys(" ".join(documents).split()))[:32_000]
     for megabytes in (args.megabytes, 10 * args.megabytes):
         path = write_corpus(folder / "a.txt", repeated(documents, megabytes))
@@ -187,6 +187,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=measures)
     parser.add_argument("--text", default=PYTHON_DOCS, help="a dataset.path, repeated to the size")
+    parser.add_argument("--encoding", help="its dataset.encoding")
     parser.add_argument("--megabytes", type=float, default=10, help="scaling also runs ten times as much")
     parser.add_argument("--tokenizer", default="google-t5/t5-small")
     parser.add_argument("--repeats", type=int, default=3)
