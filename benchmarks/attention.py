@@ -26,7 +26,7 @@ from foundry_ext.attention.select import configure_attn_implementation
 from foundry_ext.ops.attention import attention
 from foundry_ext.ops.attention_pattern import Pattern, additive_mask, expand_bias, repeat_heads, visible_keys
 from foundry_ext.ops.cpu_build import cpu_library
-from foundry_ext.training.allocator import tune_allocator
+from foundry_ext.training.allocator import keeping_freed_memory
 
 ROUNDS, WIDTH, LENGTHS = 7, 64, (512, 5120)
 _DECODER = {"vocab_size": 256, "num_hidden_layers": 2, "head_dim": WIDTH}
@@ -93,7 +93,6 @@ def blockwise(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, mask:
 
 
 def report_speed() -> None:
-    tune_allocator()  # as in a run; it helps the other sides most
     print(f"Milliseconds, median of {ROUNDS}, {torch.get_num_threads()} threads")
     print("| Layer | Eager | SDPA | Blockwise |\n|---|---|---|---|")
     for name, (batch, heads, key_heads, queries, keys, pattern) in layers().items():
@@ -164,7 +163,8 @@ def main() -> None:
     if only != "speed":  # first, because forking is unsafe once OpenMP has started its threads
         report_memory()
     if only != "memory":
-        report_speed()
+        with keeping_freed_memory():  # as in a run; it helps the other sides most
+            report_speed()
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ _INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"], "
 
 
 @functools.cache
-def cpu_library(name: str = "attention") -> ctypes.CDLL | None:
+def cpu_library(name: str = "attention", links_torch: bool = False) -> ctypes.CDLL | None:
     """`<name>_cpu.cpp` for this processor, or None, with a warning, if it can't be built."""
     try:
-        return build_library(torch.backends.cpu.get_cpu_capability(), name)
+        return build_library(torch.backends.cpu.get_cpu_capability(), name, links_torch)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
         warnings.warn(
@@ -33,10 +33,11 @@ def cpu_library(name: str = "attention") -> ctypes.CDLL | None:
         return None
 
 
-def build_library(capability: str, name: str = "attention") -> ctypes.CDLL:
+def build_library(capability: str, name: str = "attention", links_torch: bool = False) -> ctypes.CDLL:
     sources = [Path(__file__).with_name(file) for file in (f"{name}_cpu.cpp", "simd.h")]
-    flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, [])]
-    recipe = repr([flags, platform.machine(), platform.libc_ver(), [path.read_bytes() for path in sources]])
+    flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, []), *(_torch_flags() if links_torch else [])]
+    system = [platform.machine(), platform.libc_ver(), torch.__version__ if links_torch else None]
+    recipe = repr([flags, system, [path.read_bytes() for path in sources]])
     library = _cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         return ctypes.CDLL(str(library))
@@ -45,7 +46,7 @@ def build_library(capability: str, name: str = "attention") -> ctypes.CDLL:
     compiler = shlex.split(os.environ.get("CXX") or "g++")
     with tempfile.TemporaryDirectory(dir=library.parent if _can_write(library.parent) else None) as folder:
         built = Path(folder) / library.name
-        command = [*compiler, *flags, str(sources[0]), "-o", str(built)]
+        command = [*compiler, str(sources[0]), *flags, "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True)
         loaded = ctypes.CDLL(str(built))
         if built.parent.parent == library.parent:
@@ -53,6 +54,12 @@ def build_library(capability: str, name: str = "attention") -> ctypes.CDLL:
                 os.fsync(file.fileno())
             built.replace(library)  # atomic, so ranks may race
     return loaded
+
+
+def _torch_flags() -> list[str]:
+    folder = Path(torch.__file__).parent
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
+    return [abi, f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10"]
 
 
 def _cache_folder() -> Path:

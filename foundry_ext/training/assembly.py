@@ -30,7 +30,7 @@ from foundry_ext.parallel.start import start_runtime
 from foundry_ext.planning.hardware import peak_flops
 from foundry_ext.spec import BaseModelArgs, TrainSpec
 from foundry_ext.training import components, evaluation, report, run_folder
-from foundry_ext.training.allocator import tune_allocator
+from foundry_ext.training.allocator import keeping_freed_memory
 from foundry_ext.training.batch_sizes import default_microbatch_size
 from foundry_ext.training.model_building import find_spec, model_args
 from foundry_ext.training.plugins import load_plugins
@@ -46,13 +46,13 @@ def run(config: RunConfig) -> RuntimeTrainer:
     load_plugins(config)
     spec = find_spec(config)
     runtime = start_runtime(config)
-    if runtime.device_type == "cpu":
-        tune_allocator()
     config = run_folder.with_run_name(config)
     run_dir = run_folder.run_dir_of(config)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.supervise())
+        if runtime.device_type == "cpu":
+            stack.enter_context(keeping_freed_memory())
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
