@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from foundry_ext.checkpoint.names import base_model, inner_model, model_class
 
@@ -23,6 +25,8 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
         config = config_for_inference(model.config)
         config.architectures = [model_class(model).__name__]
         config._attn_implementation_autoset = False  # or whoever loads it would get no choice of backend
+        if model_class(model).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME):
+            custom_object_save(model_class(model), folder)  # trust_remote_code: it can't load without
         config.save_pretrained(folder)
         if model.can_generate() and model.generation_config is not None:
             # Not save_pretrained, which refuses the harmless inconsistencies of many published configs.

@@ -18,6 +18,7 @@ from foundry_ext.checkpoint.assets import ADAPTER_CONFIG, CONFIG, model_assets
 from foundry_ext.checkpoint.catalog import Entry
 from foundry_ext.checkpoint.locating import locate
 from foundry_ext.checkpoint.manifest import ASSETS
+from foundry_ext.checkpoint.names import base_model, model_class
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.reader import open_entry
 from foundry_ext.checkpoint.stores import is_remote
@@ -88,7 +89,8 @@ def write_hf_folder(wrapper: nn.Module, runtime: "Runtime", out: Path) -> None:
             for left_by_a_kill in out.parent.glob(f".{out.name}.partial-*"):
                 shutil.rmtree(left_by_a_kill, ignore_errors=True)
             if assets := model_assets(wrapper):
-                _write(out, weights, assets, runtime.config.model, dtype=None, merge_lora=False)
+                running_class = model_class(base_model(wrapper))
+                _write(out, weights, assets, runtime.config.model, running_class=running_class)
             else:
                 log.info("%s is not a transformers model, so there is no %s.", type(wrapper).__name__, out)
 
@@ -100,16 +102,15 @@ def _write(
     weights: Weights,
     assets: dict[str, bytes],
     model_options: dict[str, Any],
-    dtype: torch.dtype | None,
-    merge_lora: bool,
+    dtype: torch.dtype | None = None,
+    merge_lora: bool = False,
+    running_class: type | None = None,
 ) -> None:
     config = json.loads(assets[CONFIG])
     as_adapter = ADAPTER_CONFIG in assets and not merge_lora
     if as_adapter:
-        resized = model_options.get("adapt_vocab_for_denoising") or model_options.get(
-            "allow_embedding_resizing"
-        )
-        weights = lora.adapter_weights(weights, assets, with_embeddings=bool(resized))
+        resized = any(map(model_options.get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
+        weights = lora.adapter_weights(weights, assets, resized, running_class)
     else:
         if merge_lora:
             weights, untied = lora.merged_weights(weights, assets)

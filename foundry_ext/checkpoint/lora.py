@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
 
 from foundry_ext.checkpoint.assets import ADAPTER_CONFIG, CONFIG
 from foundry_ext.checkpoint.names import plain_name
@@ -20,9 +19,11 @@ from foundry_ext.checkpoint.weights import Weight, Weights
 from foundry_ext.errors import CheckpointError
 
 
-def adapter_weights(weights: Weights, assets: dict[str, bytes], with_embeddings: bool) -> Weights:
-    """What belongs in `adapter_model.safetensors`."""
-    model = _weightless_model(assets)
+def adapter_weights(
+    weights: Weights, assets: dict[str, bytes], with_embeddings: bool, running_class: type | None
+) -> Weights:
+    """What belongs in `adapter_model.safetensors`. A live run knows its model's class, whoever wrote it."""
+    model = _weightless_model(assets, running_class)
     from peft import get_peft_model_state_dict
 
     named = {key: weights.get(plain_name(key)) for key in model.state_dict()}
@@ -75,18 +76,20 @@ def _merged(layer: Any, path: str, key: str, weights: Weights) -> torch.Tensor:
     return tensor
 
 
-def _weightless_model(assets: dict[str, bytes]) -> nn.Module | Any:
+def _weightless_model(assets: dict[str, bytes], running_class: type | None = None) -> Any:
     try:
         import peft
     except ImportError:
-        raise CheckpointError("Exporting a LoRA run needs PEFT: pip install 'foundry_ext[peft]'.") from None
+        raise CheckpointError(
+            "Exporting a LoRA run needs the peft extra: pip install '.[peft]' in the checkout."
+        ) from None
     settings = json.loads(assets[CONFIG])
     # Only transformers' own classes: code that a checkpoint names or brings is never run.
-    model_class = getattr(transformers, settings["architectures"][0], None)
-    if not (isinstance(model_class, type) and issubclass(model_class, transformers.PreTrainedModel)):
+    model_class: Any = running_class or getattr(transformers, settings["architectures"][0], None)
+    if transformers.PreTrainedModel not in getattr(model_class, "__mro__", ()):
         raise CheckpointError(
             f"{settings['architectures'][0]} is not one of transformers' own models, so its adapter can't be "
-            "exported this way. Use the hf_checkpointer callback."
+            "exported this way. Use the run's hf/ folder, or the hf_checkpointer callback."
         )
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, ADAPTER_CONFIG).write_bytes(assets[ADAPTER_CONFIG])

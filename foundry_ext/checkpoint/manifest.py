@@ -35,7 +35,8 @@ class FileRecord(NamedTuple):
     @classmethod
     def of_file(cls, path: Path) -> "FileRecord":
         with path.open("rb") as file:
-            return cls(path.stat().st_size, hashlib.file_digest(file, xxh128).hexdigest())
+            digest = hashlib.file_digest(file, xxh128)  # type: ignore[type-var]
+        return cls(path.stat().st_size, digest.hexdigest())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,7 @@ def local_boxes(tensor: torch.Tensor) -> list[Box]:
 def local_data(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
     """The values in `local_boxes`. They may alias the live tensor, except on XLA (see `is_host_copy`)."""
     if isinstance(tensor, DTensor):
-        return {box: tensor.detach().to_local() for box in local_boxes(tensor)}
+        return {box: tensor.to_local().detach() for box in local_boxes(tensor)}
     if _is_xla_sharded(tensor):
         # Shards come straight from the devices' buffers; gathering them would compile a graph per shape.
         shards = _xla_view(tensor).local_shards
@@ -70,7 +70,7 @@ def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
                 shard.unpadded_data = values[box]
         view.load_local_shards_(shards)
     else:
-        target = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor
+        target = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         for box in local_boxes(tensor):
             target.copy_(read(box).to(tensor.dtype))
 

@@ -11,6 +11,7 @@ from llmfoundry.utils import builders
 
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import ConfigError
+from foundry_ext.training.generate import GenerateWithAnyModel
 
 
 def set_log_level(config: RunConfig) -> None:
@@ -50,6 +51,8 @@ def build_callbacks(config: RunConfig, logged: dict[str, Any], device_type: str)
             from foundry_ext.checkpoint.hf_callback import HFCheckpointer
 
             callbacks.append(HFCheckpointer(**settings))
+        elif name == "generate_callback":
+            callbacks.append(GenerateWithAnyModel(**settings))
         else:
             callbacks.append(builders.build_callback(name, settings, train_config=logged))
     return callbacks

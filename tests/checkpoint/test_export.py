@@ -107,7 +107,8 @@ def test_the_final_folder_replaces_only_an_export(t5, tmp_path):
     assert [path.read_text() for path in tmp_path.glob("hf.earlier-*/README.md")] == ["mine"]
 
 
-def peak_growth(checkpoint, out, shard_bytes):
+def peak_growth(checkpoint, out, shard_bytes, warm_up):
+    export(warm_up, out.with_name("warm"))  # or the libraries' code would count as it is paged in
     exporting.SHARD_BYTES = shard_bytes
     with open("/proc/self/clear_refs", "w") as reset:
         reset.write("5")
@@ -121,7 +122,8 @@ def peak_growth(checkpoint, out, shard_bytes):
 def test_memory_stays_near_one_shard(tmp_path):
     model = {f"w{index}": torch.ones(2**20) for index in range(64)}  # 8 shards of 32 MiB
     checkpoint = save_step(tmp_path, 1, model=model, assets={"config.json": b"{}"})
-    [growth] = run_ranks(peak_growth, 1, checkpoint, tmp_path / "out", 2**25)
+    tiny = save_step(tmp_path / "tiny", 1, model={"w": torch.ones(8)}, assets={"config.json": b"{}"})
+    [growth] = run_ranks(peak_growth, 1, checkpoint, tmp_path / "out", 2**25, tiny)
     assert len(list(tmp_path.glob("out/*.safetensors"))) == 8
     assert growth < 2 * 2**25
 

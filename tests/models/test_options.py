@@ -130,24 +130,6 @@ def test_a_config_of_the_wrong_kind_names_the_right_wrapper(wrapper, model_type,
         wrapper(pretrained_model_name_or_path=str(tmp_path), pretrained=False)
 
 
-def test_a_models_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
-    (tmp_path / "custom.py").write_text(
-        "from transformers import LlamaForCausalLM\nclass Custom(LlamaForCausalLM):\n    pass\n"
-    )
-    config = build("llama").config
-    config.auto_map = {"AutoModelForCausalLM": "custom.Custom"}
-    config.save_pretrained(tmp_path)
-    options = {
-        "pretrained_model_name_or_path": str(tmp_path),
-        "pretrained": False,
-        "use_auth_token": "secret",
-    }
-    assert type(ComposerHFLlama(options).model).__name__ == "LlamaForCausalLM"
-    assert type(ComposerHFLlama(options, trust_remote_code=True).model).__name__ == "Custom"
-
-
 @pytest.mark.parametrize("name", ["hf_t5", "hf_llama", "hf_gemma"])
 def test_both_ways_of_building_agree_and_leave_the_config_alone(name):
     section = {

@@ -53,7 +53,7 @@ def saved_shards(folder, length):
 def saved_questions(folder):
     """Foundry's `icl_tasks` for a task that reads logits, one that compares them and one that generates."""
     questions = {
-        "language_modeling": {"context": "the red", "continuation": "fox"},
+        "language_modeling": {"context": "the red f", "continuation": "ox"},
         "multiple_choice": {"query": "the red", "choices": ["fox", "ship"], "gold": 0},
         "generation_task_with_answers": {"context": "the red", "answer": "fox", "aliases": ["a fox"]},
     }
