@@ -33,11 +33,14 @@ setup(
         "torch==2.7.0",
         "transformers==4.51.3",
         "accelerate>=1.8,<1.9",
+        "filelock",
         "matplotlib>=3.7",
         "omegaconf>=2.3",
+        "psutil",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "tqdm",
+        "xxhash>=3",
         "zstandard>=0.22",
         "setuptools<80",  # Foundry imports pkg_resources
         "sqlalchemy<2.1",  # MLflow's sqlite store fails with later ones

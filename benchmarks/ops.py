@@ -11,6 +11,7 @@ import argparse
 import sys
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -91,7 +92,7 @@ def plain_attention(
 def our_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None = None, *, pattern: Pattern
 ) -> Tensor:
-    return attention(query, key, value, pattern if bias is None else pattern._replace(bias=bias))
+    return attention(query, key, value, pattern if bias is None else replace(pattern, bias=bias))
 
 
 def attention_cases(size: str, device: torch.device) -> Iterator[Case]:

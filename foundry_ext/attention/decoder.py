@@ -9,6 +9,7 @@ ones survive casts to bfloat16, and five dimensions can't be mistaken for one of
 import copy
 import inspect
 import logging
+import sys
 from functools import partial
 from typing import Any
 
@@ -145,7 +146,7 @@ def blockwise_attention_forward(
     chosen = getattr(module.config, "_chosen_attention", BLOCKWISE)
     wants_weights = kwargs.get("output_attentions", False) or kwargs.get("head_mask") is not None
     if wants_weights or (softcap is not None and chosen == BLOCKWISE):
-        function = inspect.getmodule(type(module)).eager_attention_forward
+        function = sys.modules[type(module).__module__].eager_attention_forward
     else:
         function = ALL_ATTENTION_FUNCTIONS["sdpa" if chosen == BLOCKWISE else chosen]
     return function(

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.t5.modeling_t5 import T5Attention, T5Stack
 
 from foundry_ext.attention.kernel import attend
@@ -99,7 +99,7 @@ def adapt_t5(stack: T5Stack) -> None:
     stack._update_causal_mask = partial(_decoder_mask, stack)
 
 
-def _supply_position_bias(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _supply_position_bias(block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Compute the bias ahead of the first block's forward, so that one compiled graph serves every block."""
     attention = block.layer[0].SelfAttention
     if len(args) != 1 or kwargs.get("position_bias") is not None:

@@ -29,7 +29,7 @@ def edit_yaml(
     edited = text if text.endswith("\n") else text + newline
     try:
         # libyaml's positions don't count characters, so this takes the Python loader.
-        root = yaml.compose(edited, yaml.SafeLoader)
+        root: Any = yaml.compose(edited, yaml.SafeLoader)
         edits = sorted(_edits(edited, root, old, new, successors), key=lambda edit: edit[:2])
         for start, end, replacement in reversed(edits):
             edited = edited[:start] + replacement.replace("\n", newline) + edited[end:]

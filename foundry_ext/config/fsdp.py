@@ -165,7 +165,7 @@ def _translate_strategy(key: Key, name: str, values: Mapping[str, Any], translat
 
 def _yield_to_our_keys(values: Mapping[str, Any], translation: Translation) -> None:
     for target, value in list(translation.settings.items()):
-        block = values.get(str(target[0])) if len(target) > 1 else values
+        block: Any = values.get(str(target[0])) if len(target) > 1 else values
         if isinstance(block, Mapping) and target[-1] in block:
             del translation.settings[target]
             if block[target[-1]] != value:

@@ -14,6 +14,7 @@ _ATTENTION_NAMES = {
     "sdpa": "sdpa",
     "fa2": "fa2",
     "flash_attention_2": "fa2",
+    "flex_attention": "flex_attention",
 }
 
 

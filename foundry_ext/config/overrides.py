@@ -29,6 +29,7 @@ def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: 
 
 def _assign(values: dict[Any, Any], key: Key, value: Any, problems: Problems) -> None:
     parent: Any = values
+    name: Any
     for depth, name in enumerate(key):
         if isinstance(parent, list) and not (isinstance(name, int) and name < len(parent)):
             raise ConfigError(f"{dotted(key[:depth])} is a list of {len(parent)}; number its items from 0.")

@@ -27,7 +27,7 @@ def suits_flex(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
 
 def block_sparse_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     # Uncompiled, flex_attention builds all the scores.
-    kernel = flex_attention if torch.compiler.is_compiling() else _compiled_kernel()
+    kernel: Callable[..., Any] = flex_attention if torch.compiler.is_compiling() else _compiled_kernel()
     return kernel(**flex_arguments(query, key, value, pattern))
 
 

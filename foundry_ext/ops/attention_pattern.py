@@ -19,9 +19,8 @@ class Pattern:
     window: int | None = None  # a causal query sees this many keys, itself included
     softcap: float | None = None
     dropout: float = 0.0
-    bias: Tensor | None = (
-        None  # [heads, queries + keys - 1]; query i and key j use column j - i + queries - 1
-    )
+    # [heads, queries + keys - 1]; query i and key j use column j - i + queries - 1
+    bias: Tensor | None = None
     key_mask: Tensor | None = None  # [batch, keys], bool, false for padding
     documents: Tensor | None = None  # [batch, length], never decreasing; tokens see only their own number
 

@@ -62,10 +62,10 @@ class _CompiledForward:
         kind = f"{self.kind} grad={torch.is_grad_enabled()}"
         if kind not in _compiled_callers:
             _compiled_callers[kind] = torch.compile(_new_caller(len(_compiled_callers)), **self.options)
-        forward = self.__wrapped__
+        forward: Any = self.__wrapped__
         if isinstance(forward, types.MethodType):
             # Dynamo ties a graph to a bound method's identity, but only to the structure of a module.
-            forward, args = forward.__func__, (forward.__self__, *args)
+            args, forward = (forward.__self__, *args), forward.__func__
         return _compiled_callers[kind](forward, args, kwargs)
 
 

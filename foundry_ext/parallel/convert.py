@@ -100,9 +100,7 @@ def _convert_foundry(values: dict[str, Any], notes: list[str], problems: Problem
     notes += translation.notes
     converted = with_translation(values, translation)
     if "parallelism" not in converted:
-        translation.settings[
-            "parallelism", "shard"
-        ] = -1  # the default, so that the file still says it shards
+        translation.settings["parallelism", "shard"] = -1  # the default; the file should still say so
         converted = with_translation(values, translation)
     return converted
 

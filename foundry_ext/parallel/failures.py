@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
+from typing import Any
 
 import torch.distributed as dist
 
@@ -65,7 +66,7 @@ def _post(store: dist.Store, key: str, report: str) -> str:
         return report
 
 
-def _watch(store: dist.Store, key: str, left: threading.Event) -> None:
+def _watch(store: Any, key: str, left: threading.Event) -> None:
     report = None
     while report is None and not left.wait(_POLL_SECONDS):
         try:

@@ -92,7 +92,7 @@ class Stage:
             self._received, self._outgoing = None, {}
 
     def _find_holders(
-        self, block_lists: Sequence[nn.ModuleList], stacks: Sequence[nn.Module], owners: list[list[int]]
+        self, block_lists: Sequence[nn.ModuleList], stacks: Sequence[Any], owners: list[list[int]]
     ) -> dict[nn.Parameter, tuple[int, ...]]:
         """The stages that keep each parameter.
 

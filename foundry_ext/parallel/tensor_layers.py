@@ -65,7 +65,7 @@ def part_of(size: int, mesh: DeviceMesh) -> tuple[int, int]:
     return start, min(longest, size - start)
 
 
-def split_parameter(parameter: nn.Parameter, dim: int, mesh: DeviceMesh) -> nn.Parameter:
+def split_parameter(parameter: Tensor, dim: int, mesh: DeviceMesh) -> nn.Parameter:
     """This rank's part of a parameter that all ranks hold, in storage of its own."""
     part = parameter.detach().narrow(dim, *part_of(parameter.shape[dim], mesh))
     part = part.clone(memory_format=torch.contiguous_format)

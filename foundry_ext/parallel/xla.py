@@ -52,7 +52,7 @@ class XlaRuntime(Runtime):
         shape = (self.layout.replicate, self.layout.shard, self.layout.tensor)
         self.mesh = xs.Mesh(np.arange(count), shape, xla_sharding.AXES)
         xs.set_global_mesh(self.mesh)
-        self._specs: dict[nn.Parameter, PartitionSpec] = {}
+        self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
 
     def _default_precision(self) -> str:

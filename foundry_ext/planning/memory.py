@@ -86,9 +86,8 @@ def step_memory(model: Footprint, run: Arrangement, logits_bytes: float) -> dict
     if is_sharded:
         block = model.blocks.weights / block_count / layout.tensor
         block_gradient = model.blocks.gradients / block_count / layout.tensor
-        in_use = (
-            2 if run.reshard_after_forward else math.ceil(block_count / layout.pipeline)
-        )  # one is prefetched
+        # One block is in use, and the next is prefetched.
+        in_use = 2 if run.reshard_after_forward else math.ceil(block_count / layout.pipeline)
         gathered = _held_outside_blocks(model, layout, "weights") + in_use * block * model.compute_scale
         gathered += block_gradient * (1 + model.compute_scale)  # whole, and again in the reduction's buffer
 

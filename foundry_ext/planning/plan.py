@@ -161,9 +161,8 @@ def _logits_bytes(model: Footprint, run: Arrangement, precision: str) -> float:
     if run.device_type == "xla":
         logits = labels * vocabulary
         slices = math.ceil(logits * run.layout.devices / head_loss_static.LOGITS_PER_SLICE)
-        return (
-            2 * 4 * logits / min(max(slices, 2), head_loss_static.MOST_SLICES)
-        )  # and their gradient, in fp32
+        # A slice and its gradient, in fp32.
+        return 2 * 4 * logits / min(max(slices, 2), head_loss_static.MOST_SLICES)
     tiling = head_loss_tiled.CPU_TILING if run.device_type == "cpu" else head_loss_tiled.GPU_TILING
     return min(
         tiling.most_bytes, min(tiling.most_rows, labels / 2) * vocabulary * (4 if precision == "fp32" else 2)

@@ -101,9 +101,8 @@ class RuntimeTrainer(Trainer):
         samples, tokens, batch_time = super()._accumulate_time_across_ranks(
             num_samples, num_tokens, batch_time
         )
-        copies = (
-            dist.get_world_size() // self.runtime.data_size
-        )  # tensor and pipeline ranks load the same rows
+        # Tensor and pipeline ranks load the same rows.
+        copies = dist.get_world_size() // self.runtime.data_size
         return samples // copies, tokens // copies, batch_time
 
     def _train_batch(self, use_grad_scaling: bool) -> None:
