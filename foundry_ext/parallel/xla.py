@@ -203,8 +203,10 @@ def _start_spmd(config: RunConfig) -> None:
             sizes = [getattr(config.parallelism, axis) for axis in xla_sharding.AXES]
             xr.set_device_type("CPU")
             os.environ.setdefault("CPU_NUM_DEVICES", str(xla_sharding.cpu_device_count(sizes)))
+            # torch_xla doesn't support the cache on CPUs: a sharded step that is read from it hangs.
+            if os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
+                log.warning("XLA_PERSISTENT_CACHE_PATH is not used: the cache works only on a TPU.")
         elif "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
-            # Not on CPUs: a program made for one processor would crash another that shares the folder.
             cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "foundry_ext", "xla")
             xr.initialize_cache(str(cache / f"host-{dist.get_global_rank()}"))
     if not xr.is_spmd():

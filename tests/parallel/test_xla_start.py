@@ -1,38 +1,38 @@
 """What happens as XLA starts: its compilation cache, and the check of a pod's launch."""
 
 import pytest
+import torch
 
 from foundry_ext import train
 from foundry_ext.errors import ConfigError
 from tests.support.processes import run_ranks
-from tests.support.runs import step_metrics, tiny_config
+from tests.support.runs import tiny_config
 
 pytestmark = pytest.mark.slow
 
 
-def cache_use(folder, pretend_tpu):
-    from torch_xla.debug import metrics
-
+def cached_programs(folder, pretend_tpu):
     from foundry_ext.config import parse_config
     from foundry_ext.parallel import xla
 
-    config = tiny_config("llama", folder, device="xla", max_duration="2ba")
-    config["model"]["config_overrides"] = {"num_hidden_layers": 1}
-    if pretend_tpu:  # only while the cache's place is chosen; the devices stay CPUs
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(xla, "has_tpu", lambda: True)
-            xla._start_spmd(parse_config(config))
-    train(config)
-    return [metrics.counter_value(f"PersistentCache{kind}") or 0 for kind in ("Hit", "Miss")]
+    config = parse_config(tiny_config("llama", folder, device="xla"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(xla, "has_tpu", lambda: pretend_tpu)  # the devices stay CPUs
+        xla._start_spmd(config)
+    assert xla._read([torch.ones(3, device="xla").sum()]).tolist() == [3]
+    return [
+        path.parent.relative_to(folder).as_posix() for path in folder.glob("**/xla/**/*") if path.is_file()
+    ]
 
 
-def test_a_second_process_compiles_nothing_and_gets_the_same_losses(tmp_path):
-    env = {"XDG_CACHE_HOME": str(tmp_path), "CPU_NUM_DEVICES": "2"}
-    ((hits, misses),) = run_ranks(cache_use, 1, tmp_path / "first", True, env=env)
-    assert hits == 0 < misses
-    env["XLA_PERSISTENT_CACHE_PATH"] = str(tmp_path / "foundry_ext/xla/host-0")
-    assert run_ranks(cache_use, 1, tmp_path / "second", False, env=env) == [[misses, 0]]
-    assert step_metrics(tmp_path / "first/run", "loss") == step_metrics(tmp_path / "second/run", "loss")
+def test_a_tpus_programs_are_kept_in_the_users_cache(tmp_path):
+    (kept,) = run_ranks(cached_programs, 1, tmp_path, True, env={"XDG_CACHE_HOME": str(tmp_path)})
+    assert set(kept) == {"foundry_ext/xla/host-0"}
+
+
+def test_cpu_devices_use_no_cache_even_when_one_is_named(tmp_path):
+    env = {"XDG_CACHE_HOME": str(tmp_path), "XLA_PERSISTENT_CACHE_PATH": str(tmp_path / "xla")}
+    assert run_ranks(cached_programs, 1, tmp_path, False, env=env) == [[]]
 
 
 def refusal(folder):
