@@ -1,6 +1,7 @@
 """The `foundry-ext` command. Each command imports what it needs only once its input is known to be valid."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -151,6 +152,8 @@ def _to_fsdp2(args: argparse.Namespace) -> None:
 def _show_notices_plainly() -> None:
     """A warning's source line and a log record's name mean nothing to someone at the command line."""
     shown: set[str] = set()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a × must not end a run whose locale lacks it
 
     # Python forgets which warnings it has shown whenever a library changes the filters.
     def show_once(message: object, *_: Any, **__: Any) -> None:

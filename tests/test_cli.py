@@ -121,6 +121,20 @@ def printed_by(tmp_path, module, *words):
     return process.exitcode, (tmp_path / "output").read_text()
 
 
+def plan_in_ascii(output, file):
+    sys.stdout.reconfigure(encoding="ascii")
+    run_main(output, "foundry_ext.cli", ["check", file])
+
+
+@pytest.mark.slow
+def test_output_survives_a_locale_without_its_signs(tmp_path):
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(tiny_config("t5", tmp_path)))
+    process = start_process(plan_in_ascii, tmp_path / "output", tmp_path / "run.yaml")
+    process.join(300)
+    assert process.exitcode == 0
+    assert "8 rows of 32 ? 8 tokens" in (tmp_path / "output").read_text()
+
+
 @pytest.mark.slow
 def test_under_the_launcher_several_ranks_give_one_message(tmp_path, misspelt):
     code, output = printed_by(tmp_path, "composer.cli.launcher", "-n", 3, ROOT / "scripts/train.py", misspelt)
