@@ -11,7 +11,7 @@ import torch
 from accelerate import init_empty_weights
 from torch import nn
 
-from foundry_ext.attention.select import get_attn_implementation
+from foundry_ext.attention.select import training_backend
 from foundry_ext.config import RunConfig
 from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, parse_loader
 from foundry_ext.data.context import LoaderContext
@@ -92,7 +92,7 @@ def make_outline(config: RunConfig, precision: str) -> Outline:
         parameters=count,
         trained_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         attention=getattr(model.config, "attn_config", {}).get("attn_impl")
-        or get_attn_implementation(model.config),
+        or training_backend(model.config),
         head_counts=model.head_counts() if fuses_head else {},
         can_pipeline=fuses_head and spec.pipelining_fn is not None,
         input_len=input_len,

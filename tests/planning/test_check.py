@@ -51,7 +51,7 @@ def test_a_plan_for_llama_8b_has_the_figures_worked_out_by_hand(capsys):
         f"{tokens:,} a step; 168B in 40,000 steps",
         f"{flops:.3g} a step",
         "shard 16; 32 × 1 rows",
-        "sdpa",
+        "blockwise",
         f"{parameters * 4 / 16 / 2**30:.2f} GiB  weights",
         f"{parameters * 8 / 16 / 2**30:.2f} GiB  optimizer",
         f"{flops / (16 * 989.5e12 * 0.4):.3g} s a step, at 40%",
