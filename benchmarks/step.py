@@ -25,6 +25,8 @@ import yaml
 from step_turns import SOCKET_VARIABLE
 from step_workloads import WORKLOADS, Workload
 
+from foundry_ext.ops.products import fastest_products
+
 HERE = Path(__file__).resolve().parent
 SIDES = {
     "stock": [HERE / "step_rivals.py", "stock"],
@@ -91,8 +93,8 @@ class Side:
 
 
 def product_rate() -> float:
-    """FLOP/s of a large fp32 matrix product, averaged over a third of a second or so."""
-    left, right, result = torch.randn(3, 2048, 2048)
+    """FLOP/s of a large fp32 matrix product, averaged over three."""
+    left, right, result = (torch.randn(2048, 2048) for _ in range(3))
     torch.mm(left, right, out=result)
     started = time.perf_counter()
     for _ in range(3):
@@ -113,16 +115,19 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
             stack.callback(side.close)
         for side in sides:
             side.wait_until_ready()
-        rates = []
+        rates, torch_rates = [], []
         for turn in range(options.rounds + 1):
             for side in sides[turn % len(sides) :] + sides[: turn % len(sides)]:
                 side.steps.append(side.step())
                 print(f"{side.name} step {turn + 1}: {side.steps[-1]['seconds']:.2f} s", file=sys.stderr)
-            rates.append(product_rate())
+            torch_rates.append(product_rate())
+            with fastest_products():
+                rates.append(product_rate())
         profiled = [side for side in sides if options.profile and side.name in ("eager", "compiled")]
         return {
             "flops": workload.flops(),
             "product_rates": rates,
+            "torch_product_rates": torch_rates,
             "steps": {side.name: side.steps for side in sides},
             "profiles": {side.name: side.step("profile") for side in profiled},
         }
@@ -133,7 +138,8 @@ def print_table(name: str, result: dict[str, Any]) -> bool:
     rate, flops = median(result["product_rates"]), result["flops"]
     slowest, fastest = min(result["product_rates"]) / 1e9, max(result["product_rates"]) / 1e9
     print(f"\n{name}: {flops / 1e9:.0f} GFLOP a step; products run at {rate / 1e9:.0f} GFLOP/s", end="")
-    print(f" ({slowest:.0f}-{fastest:.0f}), so the limit is {flops / rate:.2f} s\n")
+    print(f" ({slowest:.0f}-{fastest:.0f}), so the limit is {flops / rate:.2f} s.", end="")
+    print(f" torch's own run at {median(result['torch_product_rates']) / 1e9:.0f}.\n")
     print(
         "| Side | Step, s (range) | Speed-up | Share of product rate | Peak GB | Memory | In the kernel "
         "| First step's extra, s | Graphs | Last loss | Largest loss difference |"

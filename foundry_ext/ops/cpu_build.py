@@ -59,7 +59,7 @@ def build_library(capability: str, name: str = "attention", links_torch: bool = 
 def _torch_flags() -> list[str]:
     folder = Path(torch.__file__).parent
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return [abi, f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10"]
+    return [abi, f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
 def _cache_folder() -> Path:

@@ -91,8 +91,7 @@ def make_outline(config: RunConfig, precision: str) -> Outline:
         is_encoder_decoder=is_encoder_decoder,
         parameters=count,
         trained_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
-        attention=getattr(model.config, "attn_config", {}).get("attn_impl")
-        or training_backend(model.config),
+        attention=getattr(model.config, "attn_config", {}).get("attn_impl") or training_backend(model.config),
         head_counts=model.head_counts() if fuses_head else {},
         can_pipeline=fuses_head and spec.pipelining_fn is not None,
         input_len=input_len,

@@ -13,6 +13,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
 from foundry_ext.ops import head_loss_static, head_loss_tiled
+from foundry_ext.ops.products import fastest_products
 from foundry_ext.parallel.layout import Layout, check_layout
 from foundry_ext.planning.hardware import Hardware
 from foundry_ext.planning.memory import Arrangement, Footprint, saved_bytes, step_memory
@@ -125,6 +126,7 @@ def make_plan(config: RunConfig, hardware: Hardware, layout: Layout) -> Plan:
     return Plan(config, hardware, precision, outline, arrangement, psutil.Process().memory_info().rss)
 
 
+@fastest_products()
 def cpu_flop_rate() -> float:
     """The best of a few matrix products on all cores."""
     size = 1024

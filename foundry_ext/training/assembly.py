@@ -24,6 +24,7 @@ from foundry_ext.data.tokenizer import build_tokenizer
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.ops.products import fastest_products
 from foundry_ext.parallel.layout import check_layout
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.start import start_runtime
@@ -53,6 +54,7 @@ def run(config: RunConfig) -> RuntimeTrainer:
         stack.enter_context(runtime.supervise())
         if runtime.device_type == "cpu":
             stack.enter_context(keeping_freed_memory())
+            stack.enter_context(fastest_products())
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
