@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import logging
 import multiprocessing
 import os
 import socket
@@ -17,6 +18,7 @@ from foundry_ext.config import RunConfig, parse_config
 from foundry_ext.models.weights import weightless
 from foundry_ext.parallel.start import start_runtime
 from foundry_ext.spec import get_train_spec
+from foundry_ext.training.allocator import keeping_freed_memory
 
 LAYOUTS = [
     ("shard", 1, "meta"),
@@ -68,6 +70,7 @@ def process_bytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
+@keeping_freed_memory()  # as in a run
 def measure(config: RunConfig, environment: dict[str, str], results: Any) -> None:
     os.environ.update(environment)
     torch.set_num_threads(1)
@@ -114,6 +117,7 @@ def main() -> None:
     parser.add_argument("--model", default="hf_t5")
     parser.add_argument("--flavor", default="v1_1-base")
     args = parser.parse_args()
+    logging.getLogger("composer").setLevel(logging.ERROR)  # Each rank would miss a tokenizer.
     print(f"| Layout | `init_device` | {' | '.join(COLUMNS)} |\n|---|---|{'--:|' * len(COLUMNS)}")
     for axis, size, init_device in LAYOUTS:
         config = parse_config(
