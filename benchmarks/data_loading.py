@@ -188,7 +188,7 @@ def main() -> None:
     parser.add_argument("what", choices=measures)
     parser.add_argument("--text", default=PYTHON_DOCS, help="a dataset.path, repeated to the size")
     parser.add_argument("--encoding", help="its dataset.encoding")
-    parser.add_argument("--megabytes", type=float, default=10, help="scaling also runs ten times as much")
+    parser.add_argument("--megabytes", type=float, default=100, help="scaling also runs ten times as much")
     parser.add_argument("--tokenizer", default="google-t5/t5-small")
     parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()

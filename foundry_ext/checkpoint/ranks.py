@@ -44,6 +44,16 @@ class Ranks:
         dist.gather_object(value, values or None, dst=0, group=self._group)
         return values
 
+    def send_to_first(self, tensor: torch.Tensor) -> None:
+        dist.send(tensor.cpu().contiguous(), dst=0, group=self._group)
+
+    def receive(self, target: torch.Tensor, sender: int) -> None:
+        """Fill `target` with what `sender` sends to the first rank."""
+        buffer = target.contiguous()
+        dist.recv(buffer, src=sender, group=self._group)
+        if buffer is not target:
+            target.copy_(buffer)
+
     def broadcast(self, value: T) -> T:
         """The first rank's value."""
         box = [value]

@@ -46,20 +46,23 @@ def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
     live = named_tensors(wrapper)
     finish_pending_work(list(live.values()))
     own_boxes = assign_boxes({(name,): tensor for name, tensor in live.items()}, ranks)
+    boxes_by_rank = ranks.gather_on_first(own_boxes)
     listings = ranks.gather({name: (tensor.shape, tensor.dtype) for name, tensor in live.items()})
     ties = tied_names(live, ranks)
 
-    def gather(name: str) -> list[dict[Box, torch.Tensor]]:
+    def own_parts(name: str) -> list[tuple[Box, torch.Tensor]]:
         boxes = own_boxes.get((name,), [])
         values = local_data(live[name]) if boxes else {}
-        # The copy also keeps pickle from sending all of a buffer that the shard is a view of.
-        return ranks.gather_on_first({box: values[box].to("cpu", copy=ranks.size > 1) for box in boxes})
+        return [(box, values[box]) for box in boxes]
 
     def load(name: str, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
         whole = torch.empty(shape, dtype=dtype, device="cpu")
-        for part in gather(ranks.broadcast(name)):
-            for box, value in part.items():
-                whole[box.slices] = value
+        for box, value in own_parts(ranks.broadcast(name)):
+            whole[box.slices] = value
+        # One by one: a collective gather would take room for the largest part from every rank.
+        for sender in range(1, ranks.size):
+            for box in boxes_by_rank[sender].get((name,), []):
+                ranks.receive(whole[box.slices], sender)
         return whole
 
     if ranks.is_first:
@@ -72,7 +75,8 @@ def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
             ranks.broadcast("")
     else:
         while name := ranks.broadcast(""):
-            gather(name)
+            for _, value in own_parts(name):
+                ranks.send_to_first(value)
         yield None
 
 

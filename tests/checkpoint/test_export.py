@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from foundry_ext import train
 from foundry_ext.checkpoint import export as exporting
 from foundry_ext.checkpoint.export import export, write_hf_folder
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.weights import live_weights
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import contents, save_step, saved_tensors
@@ -107,15 +109,19 @@ def test_the_final_folder_replaces_only_an_export(t5, tmp_path):
     assert [path.read_text() for path in tmp_path.glob("hf.earlier-*/README.md")] == ["mine"]
 
 
-def peak_growth(checkpoint, out, shard_bytes, warm_up):
-    export(warm_up, out.with_name("warm"))  # or the libraries' code would count as it is paged in
-    exporting.SHARD_BYTES = shard_bytes
+def peak_growth(action):
     with open("/proc/self/clear_refs", "w") as reset:
         reset.write("5")
     before = psutil.Process().memory_info().rss
-    export(checkpoint, out)
+    action()
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) * 1024 - before
+
+
+def growth_in_an_export(checkpoint, out, shard_bytes, warm_up):
+    export(warm_up, out.with_name("warm"))  # or the libraries' code would count as it is paged in
+    exporting.SHARD_BYTES = shard_bytes
+    return peak_growth(lambda: export(checkpoint, out))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
@@ -123,9 +129,26 @@ def test_memory_stays_near_one_shard(tmp_path):
     model = {f"w{index}": torch.ones(2**20) for index in range(64)}  # 8 shards of 32 MiB
     checkpoint = save_step(tmp_path, 1, model=model, assets={"config.json": b"{}"})
     tiny = save_step(tmp_path / "tiny", 1, model={"w": torch.ones(8)}, assets={"config.json": b"{}"})
-    [growth] = run_ranks(peak_growth, 1, checkpoint, tmp_path / "out", 2**25, tiny)
+    [growth] = run_ranks(growth_in_an_export, 1, checkpoint, tmp_path / "out", 2**25, tiny)
     assert len(list(tmp_path.glob("out/*.safetensors"))) == 8
     assert growth < 2 * 2**25
+
+
+def growth_in_fetching_the_last_ranks_weight(size):
+    torch.distributed.init_process_group("gloo")
+    ranks, stage = Ranks(), torch.nn.Module()
+    if ranks.rank == ranks.size - 1:
+        stage.head = torch.nn.Parameter(torch.full((size // 4,), 7.0))
+    with live_weights(stage, ranks) as weights:
+        if weights is not None:
+            assert (weights["head"].load() == 7).all()
+            return peak_growth(weights["head"].load)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+def test_fetching_a_live_weight_takes_its_size_whatever_the_number_of_ranks():
+    assert run_ranks(growth_in_fetching_the_last_ranks_weight, 3, 2**26)[0] < 1.5 * 2**26
 
 
 @pytest.mark.parametrize(
