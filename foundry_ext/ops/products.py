@@ -1,6 +1,6 @@
 """Float32 matrix products at full speed on AMD processors with AVX-512.
 
-torch multiplies with MKL, which runs at under half of their rate. oneDNN is about as fast as our kernel, but
+torch multiplies with MKL, which reaches only part of their rate. oneDNN is about as fast as our kernel, but
 torch's way into it can't add to a result, and copies the transposed operand of a weight's gradient.
 """
 
