@@ -13,6 +13,7 @@ from composer import Trainer
 from composer.core import Algorithm, Event, State, TrainerMode
 from composer.utils import dist
 
+from foundry_ext.data.packing import carries_examples_over, replay_epochs
 from foundry_ext.errors import TrainingError
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
@@ -76,6 +77,21 @@ class RuntimeTrainer(Trainer):
 
     def _use_closures(self) -> bool:
         return False
+
+    def _spin_dataloaders_to_cur_epoch(self) -> None:
+        state = self.state
+        if not carries_examples_over(state.dataloader):
+            super()._spin_dataloaders_to_cur_epoch()
+        elif "train" in state.dataset_resumption:
+            warnings.warn(
+                "The examples that packing_ratio had held back for later batches are left out of this epoch, "
+                "because a streamed dataset resumes after them. With dataset.max_leftover_bins_to_keep: 0 "
+                "none are held back, and a run resumes exactly.",
+                stacklevel=1,
+            )
+        else:
+            length = None if state.dataloader_len is None else int(state.dataloader_len)
+            replay_epochs(state.dataloader, int(state.timestamp.epoch), length)
 
     def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
         batches = super()._iter_dataloader(trainer_mode)

@@ -118,17 +118,40 @@ def test_a_foundry_model_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slow
-def test_foundrys_finetuning_loader_resumes_and_a_run_of_epochs_finishes(tmp_path):
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("t5", {"allow_pad_trimming": True}), ("llama", {"packing_ratio": 3.0, "max_seq_len": 32})],
+    ids=["trimmed", "packed"],
+)
+def test_foundrys_finetuning_loader_resumes_and_a_run_of_epochs_finishes(tmp_path, family, settings):
+    rows = round(48 * settings.get("packing_ratio", 1))
     (tmp_path / "pairs").mkdir()
-    pairs = [{"prompt": f"{number} twice is ", "response": str(2 * number)} for number in range(48)]
+    pairs = [{"prompt": f"{number} twice is ", "response": str(2 * number)} for number in range(rows)]
     (tmp_path / "pairs/train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
-    dataset = {"hf_name": str(tmp_path / "pairs"), "split": "train", "shuffle": True}
+    dataset = {"hf_name": str(tmp_path / "pairs"), "split": "train", "shuffle": True, **settings}
     unbroken, broken = twelve_steps(
-        "llama", tmp_path, [8], train_loader={"name": "finetuning", "dataset": dataset}, max_duration="2ep"
+        family, tmp_path, [8], train_loader={"name": "finetuning", "dataset": dataset}, max_duration="2ep"
     )
     assert exit_codes([unbroken, broken, broken, broken]) == [0, 143, 0, 0]
     assert_same_run(tmp_path)
     assert names_in(tmp_path / "run/checkpoints") == ["ep1-ba8", "ep2-ba12", "latest"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept_bins", [None, 0])
+def test_packed_shards_resume_exactly_or_say_what_is_left_out(tmp_path, recwarn, kept_bins):
+    with MDSWriter(out=str(tmp_path / "mds"), columns={"prompt": "str", "response": "str"}) as writer:
+        for number in range(288):
+            writer.write({"prompt": f"{number} twice is ", "response": str(2 * number)})
+    dataset = {"local": str(tmp_path / "copy"), "remote": str(tmp_path / "mds"), "max_seq_len": 32}
+    dataset |= {"packing_ratio": 3.0, "max_leftover_bins_to_keep": kept_bins}
+    unbroken, broken = twelve_steps(
+        "llama", tmp_path, [8], train_loader={"name": "finetuning", "dataset": dataset}
+    )
+    assert exit_codes([unbroken, broken, broken]) == [0, 143, 0]
+    assert any("had held back" in str(warning.message) for warning in recwarn) == (kept_bins is None)
+    if kept_bins == 0:
+        assert_same_run(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -34,6 +34,7 @@ train_loader:
   dataset:
     hf_name: ${variables.data}
     split: train
+    allow_pad_trimming: true  # Remove on a TPU, which compiles for each shape.
 
 optimizer:
   name: decoupled_adamw
