@@ -120,8 +120,12 @@ def test_a_foundry_model_resumes_exactly(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
-    [("t5", {"allow_pad_trimming": True}), ("llama", {"packing_ratio": 3.0, "max_seq_len": 32})],
-    ids=["trimmed", "packed"],
+    [
+        ("llama", {}),
+        ("t5", {"allow_pad_trimming": True}),
+        ("llama", {"packing_ratio": 3.0, "max_seq_len": 32}),
+    ],
+    ids=["padded", "trimmed", "packed"],
 )
 def test_foundrys_finetuning_loader_resumes_and_a_run_of_epochs_finishes(tmp_path, family, settings):
     rows = round(48 * settings.get("packing_ratio", 1))
