@@ -25,7 +25,7 @@ setup(
     python_requires=">=3.11,<3.13",
     packages=[*find_packages(include=["foundry_ext*"]), "foundry_ext.yamls", "foundry_ext.yamls.recipes"],
     package_dir={"foundry_ext.yamls": "yamls"},
-    package_data={"foundry_ext": ["py.typed", "ops/*.cpp", "ops/*.h"], "": ["*.yaml"]},
+    package_data={"foundry_ext": ["py.typed", "ops/**/*.cpp", "ops/*.h"], "": ["*.yaml"]},
     install_requires=[
         # We subclass private parts of these four, so each is held to the release that was tested.
         "llm-foundry==0.22.0",

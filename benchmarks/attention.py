@@ -23,10 +23,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.attention.select import configure_attn_implementation
-from foundry_ext.ops.attention import attention
-from foundry_ext.ops.attention_pattern import Pattern, additive_mask, expand_bias, repeat_heads, visible_keys
+from foundry_ext.ops.allocator import keeping_freed_memory
+from foundry_ext.ops.attention.dispatch import attention
+from foundry_ext.ops.attention.pattern import Pattern, additive_mask, expand_bias, repeat_heads, visible_keys
 from foundry_ext.ops.cpu_build import cpu_library
-from foundry_ext.training.allocator import keeping_freed_memory
 
 ROUNDS, WIDTH, LENGTHS = 7, 64, (512, 5120)
 _DECODER = {"vocab_size": 256, "num_hidden_layers": 2, "head_dim": WIDTH}

@@ -19,7 +19,7 @@ import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from foundry_ext.config.loaders import PYTHON_DOCS, DatasetOptions
-from foundry_ext.data.corpus import load_corpus, open_sources
+from foundry_ext.data.tokens.corpus import load_corpus, open_sources
 
 DOCUMENT_CHARACTERS = 2000  # about a web page's
 

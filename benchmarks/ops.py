@@ -22,9 +22,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from foundry_ext.ops.attention import attention
-from foundry_ext.ops.attention_pattern import Pattern
-from foundry_ext.ops.head_loss import head_loss
+from foundry_ext.ops.attention.dispatch import attention
+from foundry_ext.ops.attention.pattern import Pattern
+from foundry_ext.ops.loss.fused import head_loss
 
 Z_LOSS = 1e-4
 ALLOWED_ERROR_RATIO, NEGLIGIBLE_ERROR = 3, 2e-5

@@ -17,10 +17,10 @@ from typing import Any
 
 import yaml
 
+from foundry_ext.commands.check.command import choose_hardware
+from foundry_ext.commands.check.plan import make_plan
 from foundry_ext.config import load_config
-from foundry_ext.parallel.layout import resolve_layout
-from foundry_ext.planning.check import choose_hardware
-from foundry_ext.planning.plan import make_plan
+from foundry_ext.config.layout import resolve_layout
 
 
 def _decoder(name: str, width: int, mlp: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from composer.loggers import Logger
 from llmfoundry import registry
 
 from foundry_ext import train
-from foundry_ext.checkpoint.keeper import Checkpoints
+from foundry_ext.checkpoint.manager import Checkpoints
 
 KINDS = ("none", "ours", "Composer")
 WARM_UP = 2

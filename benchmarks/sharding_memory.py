@@ -16,9 +16,9 @@ from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig, parse_config
 from foundry_ext.models.weights import weightless
+from foundry_ext.ops.allocator import keeping_freed_memory
 from foundry_ext.parallel.start import start_runtime
 from foundry_ext.spec import get_train_spec
-from foundry_ext.training.allocator import keeping_freed_memory
 
 LAYOUTS = [
     ("shard", 1, "meta"),

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
+    from foundry_ext.config.convert import convert_config_to_fsdp2
     from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
     from foundry_ext.models.gemma import ComposerHFGemma
     from foundry_ext.models.llama import ComposerHFLlama
     from foundry_ext.models.t5 import ComposerHFT5
     from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-    from foundry_ext.parallel.convert import convert_config_to_fsdp2
     from foundry_ext.parallel.hf_trainer import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
     from foundry_ext.spec import (
         BaseModelArgs,
@@ -59,7 +59,7 @@ _HOMES = {
     "adapt_tokenizer_for_denoising": "data.tokenizer",
     "apply_to_train_specs": "spec",
     "configure_attn_implementation": "attention.select",
-    "convert_config_to_fsdp2": "parallel.convert",
+    "convert_config_to_fsdp2": "config.convert",
     "get_fsdp_config": "parallel.hf_trainer",
     "get_fsdp_training_args": "parallel.hf_trainer",
     "get_train_spec": "spec",

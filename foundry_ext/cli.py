@@ -109,7 +109,7 @@ def _train(args: argparse.Namespace) -> None:
 
 
 def _check(args: argparse.Namespace) -> int:
-    from foundry_ext.planning.check import check
+    from foundry_ext.commands.check.command import check
 
     return 0 if check(_load(args), args.devices, args.hardware) else 1
 
@@ -117,13 +117,13 @@ def _check(args: argparse.Namespace) -> int:
 def _prepare(args: argparse.Namespace) -> None:
     config = _load(args)
 
-    from foundry_ext.data.prepare import prepare
+    from foundry_ext.commands.prepare import prepare
 
     prepare(config)
 
 
 def _export(args: argparse.Namespace) -> None:
-    from foundry_ext.checkpoint.export import export
+    from foundry_ext.checkpoint.export.hf_folder import export
 
     checkpoint, out = os.path.expanduser(args.checkpoint), os.path.expanduser(args.out)
     export(checkpoint, out, dtype=args.dtype, merge_lora=args.merge_lora)
@@ -138,13 +138,13 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _list(args: argparse.Namespace) -> None:
-    from foundry_ext.config.shipped import overview, shipped_yaml
+    from foundry_ext.commands.listing import overview, shipped_yaml
 
     print(shipped_yaml(args.name).read_text(encoding="utf-8") if args.name else overview(), end="")
 
 
 def _to_fsdp2(args: argparse.Namespace) -> None:
-    from foundry_ext.parallel.convert_file import convert_file
+    from foundry_ext.commands.to_fsdp2 import convert_file
 
     convert_file(args.config_file, args.output_file, args.overwrite)
 

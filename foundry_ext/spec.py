@@ -55,7 +55,7 @@ def build_loss(model: Any, config: Any) -> Callable[[Any, Any], Any]:
 
 
 _parallelize = _imported_on_use("parallel.parallelize", "parallelize")
-_split_into_stages = _imported_on_use("parallel.pipeline", "split_into_stages")
+_split_into_stages = _imported_on_use("parallel.pipeline.stages", "split_into_stages")
 _build_optimizer = _imported_on_use("optim.build", "build_optimizer")
 _build_scheduler = _imported_on_use("optim.build", "build_scheduler")
 _build_dataloader = _imported_on_use("data.loaders", "build_dataloader")

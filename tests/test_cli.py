@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from foundry_ext.commands.listing import shipped_yaml, shipped_yamls
 from foundry_ext.config import load_config
-from foundry_ext.config.shipped import shipped_yaml, shipped_yamls
 from foundry_ext.errors import ConfigError
 from tests.support.configs import VALID
 from tests.support.processes import start_process

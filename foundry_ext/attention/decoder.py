@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from foundry_ext.attention.kernel import attend
-from foundry_ext.ops.attention_pattern import Pattern
+from foundry_ext.ops.attention.pattern import Pattern
 
 BLOCKWISE = "blockwise"
 _ROW_MASK_BACKENDS = ("sdpa", BLOCKWISE)

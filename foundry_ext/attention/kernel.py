@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from foundry_ext.ops.attention import attention
-from foundry_ext.ops.attention_pattern import Pattern
+from foundry_ext.ops.attention.dispatch import attention
+from foundry_ext.ops.attention.pattern import Pattern
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:

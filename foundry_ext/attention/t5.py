@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.models.t5.modeling_t5 import T5Attention, T5Stack
 
 from foundry_ext.attention.kernel import attend
-from foundry_ext.ops.attention_pattern import Pattern, additive_mask, masked_score
+from foundry_ext.ops.attention.pattern import Pattern, additive_mask, masked_score
 
 
 class BlockwiseT5Attention(T5Attention):

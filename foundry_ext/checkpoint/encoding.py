@@ -64,6 +64,8 @@ def encode(value: Any, path: TreePath, tensors: dict[TreePath, torch.Tensor]) ->
         return _tagged("array", [encode(value.tolist(), path, tensors), value.dtype.name])
     if type(value).__module__ == "llmfoundry.optim.outlier_detection":  # state of adalr_lion and clip_lion
         return _tagged("outlier_detector", encode(vars(value), path, tensors))
+    if isinstance(value, SimpleNamespace):
+        return _tagged("record", encode(vars(value), path, tensors))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # Comes back as a namespace with the same attributes; no class is imported by name.
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -99,21 +101,13 @@ def _tagged(kind: str, value: Any) -> dict[str, Any]:
     return {_TAG: kind, "value": value}
 
 
-def _outlier_detector(attributes: dict[str, Any]) -> Any:
-    from llmfoundry.optim.outlier_detection import OutlierDetector
-
-    detector = OutlierDetector()
-    vars(detector).update(attributes)
-    return detector
-
-
 _DECODERS: dict[str, Callable[[Any], Any]] = {
     "array": lambda value: np.array(value[0], dtype=value[1]),
     "bytes": base64.b64decode,
     "deque": lambda value: deque(*value),
     "dict": dict,
     "float": float,
-    "outlier_detector": _outlier_detector,
+    "outlier_detector": lambda value: SimpleNamespace(**value),  # the optimizer makes it a detector again
     "record": lambda value: SimpleNamespace(**value),
     "set": set,
     "time": lambda value: Time(*value),

@@ -7,9 +7,9 @@ from pathlib import Path
 from composer.core import Timestamp
 from composer.utils import format_name_with_dist, format_name_with_dist_and_time, partial_format
 
-from foundry_ext.checkpoint.folder import LocalFolder, RemoteFolder, Retention
-from foundry_ext.checkpoint.manifest import is_inside
-from foundry_ext.checkpoint.stores import LocalStore, RemoteStore, is_remote
+from foundry_ext.checkpoint.storage.folder import LocalFolder, RemoteFolder, Retention
+from foundry_ext.checkpoint.storage.manifest import is_inside
+from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, is_remote
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
 

@@ -12,6 +12,7 @@ from foundry_ext.config.components import (
     may_come_from_a_plugin,
     refuse_name,
 )
+from foundry_ext.config.flavors import FLAVORS
 from foundry_ext.config.interpolation import look_up, walk
 from foundry_ext.config.loaders import DatasetOptions, loader_schema
 from foundry_ext.config.model import ModelOptions
@@ -19,7 +20,6 @@ from foundry_ext.config.problems import Problems
 from foundry_ext.config.schema import Section, Strict
 from foundry_ext.config.validation import choices, validate
 from foundry_ext.config.values import as_number
-from foundry_ext.models.flavors import FLAVORS
 
 # Model names whose options are ModelOptions, each with its flavors.
 _FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_causal_lm": {}}

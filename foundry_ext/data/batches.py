@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from foundry_ext.data.examples import Examples
-from foundry_ext.data.objective import IGNORED_LABEL
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 _TOKENS_AT_ONCE = 1 << 18  # several small batches are made together, to spread NumPy's cost per call
 
@@ -50,7 +50,7 @@ class Batches(IterableDataset):
             positions = np.add.outer(np.array(starts[first : first + at_once]), own_rows).ravel()
             rows = self.examples.rows(epoch, positions % count)
             # Rows past the end keep real inputs, as a row with nothing to attend to can give NaN.
-            rows["labels"][positions >= count] = IGNORED_LABEL
+            rows["labels"][positions >= count] = IGNORE_INDEX
             for row in range(0, len(positions), size):
                 yield {
                     name: torch.from_numpy(values[row : row + size].copy()) for name, values in rows.items()
@@ -94,7 +94,7 @@ def count_tokens(batch: Mapping[str, Any], is_encoder_decoder: bool) -> dict[str
     """
     mask = batch.get("attention_mask")
     total = batch["input_ids"].numel() if mask is None else int(mask.sum())
-    scored = batch["labels"] != IGNORED_LABEL
+    scored = batch["labels"] != IGNORE_INDEX
     if not is_encoder_decoder:
         scored = scored[:, 1:]
         if (document := batch.get("sequence_id")) is not None:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from foundry_ext.data.corpus import Part
-from foundry_ext.data.objective import Objective, Rows
+from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, make_key, permute
+from foundry_ext.data.tokens.corpus import Part
 from foundry_ext.errors import ConfigError, DataError
 
 _LONGEST_CYCLE = 10_000

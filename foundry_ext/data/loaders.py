@@ -18,11 +18,11 @@ from foundry_ext.config.loaders import (
 )
 from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
 from foundry_ext.data.context import LoaderContext
-from foundry_ext.data.corpus import load_corpus
-from foundry_ext.data.denoising import Denoising
 from foundry_ext.data.examples import Examples
-from foundry_ext.data.objective import NextToken, Objective
+from foundry_ext.data.objectives.denoising import Denoising
+from foundry_ext.data.objectives.objective import NextToken, Objective
 from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
+from foundry_ext.data.tokens.corpus import load_corpus
 from foundry_ext.errors import ConfigError, DataError
 
 __all__ = ["LoaderContext", "build_dataloader", "build_text_denoising_dataloader", "held_out_config"]
@@ -38,7 +38,7 @@ def build_dataloader(
     config = plain_copy(loader_config)
     options = parse_loader(config)
     if options is None:
-        from foundry_ext.data.foundry_loaders import build_foundry_dataloader
+        from foundry_ext.foundry.loaders import build_foundry_dataloader
 
         return build_foundry_dataloader(config, tokenizer, context)
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from foundry_ext.models.flavors import GEMMA_FLAVORS
+from foundry_ext.config.flavors import GEMMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec
 

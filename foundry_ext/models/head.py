@@ -13,9 +13,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_utils import no_init_weights
 
 from foundry_ext.models.structure import find_block_lists
-from foundry_ext.ops.head_loss import HeadLoss, VocabShard, head_loss
-
-IGNORED = -100
+from foundry_ext.ops.loss.fused import HeadLoss, VocabShard, head_loss
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 
 def fused_loss(
@@ -39,7 +38,7 @@ def whole_logits(head: nn.Linear, softcap: float | None, hidden: Tensor) -> Tens
 def loss_from_logits(logits: Tensor, targets: Tensor, z_loss: float) -> HeadLoss:
     """The same sums as the fused loss gives, for a head that it can't stand in for."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    counted = targets != IGNORED
+    counted = targets != IGNORE_INDEX
     normaliser = logits.logsumexp(-1)
     cross_entropy = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     z_term = z_loss * torch.where(counted, normaliser.square(), 0).sum()

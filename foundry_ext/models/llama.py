@@ -1,6 +1,6 @@
 """Llama, whose layout the base wrapper already assumes."""
 
-from foundry_ext.models.flavors import LLAMA_FLAVORS
+from foundry_ext.config.flavors import LLAMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec
 

@@ -1,5 +1,8 @@
 """Finds the parts of a transformer without knowing its family."""
 
+import fnmatch
+from collections.abc import Mapping
+
 from torch import nn
 
 
@@ -16,3 +19,8 @@ def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         names.setdefault(parameter, []).append(name)
     return names
+
+
+def split_style(layer_name: str, tensor_plan: Mapping[str, str]) -> str | None:
+    """`colwise` or `rowwise` for a block's layer that the plan names. The first match wins."""
+    return next((style for glob, style in tensor_plan.items() if fnmatch.fnmatchcase(layer_name, glob)), None)

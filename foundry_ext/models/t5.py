@@ -6,7 +6,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from foundry_ext.models.flavors import T5_FLAVORS
+from foundry_ext.config.flavors import T5_FLAVORS
 from foundry_ext.models.flops import FlopRate, attention_flops, linear_flops
 from foundry_ext.models.wrapper import Batch, HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec

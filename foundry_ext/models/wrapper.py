@@ -27,8 +27,9 @@ from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import Weights
-from foundry_ext.ops.head_loss import HeadLoss
-from foundry_ext.ops.head_loss_tied import sharing_gradient
+from foundry_ext.ops.loss.fused import HeadLoss
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
 Batch = Mapping[str, Any]
@@ -147,10 +148,10 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             return labels
         following = labels[:, 1:]
         if (documents := batch.get("sequence_id")) is not None:
-            following = following.masked_fill(documents[:, 1:] != documents[:, :-1], head.IGNORED)
+            following = following.masked_fill(documents[:, 1:] != documents[:, :-1], IGNORE_INDEX)
         if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
-            following = following.masked_fill(mask[:, :-1] == 0, head.IGNORED)  # padding predicts nothing
-        return nn.functional.pad(following, (0, 1), value=head.IGNORED)
+            following = following.masked_fill(mask[:, :-1] == 0, IGNORE_INDEX)  # padding predicts nothing
+        return nn.functional.pad(following, (0, 1), value=IGNORE_INDEX)
 
     def forward(self, batch: Batch) -> HeadOutput:
         device_type = batch["input_ids"].device.type

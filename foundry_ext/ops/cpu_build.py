@@ -13,6 +13,8 @@ from pathlib import Path
 
 import torch
 
+from foundry_ext.files import cache_folder
+
 _FLAGS = ["-O2", "-std=c++17", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=fast"]
 # Named instruction sets and not -march=native, because unlike machines may share one cache folder.
 _INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"], "AVX2": ["-mavx2", "-mfma"]}
@@ -34,11 +36,11 @@ def cpu_library(name: str = "attention", links_torch: bool = False) -> ctypes.CD
 
 
 def build_library(capability: str, name: str = "attention", links_torch: bool = False) -> ctypes.CDLL:
-    sources = [Path(__file__).with_name(file) for file in (f"{name}_cpu.cpp", "simd.h")]
+    sources = [next(Path(__file__).parent.rglob(file)) for file in (f"{name}_cpu.cpp", "simd.h")]
     flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, []), *(_torch_flags() if links_torch else [])]
     system = [platform.machine(), platform.libc_ver(), torch.__version__ if links_torch else None]
     recipe = repr([flags, system, [path.read_bytes() for path in sources]])
-    library = _cache_folder() / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
+    library = cache_folder("kernels") / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
         return ctypes.CDLL(str(library))
     except OSError:  # not built yet, or damaged
@@ -60,11 +62,6 @@ def _torch_flags() -> list[str]:
     folder = Path(torch.__file__).parent
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     return [abi, f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu"]
-
-
-def _cache_folder() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return caches.absolute() / "foundry_ext" / "kernels"
 
 
 def _can_write(folder: Path) -> bool:

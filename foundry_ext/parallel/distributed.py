@@ -14,12 +14,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.failures import ending_together
 from foundry_ext.parallel.fsdp import DataParallel, Replicas, Shards
-from foundry_ext.parallel.layout import Layout
-from foundry_ext.parallel.pipeline import Stage
-from foundry_ext.parallel.pipeline_schedule import Pipeline
+from foundry_ext.parallel.pipeline.schedule import Pipeline
+from foundry_ext.parallel.pipeline.stages import Stage
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
 from foundry_ext.parallel.tensor import TensorParallel, split_gradients_like_parameters
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.layout import Layout
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
-from foundry_ext.parallel.layout import Layout
 from foundry_ext.parallel.recompute import recompute_in_backward
 
 AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}

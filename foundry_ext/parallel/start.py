@@ -8,8 +8,8 @@ import torch
 from composer.utils import dist
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.layout import resolve_layout
 from foundry_ext.errors import ConfigError
-from foundry_ext.parallel.layout import resolve_layout
 from foundry_ext.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ def start_runtime(config: RunConfig) -> Runtime:
     if config.precision == "amp_fp8" and importlib.util.find_spec("transformer_engine") is None:
         raise ConfigError("precision: amp_fp8 needs a GPU and Transformer Engine. Use amp_bf16.")
     if device_type == "xla":
-        from foundry_ext.parallel.xla import XlaRuntime
+        from foundry_ext.parallel.xla.runtime import XlaRuntime
 
         return XlaRuntime(config)
     layout = resolve_layout(config.parallelism, dist.get_world_size())

@@ -1,6 +1,5 @@
 """Tensor parallelism: each rank computes some of the heads, the MLP's width and the vocabulary."""
 
-import fnmatch
 import re
 from collections.abc import Mapping
 from typing import Any, cast
@@ -11,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.structure import split_style
 from foundry_ext.parallel import tensor_layers as layers
 
 # Attention layers that reshape by these attributes must see this rank's share.
@@ -159,7 +159,7 @@ def _regions(model: nn.Module, block: nn.Module) -> dict[str, dict[str, str]]:
     plan: Mapping[str, str] = getattr(model, "tensor_plan", None) or {}
     regions: dict[str, dict[str, str]] = {}
     for name, layer in block.named_modules():
-        style = next((style for glob, style in plan.items() if fnmatch.fnmatchcase(name, glob)), None)
+        style = split_style(name, plan)
         if style is not None:
             _check_splittable(f"{owner}'s layer '{name}'", layer, style)
             region, _, child = name.rpartition(".")

@@ -16,23 +16,23 @@ from llmfoundry.callbacks import AsyncEval, HuggingFaceCheckpointer
 from llmfoundry.utils.config_utils import log_dataset_uri
 
 from foundry_ext.attention.select import print_attn_implementation
-from foundry_ext.checkpoint.export import write_hf_folder
-from foundry_ext.checkpoint.keeper import Checkpoints
+from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
+from foundry_ext.checkpoint.manager import Checkpoints
 from foundry_ext.config import RunConfig
+from foundry_ext.config.batch_sizes import default_microbatch_size
+from foundry_ext.config.hardware import peak_flops
+from foundry_ext.config.layout import check_layout
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.data.tokenizer import build_tokenizer
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.ops.allocator import keeping_freed_memory
 from foundry_ext.ops.products import fastest_products
-from foundry_ext.parallel.layout import check_layout
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.start import start_runtime
-from foundry_ext.planning.hardware import peak_flops
 from foundry_ext.spec import BaseModelArgs, TrainSpec
 from foundry_ext.training import components, evaluation, report, run_folder
-from foundry_ext.training.allocator import keeping_freed_memory
-from foundry_ext.training.batch_sizes import default_microbatch_size
 from foundry_ext.training.model_building import find_spec, model_args
 from foundry_ext.training.plugins import load_plugins
 from foundry_ext.training.progress import Progress, quiet_libraries

@@ -48,7 +48,7 @@ def build_callbacks(config: RunConfig, logged: dict[str, Any], device_type: str)
             # Left unset, it starts the XLA runtime to look for a Trainium chip, even in a CPU run.
             settings.setdefault("gpu_flops_available", 0)
         if name == "hf_checkpointer":
-            from foundry_ext.checkpoint.hf_callback import HFCheckpointer
+            from foundry_ext.foundry.hf_checkpointer import HFCheckpointer
 
             callbacks.append(HFCheckpointer(**settings))
         elif name == "generate_callback":

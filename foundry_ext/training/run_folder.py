@@ -16,6 +16,7 @@ from composer.utils import dist
 
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import TrainingError
+from foundry_ext.files import write_atomically
 
 _EVAL_NAMES = {
     "LanguageCrossEntropy": "eval_cross_entropy",
@@ -102,9 +103,7 @@ def _whole_records(path: Path) -> Iterator[dict[str, Any]]:
 def _replace(path: Path, text: str) -> None:
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.draft")
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        write_atomically(path, text.encode())
 
 
 @contextlib.contextmanager

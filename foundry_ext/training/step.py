@@ -8,9 +8,9 @@ from composer.core import Event, get_precision_context
 from composer.utils import ensure_tuple
 from torch import Tensor
 
-from foundry_ext.models.head import IGNORED
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.models.output import HeadOutput
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 if TYPE_CHECKING:
     from foundry_ext.training.trainer import RuntimeTrainer
@@ -51,7 +51,7 @@ class StepMicrobatches:
             return self._data.get_num_samples_in_batch(batch)
         # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
         if hasattr(self._state.model, "targets"):
-            return int((self._state.model.targets(batch) != IGNORED).sum())
+            return int((self._state.model.targets(batch) != IGNORE_INDEX).sum())
         return self._data.get_num_tokens_in_batch(batch, token_type="loss_generating")
 
     def place(self, index: int) -> Any:

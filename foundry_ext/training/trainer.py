@@ -13,8 +13,8 @@ from composer import Trainer
 from composer.core import Algorithm, Event, State, TrainerMode
 from composer.utils import dist
 
-from foundry_ext.data.packing import carries_examples_over, replay_epochs
 from foundry_ext.errors import TrainingError
+from foundry_ext.foundry.packing import carries_examples_over, replay_epochs
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.clipping import Clipping

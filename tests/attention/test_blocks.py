@@ -5,7 +5,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from foundry_ext.attention.documents import attention_inputs
-from foundry_ext.ops import attention, attention_chunked
+from foundry_ext.ops.attention import chunked as attention_chunked
+from foundry_ext.ops.attention import dispatch as attention
 from foundry_ext.parallel.recompute import recompute_in_backward
 from tests.support.attention import assert_same_gradients, model_pair, random_tokens, summed_loss
 

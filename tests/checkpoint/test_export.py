@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from foundry_ext import train
-from foundry_ext.checkpoint import export as exporting
-from foundry_ext.checkpoint.export import export, write_hf_folder
+from foundry_ext.checkpoint.export import hf_folder as exporting
+from foundry_ext.checkpoint.export.hf_folder import export, write_hf_folder
+from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.weights import live_weights
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import contents, save_step, saved_tensors

@@ -12,8 +12,8 @@ import torch
 import yaml
 
 from foundry_ext import train
-from foundry_ext.checkpoint.lock import FolderLock
-from foundry_ext.checkpoint.signals import StopRequest
+from foundry_ext.checkpoint.save.signals import StopRequest
+from foundry_ext.checkpoint.storage.lock import FolderLock
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError, TrainingError
 from tests.support.checkpoints import contents, curve, exit_code, names_in, saved_tensors

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from foundry_ext.checkpoint.manifest import FORMAT_VERSION, DamagedCheckpoint
+from foundry_ext.checkpoint.storage.manifest import FORMAT_VERSION, DamagedCheckpoint
 from foundry_ext.errors import CheckpointError, TrainingError
 from tests.support.checkpoints import contents, names_in, save_step, step_at
 
@@ -120,7 +120,7 @@ def test_damage_is_named_and_skipped(tmp_path, file, harm):
 def test_a_newer_format_is_refused_and_not_skipped(tmp_path, monkeypatch):
     save_step(tmp_path, 1)
     with monkeypatch.context() as patch:
-        patch.setattr("foundry_ext.checkpoint.manifest.FORMAT_VERSION", FORMAT_VERSION + 1)
+        patch.setattr("foundry_ext.checkpoint.storage.manifest.FORMAT_VERSION", FORMAT_VERSION + 1)
         save_step(tmp_path / "elsewhere", 2)
     (tmp_path / "elsewhere" / "ba2").rename(tmp_path / "ba2")
     with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):

@@ -11,15 +11,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from composer.core import Time
 
-from foundry_ext.checkpoint.catalog import read_manifest
 from foundry_ext.checkpoint.encoding import NotPlainData, decode, encode, tensor_key
 from foundry_ext.checkpoint.ignoring import drop_matching
-from foundry_ext.checkpoint.manifest import DamagedCheckpoint, FileRecord
+from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.reader import read_box
+from foundry_ext.checkpoint.save.writer import Stage
 from foundry_ext.checkpoint.shards import Box
-from foundry_ext.checkpoint.stores import LocalStore
-from foundry_ext.checkpoint.writer import Stage
+from foundry_ext.checkpoint.storage.catalog import read_manifest
+from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecord
+from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError
 from tests.support.checkpoints import Payload, opened, save_step
 

@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from foundry_ext import train
-from foundry_ext.checkpoint.export import export
+from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.config import load_config
 from tests.support.runs import step_metrics
 

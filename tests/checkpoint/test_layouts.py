@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 
 from foundry_ext import train
-from foundry_ext.checkpoint.export import export
-from foundry_ext.checkpoint.keeper import Checkpoints
+from foundry_ext.checkpoint.export.hf_folder import export
+from foundry_ext.checkpoint.manager import Checkpoints
 from tests.support.checkpoints import exit_codes, opened, saved_tensors
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config

@@ -9,7 +9,7 @@ from composer.optim import DecoupledAdamW
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foundry_ext import train
-from foundry_ext.checkpoint.reader import read_box
+from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.errors import CheckpointError
 from tests.support.checkpoints import Payload, opened
 from tests.support.runs import step_metrics, tiny_config

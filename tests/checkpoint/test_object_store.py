@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from werkzeug.serving import make_server
 
 from foundry_ext import train
-from foundry_ext.checkpoint.export import export
-from foundry_ext.checkpoint.lock import Lease
-from foundry_ext.checkpoint.stores import RemoteStore
+from foundry_ext.checkpoint.export.hf_folder import export
+from foundry_ext.checkpoint.storage.lock import Lease
+from foundry_ext.checkpoint.storage.stores import RemoteStore
 from foundry_ext.errors import CheckpointError
 from tests.support.checkpoints import contents, exit_codes
 from tests.support.processes import run_ranks

@@ -9,7 +9,7 @@ from llmfoundry.models.mpt import MPTForCausalLM
 from streaming import MDSWriter
 
 from foundry_ext import train
-from foundry_ext.checkpoint.changes import breaking_changes
+from foundry_ext.checkpoint.load.changes import breaking_changes
 from foundry_ext.errors import ConfigError
 from tests.support.checkpoints import contents, curve, exit_code, exit_codes, names_in, saved_tensors
 from tests.support.faults import CODE_PATHS

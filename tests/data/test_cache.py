@@ -12,10 +12,10 @@ import torch.distributed
 
 from foundry_ext import train
 from foundry_ext.cli import main
-from foundry_ext.data import cache
-from foundry_ext.data.cache import cache_root, cached_tokens
-from foundry_ext.data.encoder import DocumentEncoder
-from foundry_ext.data.files import FileSource
+from foundry_ext.data.sources.files import FileSource
+from foundry_ext.data.tokens import cache
+from foundry_ext.data.tokens.cache import cache_root, cached_tokens
+from foundry_ext.data.tokens.encoder import DocumentEncoder
 from foundry_ext.errors import DataError
 from tests.support.processes import run_ranks, start_process
 from tests.support.runs import tiny_config

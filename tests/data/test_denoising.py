@@ -9,7 +9,7 @@ import pytest
 
 from foundry_ext import adapt_tokenizer_for_denoising
 from foundry_ext.config.loaders import DenoiserOptions
-from foundry_ext.data.denoising import Denoising
+from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.randomness import draw, make_key
 from foundry_ext.errors import ConfigError
 from tests.support.texts import (

@@ -5,8 +5,8 @@ import pytest
 import sentencepiece
 from transformers import T5Tokenizer
 
-from foundry_ext.data import encoder
-from foundry_ext.data.encoder import DocumentEncoder
+from foundry_ext.data.tokens import encoder
+from foundry_ext.data.tokens.encoder import DocumentEncoder
 from tests.support.texts import (
     EOS,
     byte_tokenizer,

@@ -9,8 +9,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from foundry_ext.data import decoding, documents
-from foundry_ext.data.files import FileSource
+from foundry_ext.data.sources import decoding, documents
+from foundry_ext.data.sources.files import FileSource
 from foundry_ext.errors import DataError
 from tests.support.texts import byte_tokenizer, loader_of, prose, same_rows, stacked
 

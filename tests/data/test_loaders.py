@@ -8,6 +8,7 @@ import pytest
 import torch
 from omegaconf import OmegaConf
 
+from foundry_ext.commands.check.preview import decoded_example
 from foundry_ext.data.examples import Examples
 from foundry_ext.data.loaders import (
     LoaderContext,
@@ -15,7 +16,6 @@ from foundry_ext.data.loaders import (
     build_text_denoising_dataloader,
     held_out_config,
 )
-from foundry_ext.data.preview import decoded_example
 from foundry_ext.data.randomness import make_key, permute
 from foundry_ext.errors import ConfigError, DataError
 from tests.support.texts import (

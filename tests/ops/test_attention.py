@@ -9,12 +9,12 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
-from foundry_ext.ops import attention_chunked
-from foundry_ext.ops.attention import attention, sdpa_attention
-from foundry_ext.ops.attention_chunked import chunked_attention
-from foundry_ext.ops.attention_cpu import cpu_attention
-from foundry_ext.ops.attention_flex import BLOCK, flex_arguments, suits_flex
-from foundry_ext.ops.attention_pattern import Pattern, visible_keys
+from foundry_ext.ops.attention import chunked as attention_chunked
+from foundry_ext.ops.attention.chunked import chunked_attention
+from foundry_ext.ops.attention.cpu import cpu_attention
+from foundry_ext.ops.attention.dispatch import attention, sdpa_attention
+from foundry_ext.ops.attention.flex import BLOCK, flex_arguments, suits_flex
+from foundry_ext.ops.attention.pattern import Pattern, visible_keys
 from tests.support.attention import assert_matches_reference, random_call, reference_attention
 
 KERNELS = {"cpu": cpu_attention, "sdpa": sdpa_attention, "plain": chunked_attention}

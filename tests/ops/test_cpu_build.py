@@ -4,8 +4,9 @@ import shutil
 import pytest
 import torch
 
-from foundry_ext.ops import attention_cpu, cpu_build
-from foundry_ext.ops.attention import attention
+from foundry_ext.ops import cpu_build
+from foundry_ext.ops.attention import cpu as attention_cpu
+from foundry_ext.ops.attention.dispatch import attention
 from tests.support.attention import assert_matches_reference, random_call
 
 

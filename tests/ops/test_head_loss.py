@@ -7,11 +7,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
-from foundry_ext.ops import head_loss as module
-from foundry_ext.ops import head_loss_kernels, head_loss_tiled
-from foundry_ext.ops.head_loss import head_loss
-from foundry_ext.ops.head_loss_static import sweep_static
-from foundry_ext.ops.head_loss_terms import Objective
+from foundry_ext.ops.loss import fused as module
+from foundry_ext.ops.loss import kernels as head_loss_kernels
+from foundry_ext.ops.loss import tiled as head_loss_tiled
+from foundry_ext.ops.loss.fused import head_loss
+from foundry_ext.ops.loss.static import sweep_static
+from foundry_ext.ops.loss.terms import Objective
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 
 

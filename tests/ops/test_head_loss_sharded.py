@@ -6,8 +6,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from foundry_ext.ops import head_loss_tiled
-from foundry_ext.ops.head_loss import VocabShard, head_loss
+from foundry_ext.ops.loss import tiled as head_loss_tiled
+from foundry_ext.ops.loss.fused import VocabShard, head_loss
 from tests.support.plain_loss import head_problem, plain_loss
 from tests.support.processes import run_ranks
 

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from foundry_ext.ops.head_loss import head_loss
-from foundry_ext.ops.head_loss_tied import sharing_gradient
+from foundry_ext.ops.loss.fused import head_loss
+from foundry_ext.ops.loss.tied import sharing_gradient
 from tests.support.plain_loss import plain_loss
 
 VOCABULARY, WIDTH = 5000, 32

@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from foundry_ext.ops import head_loss_kernels, head_loss_tiled
-from foundry_ext.ops.head_loss import head_loss
+from foundry_ext.ops.loss import kernels as head_loss_kernels
+from foundry_ext.ops.loss import tiled as head_loss_tiled
+from foundry_ext.ops.loss.fused import head_loss
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 
 triton = pytest.importorskip("triton")
@@ -58,7 +59,7 @@ def test_the_kernels_give_the_plain_loss_in_the_interpreter():
 def test_the_kernels_compile_for_an_h100(name, tile_type, capped, tmp_path, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    from foundry_ext.ops import head_loss_triton
+    from foundry_ext.ops.loss import triton_kernels as head_loss_triton
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kernel = getattr(head_loss_triton, name)

@@ -4,7 +4,7 @@ import re
 import pytest
 import torch
 
-from foundry_ext.ops.head_loss import head_loss
+from foundry_ext.ops.loss.fused import head_loss
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 from tests.support.processes import run_ranks
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from foundry_ext.parallel import gloo
-from foundry_ext.parallel.pipeline import stages_of_blocks
+from foundry_ext.parallel.pipeline.stages import stages_of_blocks
 from tests.support.layouts import (
     Case,
     SharedRanks,

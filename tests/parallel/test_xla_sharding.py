@@ -1,8 +1,8 @@
 import pytest
 
-from foundry_ext.parallel import xla_sharding
-from foundry_ext.parallel.layout import Layout
-from foundry_ext.planning.hardware import recognise
+from foundry_ext.config.hardware import recognise
+from foundry_ext.config.layout import Layout
+from foundry_ext.parallel.xla import sharding as xla_sharding
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 def cached_programs(folder, pretend_tpu):
     from foundry_ext.config import parse_config
-    from foundry_ext.parallel import xla
+    from foundry_ext.parallel.xla import runtime as xla
 
     config = parse_config(tiny_config("llama", folder, device="xla"))
     with pytest.MonkeyPatch.context() as patch:

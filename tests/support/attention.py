@@ -8,7 +8,7 @@ import transformers
 
 from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.select import configure_attn_implementation
-from foundry_ext.ops.attention_pattern import Pattern
+from foundry_ext.ops.attention.pattern import Pattern
 
 VOCABULARY = 50
 _DECODER = {

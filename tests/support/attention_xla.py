@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from foundry_ext.attention.documents import attention_inputs
-from foundry_ext.ops import attention_chunked
-from foundry_ext.ops.attention_pattern import Pattern
+from foundry_ext.ops.attention import chunked as attention_chunked
+from foundry_ext.ops.attention.pattern import Pattern
 from tests.support.attention import (
     assert_matches_reference,
     assert_same_gradients,

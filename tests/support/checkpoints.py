@@ -4,15 +4,15 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from foundry_ext.checkpoint.encoding import encode
-from foundry_ext.checkpoint.folder import LocalFolder, Retention
-from foundry_ext.checkpoint.locating import locate
-from foundry_ext.checkpoint.manifest import Manifest
+from foundry_ext.checkpoint.load.reader import open_entry, read_box
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.reader import open_entry, read_box
-from foundry_ext.checkpoint.saving import BackgroundSaver, Snapshot
+from foundry_ext.checkpoint.save.saving import BackgroundSaver, Snapshot
+from foundry_ext.checkpoint.save.writer import Stage
 from foundry_ext.checkpoint.settings import Settings
-from foundry_ext.checkpoint.stores import LocalStore
-from foundry_ext.checkpoint.writer import Stage
+from foundry_ext.checkpoint.storage.folder import LocalFolder, Retention
+from foundry_ext.checkpoint.storage.locating import locate
+from foundry_ext.checkpoint.storage.manifest import Manifest
+from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.training.run import train
 from tests.support.runs import read_metrics
 

@@ -7,8 +7,8 @@ import torch
 from composer.core import Callback, DataSpec
 
 from foundry_ext import train
+from foundry_ext.config.batch_sizes import default_microbatch_size
 from foundry_ext.errors import ConfigError, TrainingError
-from foundry_ext.training.batch_sizes import default_microbatch_size
 from tests.support.observing import FirstGradients, train_with
 from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config
 from tests.support.wrappers import (

@@ -1,0 +1,1 @@
+"""Read a checkpoint into a live run."""

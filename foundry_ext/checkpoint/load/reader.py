@@ -1,0 +1,159 @@
+"""Read tensors, or parts of them, from a distributed checkpoint without running code from it."""
+
+import io
+import json
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan, ReadItem
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from foundry_ext.checkpoint.encoding import decode
+from foundry_ext.checkpoint.names import find_name
+from foundry_ext.checkpoint.shards import Box
+from foundry_ext.checkpoint.storage.catalog import Entry
+from foundry_ext.checkpoint.storage.manifest import METADATA, STATE, DamagedCheckpoint, is_inside
+from foundry_ext.errors import CheckpointError
+
+_INDEX_CLASSES = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        "BytesStorageMetadata",
+        "ChunkStorageMetadata",
+        "Metadata",
+        "MetadataIndex",
+        "StorageMeta",
+        "TensorProperties",
+        "TensorStorageMetadata",
+        "_MEM_FORMAT_ENCODING",
+    },
+}
+
+
+@dataclass
+class Saved:
+    """An opened checkpoint, shaped like Composer's `state` but with transformers' parameter names."""
+
+    uri: str
+    state: dict[str, Any]  # its tensors are torch tensors or StoredTensors
+    ties: list[list[str]] = field(default_factory=list)
+
+
+def open_entry(entry: Entry, trust_pickle: bool = False) -> Saved:
+    """Open one of our checkpoints, already verified. No tensor is read yet."""
+    files = TensorFiles(entry.uri, entry.fetch, trust_pickle)
+    state = decode(json.loads(entry.fetch(STATE).read_bytes()), lambda key: StoredTensor(files, key))
+    saved = Saved(entry.uri, state, state.pop("tied"))
+    for by_name in [
+        state.get("model", {}),
+        *(each.get("state", {}) for each in state.get("optimizers", {}).values()),
+    ]:
+        for group in saved.ties:  # A tied weight is stored once, and offered under each of its names.
+            if (stored := find_name(group, [], by_name)) is not None:
+                by_name.update({alias: by_name[stored] for alias in group if alias not in by_name})
+    return saved
+
+
+def needs_trust(where: str, what: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} holds a pickled {what}, and unpickling it could run code. "
+        "If you trust where it came from, set load_trust_pickle: true."
+    )
+
+
+class TensorFiles:
+    """The `.metadata` and `.distcp` files of one checkpoint."""
+
+    def __init__(self, uri: str, fetch: Callable[[str], Path], trust_pickle: bool) -> None:
+        self._uri = uri
+        self._fetch = fetch
+        index = fetch(METADATA)
+        content = io.BytesIO(index.read_bytes())
+        unpickler = (
+            pickle.Unpickler(content) if trust_pickle else _IndexUnpickler(content, f"{uri}/{METADATA}")
+        )
+        try:
+            self.metadata: Metadata = unpickler.load()
+            files = {location.relative_path for location in self.metadata.storage_data.values()}
+        except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, ValueError) as error:
+            raise DamagedCheckpoint(f"{uri}/{METADATA} can't be read: {error}") from error
+        if not all(map(is_inside, files)):
+            raise DamagedCheckpoint(f"{uri}/{METADATA} names a file outside the checkpoint")
+        self._reader = FileSystemReader(index.parent)
+        self._reader.set_up_storage_reader(self.metadata, is_coordinator=True)
+
+    def read(self, key: str, box: Box) -> torch.Tensor:
+        stored: Any = self.metadata.state_dict_metadata[key]
+        wanted = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
+        items = create_read_items_for_chunk_list(key, stored, [wanted])
+        if sum(item.lengths.numel() for item in items) != box.volume:
+            raise DamagedCheckpoint(f"{self._uri} lacks a part of {key}")
+        files = {self.metadata.storage_data[item.storage_index].relative_path for item in items}
+        for file in files:
+            self._fetch(file)
+        target = torch.empty(box.sizes, dtype=stored.properties.dtype, device="cpu")
+        try:
+            self._reader.read_data(LoadPlan(items), _IntoTensor(target)).wait()  # with weights_only=True
+        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
+            where = ", ".join(sorted(files))
+            raise DamagedCheckpoint(f"{self._uri}: {key} in {where} is not a plain tensor") from error
+        return target
+
+    def read_bytes(self, key: str) -> bytes:
+        location = self.metadata.storage_data[MetadataIndex(key)]
+        with self._fetch(location.relative_path).open("rb") as file:
+            file.seek(location.offset)
+            return file.read(location.length)
+
+
+class StoredTensor:
+    """A tensor that stays on disk until a part of it is asked for."""
+
+    def __init__(self, files: TensorFiles, key: str) -> None:
+        self._files = files
+        self._key = key
+        stored: Any = files.metadata.state_dict_metadata[key]
+        self.shape: torch.Size = stored.size
+        self.dtype: torch.dtype = stored.properties.dtype
+
+    def read(self, box: Box) -> torch.Tensor:
+        return self._files.read(self._key, box)
+
+
+def read_box(saved: StoredTensor | torch.Tensor, box: Box | None = None) -> torch.Tensor:
+    """A part of a saved tensor; by default all of it."""
+    box = box or Box.whole(saved.shape)
+    return saved.read(box) if isinstance(saved, StoredTensor) else saved[box.slices].clone()
+
+
+class _IntoTensor(DefaultLoadPlanner):
+    def __init__(self, target: torch.Tensor) -> None:
+        super().__init__()
+        self._target = target
+
+    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
+        return self._target[Box(tuple(read_item.dest_offsets), tuple(read_item.lengths)).slices]
+
+
+class _IndexUnpickler(pickle.Unpickler):
+    """Torch reads `.metadata` with plain pickle; this builds only the records that an index consists of."""
+
+    def __init__(self, content: io.BytesIO, where: str) -> None:
+        super().__init__(content)
+        self._where = where
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "pathlib" and name == "PosixPath":
+            return PurePosixPath
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        if name in _INDEX_CLASSES.get(module, ()):
+            return super().find_class(module, name)
+        raise needs_trust(self._where, f"{module}.{name}")

@@ -1,0 +1,189 @@
+"""Put an opened checkpoint into a live run, whatever layout either has."""
+
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from composer.core import State
+from composer.loggers import Logger
+from torch.utils._pytree import tree_map_only
+
+from foundry_ext.checkpoint.load.reader import Saved, StoredTensor, read_box
+from foundry_ext.checkpoint.names import find_name, names_by_tensor
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.save.collect import train_loader
+from foundry_ext.checkpoint.shards import fill, finish_pending_work
+from foundry_ext.errors import CheckpointError
+
+Ties = list[list[str]]
+
+
+def check_weights(
+    saved: Saved,
+    live: dict[str, torch.Tensor],
+    ties: Ties,
+    ranks: Ranks,
+    strict: bool,
+    excused: Collection[str],
+) -> None:
+    """Refuse, on every rank, weights that don't fit the model. Those in `excused` may be absent."""
+    weights = saved.state.get("model", {})
+    missing, misshapen = [], []
+    for tensor, names in names_by_tensor(live).items():
+        if (name := find_name(names, ties, weights)) is None:
+            missing += [names[0]] if set(names).isdisjoint(excused) else []
+        elif weights[name].shape != tensor.shape:
+            misshapen.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here")
+    reports = ranks.gather((list(live), missing, misshapen))
+    known, missing, misshapen = (
+        [item for part in parts for item in part] for parts in zip(*reports, strict=True)
+    )
+    if misshapen:
+        raise CheckpointError(
+            f"{saved.uri} is of another model: {_some(misshapen)}. Use the same model settings, or leave "
+            "those weights out with load_ignore_keys, as in ['state/model/*lm_head*']."
+        )
+    unexpected = sorted(set(weights) - set(known).union(*ties))
+    faults = [f"lacks {_some(missing)}"] * bool(missing)
+    faults += [f"has {_some(unexpected)}, which the model doesn't"] * bool(unexpected)
+    if faults and strict:
+        raise CheckpointError(
+            f"{saved.uri} {' and '.join(faults)}. To load the rest, set load_strict_model_weights: false."
+        )
+    if faults:
+        warnings.warn(f"{saved.uri} {' and '.join(faults)}.", stacklevel=2)
+
+
+def restore_weights(saved: Saved, live: dict[str, torch.Tensor], ties: Ties) -> None:
+    weights = saved.state.get("model", {})
+    finish_pending_work(list(live.values()))
+    for tensor, names in names_by_tensor(live).items():
+        if (name := find_name(names, ties, weights)) is not None:
+            fill(tensor, partial(read_box, weights[name]))
+    finish_pending_work(list(live.values()))
+
+
+def restore_optimizer(
+    saved: Saved,
+    optimizer: torch.optim.Optimizer,
+    live: dict[str, torch.Tensor],
+    ties: Ties,
+    shard_state: Callable[[torch.optim.Optimizer], None],
+) -> None:
+    """The config's settings stay; the moments, the step counts and the schedule's progress are loaded."""
+    by_class = saved.state.get("optimizers", {})
+    own = by_class.get(type(optimizer).__qualname__)
+    if own is None:
+        found = f"the state of {_some(by_class)}" if by_class else "no optimizer state"
+        warnings.warn(
+            f"{saved.uri} has {found}, so {type(optimizer).__qualname__} starts anew.", stacklevel=2
+        )
+    own = own or {}
+    names = names_by_tensor(live)
+    slots = own.get("state", {})
+    groups = {
+        name: group for group in own.get("param_groups", {}).values() for name in group.get("params", [])
+    }
+    to_fill = []
+    for group in optimizer.param_groups:
+        members = [name for parameter in group["params"] for name in names[parameter]]
+        if "timestamp" in saved.state:
+            _restore_group(group, groups.get(find_name(members, ties, groups) or ""), saved)
+        for parameter in group["params"]:
+            name = find_name(names[parameter], ties, slots)
+            # A weight that wasn't loaded is new, and the old one's moments would mislead.
+            if name is not None and slots[name] and _was_loaded(name, saved, ties):
+                optimizer.state[parameter], pairs = _allocate(optimizer, parameter, group, slots[name])
+                to_fill += [(name, slot, parameter, source) for slot, source in pairs]
+    shard_state(optimizer)
+    targets = [optimizer.state[parameter][slot] for _, slot, parameter, _ in to_fill]
+    finish_pending_work(targets)
+    for target, (name, slot, _, source) in zip(targets, to_fill, strict=True):
+        if target.shape != source.shape:
+            raise CheckpointError(
+                f"{saved.uri}: the optimizer's {slot} for {name} is {list(source.shape)} there and "
+                f"{list(target.shape)} here. To start the optimizer anew, set load_weights_only: true."
+            )
+        fill(target, partial(read_box, source))
+    finish_pending_work(targets)
+
+
+def restore_progress(saved: Saved, state: State, logger: Logger) -> None:
+    """Time, data position, and the state of schedulers, algorithms and callbacks."""
+    if timestamp := saved.state.get("timestamp", {}).get("Timestamp"):
+        state.timestamp = state.timestamp.copy()
+        state.timestamp.load_state_dict({**state.timestamp.state_dict(), **timestamp})
+        state.skipped_steps = saved.state.get("skipped_steps", 0)
+        for scheduler in state.schedulers:
+            counts = saved.state.get("schedulers", {}).get(type(scheduler).__qualname__, {})
+            # Its other entries are lists with one item for each of the saving rank's parameter groups.
+            vars(scheduler).update(
+                {key: counts[key] for key in ("last_epoch", "_step_count") if key in counts}
+            )
+
+    dataset: Any = getattr(train_loader(state), "dataset", None)
+    position = saved.state.get("dataset_state", {}).get("train")
+    if position and hasattr(dataset, "load_state_dict"):
+        dataset.load_state_dict(_in_memory(position))
+        state.dataset_resumption["train"] = True
+
+    _load_each([state.scaler] if state.scaler else [], saved.state.get("scaler", {}))
+    _load_each(state.algorithms, saved.state.get("algorithms", {}))
+    for callback in _load_each(state.callbacks, saved.state.get("callbacks", {})):
+        callback.after_load(state, logger)  # Composer sent this event before there was anything to see.
+
+
+def _was_loaded(name: str, saved: Saved, ties: Ties) -> bool:
+    weights = saved.state.get("model", {})
+    return not weights or find_name([name], ties, weights) is not None
+
+
+def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: Saved) -> None:
+    if old is None:  # Every group follows the one schedule, so any other tells how far along it is.
+        others = saved.state.get("optimizers", {}).values()
+        groups = [each for other in others for each in other.get("param_groups", {}).values()]
+        old = {key: value for key, value in (groups or [{}])[0].items() if key in ("lr", "initial_lr")}
+    old = _in_memory(old)
+    if "lr" in old and old.get("initial_lr") == group.get("initial_lr"):
+        group["lr"] = old["lr"]
+    elif "lr" in old and old.get("initial_lr") and "initial_lr" in group:
+        group["lr"] = group["initial_lr"] * old["lr"] / old["initial_lr"]
+    for key, value in old.items():  # what an optimizer keeps in its groups as it runs
+        group.setdefault(key, value)
+
+
+def _allocate(
+    optimizer: Any, parameter: torch.Tensor, group: dict[str, Any], slots: dict[str, Any]
+) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    """A parameter's state, and the (slot, saved tensor) pairs still to be read into it."""
+    state = optimizer.initial_state(parameter, group) if hasattr(optimizer, "initial_state") else {}
+    pairs = []
+    for slot, value in slots.items():
+        is_tensor = isinstance(value, StoredTensor | torch.Tensor)
+        if is_tensor and slot != "step" and (slot in state or value.shape == parameter.shape):
+            if slot not in state:
+                state[slot] = torch.zeros_like(parameter, dtype=value.dtype)
+            pairs.append((slot, value))
+        elif is_tensor and (slot != "step" or group.get("fused") or group.get("capturable")):
+            state[slot] = read_box(value).to(parameter.device)
+        else:
+            state[slot] = _in_memory(value)
+    return state, pairs
+
+
+def _load_each(owners: Iterable[Any], states: dict[str, Any]) -> list[Any]:
+    loaded = [owner for owner in owners if states.get(type(owner).__qualname__)]
+    for owner in loaded:
+        owner.load_state_dict(_in_memory(states[type(owner).__qualname__]))
+    return loaded
+
+
+def _in_memory(tree: Any) -> Any:
+    return tree_map_only((StoredTensor, torch.Tensor), read_box, tree)
+
+
+def _some(items: Iterable[str]) -> str:
+    items = list(dict.fromkeys(items))
+    return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -1,0 +1,159 @@
+"""Decide where a run starts: at its own newest checkpoint, at `load_path`, or at the beginning."""
+
+import logging
+import uuid
+import warnings
+from dataclasses import dataclass, field
+from typing import Any
+
+from composer.utils import get_file
+
+from foundry_ext.checkpoint.ignoring import drop_matching
+from foundry_ext.checkpoint.load import composer_format as stock
+from foundry_ext.checkpoint.load.changes import DATA_PATH, breaking_changes
+from foundry_ext.checkpoint.load.reader import Saved, open_entry
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.settings import Settings, expand
+from foundry_ext.checkpoint.storage.catalog import Entry, newest_run
+from foundry_ext.checkpoint.storage.folder import RemoteFolder
+from foundry_ext.checkpoint.storage.locating import first_whole, follow_link, is_file, locate
+from foundry_ext.checkpoint.storage.manifest import METADATA
+from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
+from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.config.redaction import hide_in_text
+from foundry_ext.errors import CheckpointError, ConfigError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Start:
+    run_id: str
+    sequence: int  # the highest in the save folder
+    saved: Saved | None = None
+    continues: bool = False  # whether `saved` is this run's own
+    ignored_weights: set[str] = field(default_factory=set)
+    data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
+
+    @property
+    def step(self) -> int | None:
+        timestamp = self.saved.state.get("timestamp", {}).get("Timestamp", {}) if self.saved else {}
+        return timestamp.get("batch")
+
+
+def find_start(config: RunConfig, settings: Settings, ranks: Ranks) -> Start:
+    entries, unreadable = _own_entries(config, settings, ranks)
+    sequence = max((entry.manifest.sequence for entry in entries), default=0)
+    start = Start(ranks.broadcast(uuid.uuid4().hex), sequence)
+
+    if settings.autoresume:
+        candidates = newest_run(entries)
+        if entry := first_whole(candidates, unreadable, ranks):
+            settings.folder.damaged = {other.name for other in candidates[: candidates.index(entry)]}
+            return _continuing(entry, config, start, ranks)
+        if (store := _stock_latest(config, settings, ranks)) is not None:
+            start.saved = _open_everywhere(store, config, ranks)
+            return start
+    if config.load_path:
+        _load_path(config, settings, start, ranks)
+
+    later = [entry for entry in entries if entry.manifest.step > (start.step or 0)]
+    if later and settings.saves and not config.save_overwrite:
+        raise ConfigError(
+            f"{settings.folder.store.uri()} already has checkpoints, up to step "
+            f"{max(entry.manifest.step for entry in later)}. Set autoresume: true to continue that run, "
+            "save_overwrite: true to replace them as this run goes, or choose another folder."
+        )
+    return start
+
+
+def refusal(uri: str, changes: list[str]) -> ConfigError:
+    return ConfigError(
+        f"This run can't continue from {uri}, because "
+        + "; ".join(changes)
+        + ". Undo that, or choose another "
+        "run_dir and save_folder; there, load_path starts from this checkpoint with the new settings."
+    )
+
+
+def _own_entries(config: RunConfig, settings: Settings, ranks: Ranks) -> tuple[list[Entry], list[str]]:
+    catalog = ranks.on_first(settings.folder.catalog)
+    entries = settings.folder.entries(catalog)
+    if isinstance(settings.folder, RemoteFolder):
+        entries += settings.unsent.entries(ranks.on_first(settings.unsent.catalog))
+    if "{run_name}" in (config.save_filename or ""):  # several runs share the folder
+        entries = [entry for entry in entries if entry.manifest.config.get("run_name") == config.run_name]
+    return entries, catalog.unreadable
+
+
+def _continuing(entry: Entry, config: RunConfig, start: Start, ranks: Ranks) -> Start:
+    if not entry.manifest.complete:
+        raise ConfigError(
+            f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
+            "To start from its weights, name it as load_path and choose another run_dir and save_folder."
+        )
+    changes = breaking_changes(entry.manifest.config, without_secrets(config))
+    saved = _open_everywhere(entry, config, ranks)
+    if saved.state.get("data_fingerprint"):
+        start.data_moved = changes.pop(DATA_PATH, None)
+    if changes:
+        raise refusal(entry.uri, list(changes.values()))
+    if config.load_path:
+        log.info("The run has a checkpoint of its own, so load_path no longer applies.")
+    start.run_id, start.saved, start.continues = entry.manifest.run_id, saved, True
+    return start
+
+
+def _load_path(config: RunConfig, settings: Settings, start: Start, ranks: Ranks) -> None:
+    location = expand(config.load_path or "", settings.run_name)
+    if location.startswith(("http://", "https://")):
+        location = _download(location, settings, ranks)
+    start.saved = saved = _open_everywhere(locate(location, settings.scratch, ranks), config, ranks)
+    weights = set(saved.state.get("model", {}))
+    for glob in drop_matching(saved.state, config.load_ignore_keys or []):
+        warnings.warn(f"load_ignore_keys: {glob} matches nothing in {saved.uri}.", stacklevel=2)
+    start.ignored_weights = weights - set(saved.state.get("model", {}))
+    if config.load_weights_only:
+        saved.state = {"model": saved.state.get("model", {})}
+
+
+def _download(url: str, settings: Settings, ranks: Ranks) -> str:
+    path = settings.scratch / f"rank{ranks.rank}" / url.partition("?")[0].rpartition("/")[2]
+
+    def download() -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            get_file(url, str(path), overwrite=True, progress_bar=False)
+        except OSError as error:  # Its text may repeat a signed URL's query.
+            raise CheckpointError(
+                f"Could not download load_path {hide_in_text(url)} ({type(error).__name__})."
+            ) from None
+
+    ranks.each(download)
+    return str(path)
+
+
+def _stock_latest(config: RunConfig, settings: Settings, ranks: Ranks) -> Store | None:
+    """The checkpoint that stock Foundry would resume from, for a run that it began."""
+    names = [settings.latest] if config.save_latest_filename else ["latest-rank0.pt", "latest-sharded-rank0"]
+    for name in names:
+        store = follow_link(open_store(settings.folder.store.uri(name), settings.scratch), settings.scratch)
+        if ranks.on_first(lambda: METADATA in store.files(0) or is_file(store)):  # noqa: B023
+            return store
+    return None
+
+
+def _open_everywhere(source: Entry | Store, config: RunConfig, ranks: Ranks) -> Saved:
+    opened: list[Any] = []
+    ranks.each(lambda: opened.append(_open(source, config.load_trust_pickle)))
+    return opened[0]
+
+
+def _open(source: Entry | Store, trust_pickle: bool) -> Saved:
+    if isinstance(source, Entry):
+        return open_entry(source, trust_pickle)
+    if not is_file(source):
+        return stock.open_sharded(source.fetch, source.uri(), trust_pickle)
+    # The target of a link tells by its name whether it is compressed.
+    uri = str(source.root.resolve()) if isinstance(source, LocalStore) else source.uri()
+    return stock.open_file(source.fetch(""), uri, trust_pickle)

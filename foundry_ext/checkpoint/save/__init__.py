@@ -1,0 +1,1 @@
+"""Write a live run to a checkpoint."""

@@ -1,0 +1,1 @@
+"""`foundry-ext check`: work out what a run needs before it starts."""

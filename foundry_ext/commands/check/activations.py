@@ -1,0 +1,131 @@
+"""Measure what a forward pass keeps for the backward pass, by running it on tensors that have no data."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from foundry_ext.commands.check.memory import Kept, Stack
+from foundry_ext.models.structure import find_block_lists, split_style
+
+_TRACED_BLOCKS = 2  # a stack's first block can be special; the second stands for all the others
+
+
+@dataclass
+class _Tally:
+    whole: int = 0
+    split: int = 0
+    input_bytes: int = 0
+
+
+def trace_activations(
+    model: Any, input_len: int, target_len: int, dtype: torch.dtype | None
+) -> tuple[list[Stack], Kept]:
+    """What each stack of blocks keeps, and what the rest of the model does, under autocast to `dtype`.
+
+    This uses `model` up: its weights are replaced, and its blocks cut down.
+    """
+    block_lists = find_block_lists(model)
+    depths = [len(blocks) for blocks in block_lists]
+    for blocks in block_lists:
+        del blocks[_TRACED_BLOCKS:]
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        _make_weights_fake(model)
+        # Two batch sizes tell what grows with the rows from what doesn't, such as 16-bit copies of weights.
+        two, four = (
+            _trace(model, block_lists, _batch(rows, input_len, target_len), dtype) for rows in (2, 4)
+        )
+
+    def kept(owner: nn.Module) -> Kept:
+        whole, split = (four[owner].whole - two[owner].whole) / 2, (four[owner].split - two[owner].split) / 2
+        fixed = two[owner].whole + two[owner].split - 2 * (whole + split)
+        return Kept(whole, split, max(fixed, 0))
+
+    stacks = [
+        Stack(depth, kept(blocks[-1]), two[blocks[-1]].input_bytes / 2)
+        for blocks, depth in zip(block_lists, depths, strict=True)
+        if depth
+    ]
+    return stacks, kept(model)
+
+
+def _batch(rows: int, input_len: int, target_len: int) -> dict[str, Tensor]:
+    return {
+        "input_ids": torch.zeros(rows, input_len, dtype=torch.int64),
+        "labels": torch.zeros(rows, target_len, dtype=torch.int64),
+    }
+
+
+def _make_weights_fake(model: nn.Module) -> None:
+    """Autocast ignores the meta device, so the weights must claim to be on the CPU."""
+    fakes: dict[int, nn.Parameter] = {}
+    originals = list(model.parameters())  # keeps their ids in use
+    for parameter in originals:
+        fake = torch.empty(parameter.shape, dtype=parameter.dtype)
+        fakes[id(parameter)] = nn.Parameter(fake, parameter.requires_grad)
+    for module in model.modules():
+        for name, parameter in module.named_parameters(recurse=False):
+            module._parameters[name] = fakes.get(id(parameter), parameter)
+
+
+def _trace(
+    model: Any, block_lists: list[nn.ModuleList], batch: Mapping[str, Tensor], dtype: torch.dtype | None
+) -> dict[nn.Module, _Tally]:
+    """Bytes by the block that saved them. What is saved outside the blocks goes under the model."""
+    blocks = [block for block_list in block_lists for block in block_list]
+    tallies = {owner: _Tally() for owner in (model, *blocks)}
+    seen = {parameter.untyped_storage()._cdata: parameter for parameter in model.parameters()}
+    owner, is_split = model, False
+
+    def record(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        if storage._cdata not in seen:
+            seen[storage._cdata] = tensor
+            tallies[owner].split += storage.nbytes() * is_split
+            tallies[owner].whole += storage.nbytes() * (not is_split)
+        return tensor
+
+    def enter(block: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal owner
+        owner = block
+        tallies[block].input_bytes = args[0].nbytes if args else 0
+
+    def leave(*_: Any) -> None:
+        nonlocal owner
+        owner = model
+
+    def set_split(value: bool) -> Any:
+        def hook(*_: Any) -> None:
+            nonlocal is_split
+            is_split = value
+
+        return hook
+
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_pre_hook(enter))
+            hooks.enter_context(block.register_forward_hook(leave))
+            # Tensor parallelism divides what lies between a column-wise layer and the next row-wise one.
+            for layer, style in _planned_layers(block, getattr(model, "tensor_plan", {})):
+                if style == "colwise":
+                    hooks.enter_context(layer.register_forward_pre_hook(set_split(False)))
+                hooks.enter_context(layer.register_forward_hook(set_split(style == "colwise")))
+        hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor))
+        hooks.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
+        model.train()
+        if getattr(model, "fuses_head", False):
+            record(model.hidden_states(batch))  # the fused loss reads label values, and is sized by formula
+        else:
+            model.loss(model(copy.copy(batch)), batch)
+    return tallies
+
+
+def _planned_layers(block: nn.Module, plan: Mapping[str, str]) -> Iterator[tuple[nn.Module, str]]:
+    for name, layer in block.named_modules():
+        if style := split_style(name, plan):
+            yield layer, style

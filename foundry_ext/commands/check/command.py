@@ -1,0 +1,167 @@
+"""`foundry-ext check`: plan a run and print the plan."""
+
+import math
+import os
+import textwrap
+from typing import TYPE_CHECKING
+
+import psutil
+
+from foundry_ext import quantities
+from foundry_ext.config import RunConfig
+from foundry_ext.config.environment import check_code_paths, check_data_paths
+from foundry_ext.config.hardware import Hardware, get_hardware
+from foundry_ext.config.interpolation import look_up
+from foundry_ext.config.layout import resolve_layout
+from foundry_ext.config.problems import Problems
+from foundry_ext.config.values import split_time
+from foundry_ext.errors import ConfigError
+
+if TYPE_CHECKING:
+    from foundry_ext.commands.check.plan import Plan
+
+UTILISATION = {"cpu": 0.6, "cuda": 0.4, "xla": 0.4}
+_HARDWARE_FOR_DEVICE = {"gpu": "h100", "tpu": "v5e"}
+_EXAMPLE_CHARACTERS = 300
+
+
+def check(config: RunConfig, devices: int | None = None, hardware_name: str | None = None) -> bool:
+    """Print the plan, and return whether the run fits."""
+    hardware = choose_hardware(hardware_name or _HARDWARE_FOR_DEVICE.get(config.device, "cpu"))
+    if devices is not None and devices < 1:
+        raise ConfigError(f"--devices is {devices}. Give 1 or more.")
+    layout = resolve_layout(config.parallelism, devices or _default_device_count(config, hardware))
+    problems = Problems(config.origins)
+    check_code_paths(config, problems)
+    problems.raise_if_any()
+
+    from foundry_ext.commands.check.plan import make_plan  # loads torch, so only after the checks above
+
+    plan = make_plan(config, hardware, layout)
+    rows = {**_work(plan), **_memory(plan), **_time(plan), **_example(plan)}
+    width = max(map(len, rows)) + 2
+    for name, text in rows.items():
+        print(f"{name:<{width}}" + text.replace("\n", "\n" + " " * width))
+    return plan.fits
+
+
+def choose_hardware(name: str) -> Hardware:
+    if name.lower() == "cpu":
+        return Hardware("this machine's CPU", "cpu", psutil.virtual_memory().total, 0.0, None, per_host=1)
+    return get_hardware(name)
+
+
+def _default_device_count(config: RunConfig, hardware: Hardware) -> int:
+    """What the layout asks for, or whole hosts where it takes the remaining devices."""
+    sizes = [getattr(config.parallelism, axis) for axis in ("replicate", "shard", "tensor", "pipeline")]
+    fixed = math.prod(size for size in sizes if size > 0)
+    return math.lcm(fixed, hardware.per_host) if -1 in sizes else fixed
+
+
+def _work(plan: "Plan") -> dict[str, str]:
+    outline, run, rows = plan.outline, plan.arrangement, plan.config.global_train_batch_size
+    trained = (
+        f", {outline.trained_parameters:,} trained" if outline.trained_parameters < outline.parameters else ""
+    )
+    targets = f" → {outline.target_len}" if outline.is_encoder_decoder else ""
+    tokens, flops = rows * outline.tokens_per_row, rows * outline.flops_per_row
+    steps = plan.steps
+    every = {0: "", 1: ", recomputing every block"}.get(
+        run.recompute_every, f", recomputing one block in {run.recompute_every}"
+    )
+    return {
+        "Model": outline.name,
+        "Parameters": f"{outline.parameters:,}{trained}",
+        "Attention": outline.attention,
+        "Batch": f"{rows} rows of {outline.input_len}{targets} tokens",
+        "Tokens": f"{tokens:,} a step"
+        + (
+            f"; {quantities.count(tokens * steps)} in {steps:,} steps"
+            if steps
+            else f", for {_length(plan.config)}"
+        ),
+        "FLOPs": f"{flops:.3g} a step" + (f"; {flops * steps:.3g} in all" if steps else ""),
+        "Hardware": f"{run.layout.devices} × {plan.hardware.label}, {plan.precision}",
+        "Layout": f"{run.layout}; {run.microbatches} × {run.rows} rows on each device{every}",
+    }
+
+
+def _length(config: RunConfig) -> str:
+    amount, unit = split_time(config.max_duration)
+    return f"{amount:g} × the data" if unit == "ep" else str(config.max_duration)
+
+
+def _memory(plan: "Plan") -> dict[str, str]:
+    parts = plan.memory
+    lines = [f"{quantities.memory(sum(parts.values()))} of {quantities.memory(plan.capacity)} on each device"]
+    lines += [f"{quantities.memory(size):>11}  {name}" for name, size in parts.items()]
+    return {"Memory": "\n".join(lines), "Fits": "yes" if plan.fits else f"no. {_suggestion(plan)}"}
+
+
+def _suggestion(plan: "Plan") -> str:
+    other = plan.alternative()
+    if other is None and plan.hardware.device_type == "cpu":
+        return "No layout fits this machine. To plan for another, give --hardware and --devices."
+    if other is None:
+        return "No layout fits. Lower max_seq_len, or raise global_train_batch_size to use more devices."
+    now, then = plan.arrangement, other.arrangement
+    written = plan.config.parallelism
+    sizes = {"replicate": 1, "shard": then.layout.shard, "tensor": then.layout.tensor, "pipeline": 1}
+    words = [f"--devices {then.layout.devices}"]
+    words += [
+        f"parallelism.{axis}={size}"
+        for axis, size in sizes.items()
+        if getattr(written, axis) != size and (axis, written.shard) != ("shard", -1)
+    ]
+    if then.reshard_after_forward != now.reshard_after_forward:
+        words.append("parallelism.reshard_after_forward=true")
+    if then.recompute_every != now.recompute_every:
+        words.append("activation_checkpointing=true")
+    words.append(f"device_train_microbatch_size={then.rows}")
+    return f"This does, at {quantities.memory(sum(other.memory.values()))}:\n{' '.join(words)}"
+
+
+def _time(plan: "Plan") -> dict[str, str]:
+    from foundry_ext.commands.check.plan import cpu_flop_rate
+
+    hardware = plan.hardware
+    if hardware.device_type == "cpu":
+        peak, kind = cpu_flop_rate(), "measured"
+    else:
+        one = hardware.peak_flops(plan.precision) or hardware.half_precision_flops
+        peak, kind = one * plan.arrangement.layout.devices, "peak"
+    share = UTILISATION[hardware.device_type]
+    seconds = plan.config.global_train_batch_size * plan.outline.flops_per_row / (peak * share)
+    total = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
+    return {
+        "Time": f"{total}{seconds:.3g} s a step, at {share:.0%} of the {kind} {quantities.flop_rate(peak)}"
+    }
+
+
+def _example(plan: "Plan") -> dict[str, str]:
+    from foundry_ext.commands.check.preview import decoded_example
+
+    config, outline = plan.config, plan.outline
+    if outline.tokenizer is None:
+        return {"Example": "none, without the tokenizer"}
+    try:
+        problems = Problems(config.origins)
+        check_data_paths(config, problems)
+        problems.raise_if_any()
+    except ConfigError as error:
+        return {"Example": f"none: the run will need its data. {error}"}
+    shards = look_up(config.train_loader, ("dataset", "local"))
+    example = None
+    if shards is None or os.path.exists(shards):
+        example = decoded_example(
+            config.train_loader,
+            outline.tokenizer,
+            is_encoder_decoder=outline.is_encoder_decoder,
+            max_seq_len=config.max_seq_len,
+        )
+    if example is None:
+        return {"Example": "none: the data isn't on this machine, or is read by one of Foundry's loaders"}
+    return {
+        f"Example {part}": textwrap.fill(textwrap.shorten(text, _EXAMPLE_CHARACTERS, placeholder=" ..."), 90)
+        for part, text in example.items()
+    }

@@ -1,0 +1,172 @@
+"""Build a run's model without weights, and take its measurements."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from torch import nn
+
+from foundry_ext.attention.select import training_backend
+from foundry_ext.commands.check.activations import trace_activations
+from foundry_ext.commands.check.memory import Footprint, Tensors
+from foundry_ext.config import RunConfig
+from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, parse_loader
+from foundry_ext.data.context import LoaderContext
+from foundry_ext.data.loaders import build_objective
+from foundry_ext.data.objectives.denoisers import choose_denoisers, fit_corruptions
+from foundry_ext.data.tokenizer import build_tokenizer
+from foundry_ext.errors import ConfigError
+from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.weights import weightless
+from foundry_ext.spec import TrainSpec
+from foundry_ext.training.model_building import FoundryModel, find_spec, model_args
+
+_AUTOCAST_DTYPES = {"fp32": None, "amp_fp16": torch.float16}
+_USUAL_SENTINELS = 100
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A model and the rows that it will be fed."""
+
+    name: str
+    tokenizer: Any  # None when it can't be opened here
+    is_encoder_decoder: bool
+    parameters: int
+    trained_parameters: int
+    attention: str
+    head_counts: dict[str, int]
+    can_pipeline: bool
+    input_len: int
+    target_len: int
+    flops_per_row: float
+    footprint: Footprint
+
+    @property
+    def tokens_per_row(self) -> int:
+        return self.input_len + self.target_len * self.is_encoder_decoder
+
+
+def make_outline(config: RunConfig, precision: str) -> Outline:
+    spec = find_spec(config)
+    tokenizer = _tokenizer_if_needed_or_at_hand(spec, config)
+    model = _weightless_model(spec, config, tokenizer)
+    optimizer = spec.build_optimizers_fn(model, copy.deepcopy(config.optimizer))  # may freeze parameters
+    spec.build_lr_schedulers_fn(copy.deepcopy(config.scheduler))  # for its checks
+
+    is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
+    input_len = config.train_loader.get("dataset", {}).get("max_seq_len") or config.max_seq_len
+    target_len = _target_len(config, tokenizer, input_len, is_encoder_decoder)
+    parameters = list(model.parameters())
+    in_blocks = {parameter for blocks in find_block_lists(model) for parameter in blocks.parameters()}
+    head = getattr(model, "hf_model", model.model).get_output_embeddings().weight
+    state_bytes = _optimizer_state_bytes(optimizer)
+    row = {
+        name: torch.empty(1, n, device="meta")
+        for name, n in (("input_ids", input_len), ("labels", target_len))
+    }
+    count = sum(parameter.numel() for parameter in parameters)
+    flops = model.flops_per_batch(row) if hasattr(model, "flops_per_batch") else 6 * count * input_len
+
+    def sizes(group: Iterable[nn.Parameter]) -> Tensors:
+        members = list(group)
+        return Tensors(
+            weights=sum(parameter.nbytes for parameter in members),
+            gradients=sum(parameter.nbytes for parameter in members if parameter.requires_grad),
+            optimizer=sum(state_bytes.get(parameter, 0) for parameter in members),
+        )
+
+    dtype = _AUTOCAST_DTYPES.get(precision, torch.bfloat16)
+    stacks, kept_outside = trace_activations(model, input_len, target_len, dtype)
+    fuses_head = getattr(model, "fuses_head", False)
+    source = config.model.get("flavor") or config.model.get("pretrained_model_name_or_path") or ""
+    return Outline(
+        name=f"{spec.name} {source}".strip(),
+        tokenizer=tokenizer,
+        is_encoder_decoder=is_encoder_decoder,
+        parameters=count,
+        trained_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
+        attention=getattr(model.config, "attn_config", {}).get("attn_impl") or training_backend(model.config),
+        head_counts=model.head_counts() if fuses_head else {},
+        can_pipeline=fuses_head and spec.pipelining_fn is not None,
+        input_len=input_len,
+        target_len=target_len,
+        flops_per_row=flops,
+        footprint=Footprint(
+            blocks=sizes(in_blocks),
+            rest=sizes(parameter for parameter in parameters if parameter not in in_blocks),
+            head=sizes([head]),
+            stacks=stacks,
+            kept_outside_blocks=kept_outside,
+            labels_per_row=target_len,
+            vocabulary=len(head),
+            fuses_head=fuses_head,
+            compute_scale=(dtype or head.dtype).itemsize / head.dtype.itemsize,
+        ),
+    )
+
+
+def _tokenizer_if_needed_or_at_hand(spec: TrainSpec, config: RunConfig) -> Any:
+    """A flavor with its own vocabulary can be planned before a gated tokenizer has been granted."""
+    try:
+        return (spec.build_tokenizer_fn or build_tokenizer)(copy.deepcopy(config.tokenizer))
+    except ConfigError as error:
+        flavor = spec.config.get(config.model.get("flavor", ""))
+        if flavor is None or not flavor.hf_config.get("vocab_size"):
+            raise
+        warnings.warn(f"{error} The plan goes on without it, but the run will need it.", stacklevel=1)
+        return None
+
+
+def _weightless_model(spec: TrainSpec, config: RunConfig, tokenizer: Any) -> Any:
+    args = model_args(spec, config, tokenizer)
+    if tokenizer is None:
+        args.options.pop("adapt_vocab_for_denoising", None)
+    if "pretrained_model_name_or_path" in args.options:
+        args.options["pretrained"] = False  # the shapes are the same, and nothing is downloaded
+    composer_log = logging.getLogger("composer.models.huggingface")
+    composer_log.addFilter(_is_not_about_saving_the_tokenizer)
+    try:
+        with init_empty_weights() if spec.cls is FoundryModel else weightless():
+            return spec.cls.from_model_args(args)
+    finally:
+        composer_log.removeFilter(_is_not_about_saving_the_tokenizer)
+
+
+def _is_not_about_saving_the_tokenizer(record: logging.LogRecord) -> bool:
+    return not record.getMessage().startswith("The tokenizer was not provided")
+
+
+def _optimizer_state_bytes(optimizer: Any) -> dict[nn.Parameter, int]:
+    """Ours can describe their state. Any other is taken to keep two values per weight, as Adam does."""
+    sizes = {}
+    for group in optimizer.param_groups:
+        for parameter in (each for each in group["params"] if each.requires_grad):
+            if hasattr(optimizer, "initial_state"):
+                state = optimizer.initial_state(parameter.detach().to("meta"), group)
+                sizes[parameter] = sum(tensor.nbytes for tensor in state.values())
+            else:
+                sizes[parameter] = 2 * parameter.nbytes
+    return sizes
+
+
+def _target_len(config: RunConfig, tokenizer: Any, input_len: int, is_encoder_decoder: bool) -> int:
+    """The width of the labels. Foundry's loaders pad them to that of the inputs."""
+    loader = parse_loader(copy.deepcopy(config.train_loader))
+    if loader is not None and tokenizer is not None:
+        context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=input_len)
+        corruptions = getattr(build_objective(loader, tokenizer, context), "corruptions", [])
+    elif isinstance(loader, DenoisingLoaderOptions):
+        mixture = loader.mixture_of_denoisers or DenoiserOptions()
+        with_eos = [(denoiser, 1) for denoiser in choose_denoisers(mixture)]
+        corruptions = fit_corruptions(with_eos, mixture, input_len, not is_encoder_decoder, _USUAL_SENTINELS)
+    else:
+        corruptions = []
+    return (
+        max(each.target_length for each in corruptions) if corruptions and is_encoder_decoder else input_len
+    )

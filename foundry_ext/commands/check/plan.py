@@ -1,0 +1,172 @@
+"""Put a model on a machine: its memory there, whether that fits, and what would."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from foundry_ext.commands.check.memory import Arrangement, Footprint, saved_bytes, step_memory
+from foundry_ext.commands.check.model_summary import Outline, make_outline
+from foundry_ext.config import RunConfig
+from foundry_ext.config.batch_sizes import default_microbatch_size
+from foundry_ext.config.hardware import Hardware
+from foundry_ext.config.layout import Layout, check_layout
+from foundry_ext.config.values import split_time
+from foundry_ext.errors import ConfigError
+from foundry_ext.ops.loss import static as head_loss_static
+from foundry_ext.ops.loss import tiled as head_loss_tiled
+from foundry_ext.ops.products import fastest_products
+from foundry_ext.training.plugins import load_plugins
+
+USABLE_MEMORY = 0.9  # the rest is for the driver, the compiler's scratch space and fragmentation
+_MOST_DEVICES = 4096
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: RunConfig
+    hardware: Hardware
+    precision: str
+    outline: Outline
+    arrangement: Arrangement
+    process_bytes: int  # what Python and the libraries take before any weights exist
+
+    @property
+    def steps(self) -> int | None:
+        """None where that depends on the data or the clock."""
+        amount, unit = split_time(self.config.max_duration)
+        rows = self.config.global_train_batch_size
+        per_step = {"ba": 1, "sp": rows, "tok": rows * self.outline.tokens_per_row}.get(unit)
+        return math.ceil(amount / per_step) if per_step else None
+
+    @property
+    def capacity(self) -> float:
+        """Of one device. Processes on a CPU share its memory."""
+        sharing = self.arrangement.layout.devices if self.hardware.device_type == "cpu" else 1
+        return self.hardware.memory / sharing
+
+    @property
+    def memory(self) -> dict[str, float]:
+        """Bytes by part, on the fullest device."""
+        model, run = self.outline.footprint, self.arrangement
+        parts = step_memory(model, run, _logits_bytes(model, run, self.precision))
+        if self.hardware.device_type == "cpu":
+            parts["checkpoint copy"] = self._checkpoint_copy(parts)
+            parts["Python and libraries"] = self.process_bytes
+        return {name: size for name, size in parts.items() if size}
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.memory.values()) <= USABLE_MEMORY * self.capacity
+
+    def alternative(self) -> "Plan | None":
+        """A plan that fits, with the fewest devices and then the least splitting and recomputation."""
+        return next((plan for plan in self._alternatives() if plan.fits), None)
+
+    def _checkpoint_copy(self, parts: dict[str, float]) -> float:
+        """A save copies the state to host memory, and keeps that buffer for the next one."""
+        amount, unit = split_time(self.config.save_interval)
+        if not amount:
+            return 0.0
+        size = saved_bytes(self.outline.footprint, self.arrangement.layout)
+        only_at_the_end = unit == "ba" and self.steps is not None and amount >= self.steps
+        return max(size - parts["activations"] - parts["loss"], 0) if only_at_the_end else size
+
+    def _alternatives(self) -> Iterator["Plan"]:
+        devices = self.arrangement.layout.devices
+        most_devices = devices if self.hardware.device_type == "cpu" else _MOST_DEVICES
+        batch = self.config.global_train_batch_size
+        recomputations = sorted({self.arrangement.recompute_every, 1}, key=lambda every: every == 1)
+        while devices <= most_devices:
+            for tensor in (size for size in (1, 2, 4, 8) if devices % size == 0):
+                layout = Layout(shard=devices // tensor, tensor=tensor)
+                try:
+                    _check_layout(layout, self.outline, self.config, self.hardware, None)
+                except ConfigError:
+                    continue
+                device_rows = batch // layout.data_size
+                most_rows = min(device_rows, self.arrangement.rows)
+                for every in recomputations:
+                    for rows in (size for size in range(most_rows, 0, -1) if device_rows % size == 0):
+                        arrangement = dataclasses.replace(
+                            self.arrangement,
+                            layout=layout,
+                            rows=rows,
+                            microbatches=device_rows // rows,
+                            recompute_every=every,
+                            reshard_after_forward=True,
+                        )
+                        yield dataclasses.replace(self, arrangement=arrangement)
+            devices *= 2
+
+
+def make_plan(config: RunConfig, hardware: Hardware, layout: Layout) -> Plan:
+    load_plugins(config, to_train=False)
+    precision = config.precision or ("fp32" if hardware.device_type == "cpu" else "amp_bf16")
+    outline = make_outline(config, precision)
+    rows = config.device_train_microbatch_size
+    _check_layout(layout, outline, config, hardware, rows)
+    device_rows = config.global_train_batch_size // layout.data_size
+    device_type = "xla" if config.device == "xla" and hardware.device_type == "cpu" else hardware.device_type
+    if not isinstance(rows, int):
+        rows = default_microbatch_size(device_rows, config.max_seq_len, device_type, layout.pipeline)
+    arrangement = Arrangement(
+        device_type=device_type,
+        layout=layout,
+        rows=min(rows, device_rows),
+        microbatches=math.ceil(device_rows / rows),
+        recompute_every=int(config.activation_checkpointing),
+        reshard_after_forward=config.parallelism.reshard_after_forward,
+        cpu_offload=config.parallelism.cpu_offload,
+        pipeline_schedule=config.parallelism.pipeline_schedule,
+    )
+    return Plan(config, hardware, precision, outline, arrangement, psutil.Process().memory_info().rss)
+
+
+@fastest_products()
+def cpu_flop_rate() -> float:
+    """The best of a few matrix products on all cores."""
+    size = 1024
+    matrix = torch.ones(size, size)
+    seconds = []
+    for _ in range(8):
+        start = time.perf_counter()
+        matrix @ matrix
+        seconds.append(time.perf_counter() - start)
+    return 2 * size**3 / min(seconds)
+
+
+def _check_layout(
+    layout: Layout, outline: Outline, config: RunConfig, hardware: Hardware, rows: int | str | None
+) -> None:
+    if (layout.tensor > 1 and not outline.footprint.fuses_head) or (
+        layout.pipeline > 1 and not outline.can_pipeline
+    ):
+        raise ConfigError(f"{outline.name} can't be split by tensor or pipeline. Use replicate or shard.")
+    on_xla = "xla" in (hardware.device_type, config.device)
+    if on_xla and (layout.pipeline > 1 or config.parallelism.cpu_offload):
+        raise ConfigError("XLA has neither parallelism.pipeline nor cpu_offload. Use shard or tensor.")
+    check_layout(
+        layout,
+        head_counts=outline.head_counts,
+        block_count=sum(stack.depth for stack in outline.footprint.stacks),
+        global_batch_size=config.global_train_batch_size,
+        microbatch_size=rows,
+    )
+
+
+def _logits_bytes(model: Footprint, run: Arrangement, precision: str) -> float:
+    labels, vocabulary = run.rows * model.labels_per_row, model.vocabulary / run.layout.tensor
+    if run.device_type == "xla":
+        logits = labels * vocabulary
+        slices = math.ceil(logits * run.layout.devices / head_loss_static.LOGITS_PER_SLICE)
+        # A slice and its gradient, in fp32.
+        return 2 * 4 * logits / min(max(slices, 2), head_loss_static.MOST_SLICES)
+    tiling = head_loss_tiled.CPU_TILING if run.device_type == "cpu" else head_loss_tiled.GPU_TILING
+    return min(
+        tiling.most_bytes, min(tiling.most_rows, labels / 2) * vocabulary * (4 if precision == "fp32" else 2)
+    )

@@ -1,0 +1,59 @@
+"""One example as text, for a user to look at before a run."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.config.loaders import parse_loader
+from foundry_ext.data.context import LoaderContext
+from foundry_ext.data.loaders import build_objective, plain_copy
+from foundry_ext.data.randomness import make_key
+from foundry_ext.data.tokens.cache import reading
+from foundry_ext.data.tokens.corpus import open_sources
+from foundry_ext.data.tokens.encoder import DocumentEncoder
+from foundry_ext.errors import DataError
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
+
+
+def decoded_example(
+    loader_config: Mapping[str, Any],
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    is_encoder_decoder: bool,
+    max_seq_len: int | None = None,
+) -> dict[str, str] | None:
+    """The first example's `input`, and its `target` when denoising.
+
+    Only the start of the text is read, and nothing is cached or downloaded: the result is None for data
+    that may lie elsewhere and for loaders that aren't ours.
+    """
+    options = parse_loader(plain_copy(loader_config))
+    if options is None:
+        return None
+    context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=max_seq_len)
+    objective = build_objective(options, tokenizer, context)
+    dataset = options.dataset
+    if dataset.hf_name or any(place.remote for place in [dataset, *(dataset.streams or {}).values()]):
+        return None
+
+    length = objective.chunk_lengths[0]
+    with reading():
+        source, _ = open_sources(dataset)[0]
+        runs = DocumentEncoder(tokenizer).encode(source.documents(lambda share: None), source.name)
+        tokens = list(itertools.islice(itertools.chain.from_iterable(runs), length))
+    if len(tokens) < length:
+        raise DataError(f"{source.name} has {len(tokens)} tokens, and one example takes {length}. Add text.")
+    rows = objective.rows(0, np.array([tokens], np.int64), make_key(context.seed))
+    inputs, labels = rows["input_ids"][0], rows["labels"][0]
+    if options.name == "text":
+        return {"input": tokenizer.decode(inputs)}
+    shown = rows.get("attention_mask", np.ones_like(rows["input_ids"]))[0] == 1
+    if not is_encoder_decoder:
+        shown &= labels == IGNORE_INDEX
+    return {
+        "input": tokenizer.decode(inputs[shown]),
+        "target": tokenizer.decode(labels[labels != IGNORE_INDEX]),
+    }

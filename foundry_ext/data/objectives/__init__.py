@@ -1,0 +1,1 @@
+"""Turn chunks of tokens into inputs and labels."""

@@ -1,0 +1,1 @@
+"""Read documents from files, hub datasets and MDS shards."""

@@ -1,0 +1,70 @@
+"""The documents of a Hugging Face dataset, named by `dataset.hf_name`."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import datasets
+
+from foundry_ext.config.loaders import DatasetOptions
+from foundry_ext.config.redaction import hide_in_text
+from foundry_ext.data.sources.documents import Record, find_field, texts_of
+from foundry_ext.data.sources.source import Document, ReportProgress, Source
+from foundry_ext.errors import ConfigError, DataError
+
+_BATCH_ROWS = 256
+
+
+class HubSource(Source):
+    """One split, downloaded and kept by `datasets`."""
+
+    def __init__(self, name: str, options: DatasetOptions) -> None:
+        split = options.split or "train"
+        self.name = f"{name} ({split})"
+        self._rows = _load(os.path.expanduser(name), split, options.hf_kwargs or {})
+        self._column = find_field(self._rows.column_names, options.text_field, self.name)
+
+    def signature(self) -> Any:
+        return [self._rows._fingerprint, self._column]
+
+    def documents(self, report: ReportProgress) -> Iterator[Document]:
+        return texts_of(self._records(report), f"{self.name}, row")
+
+    def _records(self, report: ReportProgress) -> Iterator[Record]:
+        row = 0
+        for batch in self._rows.select_columns([self._column]).with_format(None).iter(_BATCH_ROWS):
+            for text in batch[self._column]:
+                row += 1
+                yield Record(row, text)
+            report(row / len(self._rows))
+
+
+@contextlib.contextmanager
+def without_download_counts() -> Iterator[None]:
+    """`datasets` reports each load to a server, even of local files. It reads its variable only on import."""
+    counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
+    try:
+        yield
+    finally:
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = counted
+
+
+@without_download_counts()
+def _load(name: str, split: str, kwargs: dict[str, Any]) -> datasets.Dataset:
+    if kwargs.get("streaming"):
+        raise ConfigError(
+            "dataset.hf_kwargs.streaming can't be used: the text is tokenised ahead. Remove it."
+        )
+    try:
+        if any(os.path.isfile(os.path.join(name, file)) for file in ("state.json", "dataset_dict.json")):
+            saved = datasets.load_from_disk(name, **kwargs)
+            return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
+        return datasets.load_dataset(name, split=split, **{"trust_remote_code": False, **kwargs})
+    except Exception as failure:  # each builder and file system raises its own kinds
+        reason = hide_in_text(str(failure.__cause__ or failure).strip().partition("\n")[0])[:300]
+        raise DataError(
+            f"dataset.hf_name: the split '{split}' of '{name}' couldn't be loaded "
+            f"({type(failure).__name__}: {reason}). Check the name, dataset.split and dataset.hf_kwargs; "
+            "a gated dataset needs HF_TOKEN."
+        ) from failure

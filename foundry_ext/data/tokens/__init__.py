@@ -1,0 +1,1 @@
+"""Tokenise documents once, and cache the tokens."""

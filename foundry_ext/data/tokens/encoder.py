@@ -1,0 +1,131 @@
+"""Turn documents into one stream of token ids, on all cores and in bounded memory."""
+
+import collections
+import hashlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.data.sources.source import Document
+from foundry_ext.data.tokenizer import leading_ids
+from foundry_ext.data.tokens.plain_text import plain_text_encoder
+from foundry_ext.errors import ConfigError, DataError
+
+_PIECE = 1 << 12  # characters; tokenizers slow down on long strings
+_LONGEST_PIECE = 1 << 18
+_TASK = 1 << 17  # characters handed to a thread at once
+# Where a cut leaves the tokens as they would be without it, best first.
+_CUTS = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\S\n)(?=\S)"))
+
+
+class _Piece(NamedTuple):
+    text: str
+    is_first: bool
+    is_last: bool
+
+
+class DocumentEncoder:
+    """Each document becomes its tokens and an EOS, after a BOS if the tokenizer adds one."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        if tokenizer.eos_token_id is None:
+            raise ConfigError("The tokenizer needs an eos_token to end each document with.")
+        # Our threads do the sharing out. The library's own pool would hang in a forked loader worker.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self.eos_id = tokenizer.eos_token_id
+        self._start = leading_ids(tokenizer)
+        self._pad_id = tokenizer.pad_token_id
+        self._id_limit = max(tokenizer.get_vocab().values()) + 1
+        self.dtype = np.dtype("<u2" if self._id_limit <= 1 << 16 else "<u4")
+        self._encode, description = plain_text_encoder(tokenizer)
+        framing = json.dumps([self._start, self.eos_id, self._pad_id])
+        self.fingerprint = hashlib.sha256((framing + description).encode()).hexdigest()
+        # Some tokenizers put a space before every text, and would double the one at a cut.
+        whole, left, right = self._encode(["one two", "one", " two"])
+        self._drops_space = whole != left + right and whole == left + self._encode(["two"])[0]
+
+    def encode(self, documents: Iterable[Document], source_name: str) -> Iterator[np.ndarray]:
+        """Runs of tokens, in the order of the documents."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        running: collections.deque[Future[np.ndarray]] = collections.deque()
+        with ThreadPoolExecutor(cores) as pool:
+            for task in self._tasks(documents):
+                if isinstance(task, np.ndarray):
+                    while running:
+                        yield running.popleft().result()
+                    yield self._checked(task, source_name)
+                    continue
+                running.append(pool.submit(self._encode_pieces, task))
+                if len(running) > 4 * cores:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def _tasks(self, documents: Iterable[Document]) -> Iterator[list[_Piece] | np.ndarray]:
+        pieces: list[_Piece] = []
+        size = 0
+        for document in documents:
+            if isinstance(document, np.ndarray):
+                if pieces:
+                    yield pieces
+                    pieces, size = [], 0
+                yield document
+                continue
+            for piece in self._cut([document] if isinstance(document, str) else document):
+                pieces.append(piece)
+                size += len(piece.text)
+                if size >= _TASK:
+                    yield pieces
+                    pieces, size = [], 0
+        if pieces:
+            yield pieces
+
+    def _cut(self, blocks: Iterable[str]) -> Iterator[_Piece]:
+        """Pieces that depend on the text alone, and not on the blocks that it came in."""
+        text, start, is_first = "", 0, True
+        for block in itertools.chain(blocks, [None]):
+            if block is not None:
+                text, start = text[start:] + block, 0
+            while len(text) - start > (_PIECE if block is None else _LONGEST_PIECE):
+                end = _next_cut(text, start)
+                if end >= len(text):
+                    break
+                yield _Piece(text[start:end], is_first, False)
+                start, is_first = end + (self._drops_space and text[end] == " "), False
+        if text:
+            yield _Piece(text[start:], is_first, True)
+
+    def _encode_pieces(self, pieces: list[_Piece]) -> np.ndarray:
+        ids: list[int] = []
+        for piece, piece_ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
+            if piece.is_first:
+                ids += self._start
+            ids += piece_ids
+            if piece.is_last:
+                ids.append(self.eos_id)
+        return np.array(ids, self.dtype)
+
+    def _checked(self, tokens: np.ndarray, source_name: str) -> np.ndarray:
+        """A row that was tokenised elsewhere. It keeps its own separators, and loses its padding."""
+        if len(tokens) and (tokens.min() < 0 or tokens.max() >= self._id_limit or tokens.dtype.kind == "f"):
+            raise DataError(
+                f"{source_name} has token ids from {tokens.min()} to {tokens.max()}, and the tokenizer has "
+                f"{self._id_limit}. Use the tokenizer that wrote it, and check dataset.token_encoding_type."
+            )
+        if self._pad_id not in (None, self.eos_id, *self._start) and self._pad_id in tokens[-1:]:
+            kept = np.flatnonzero(tokens != self._pad_id)
+            tokens = tokens[: kept[-1] + 1 if len(kept) else 0]
+        return tokens.astype(self.dtype)
+
+
+def _next_cut(text: str, start: int) -> int:
+    for cut in _CUTS:
+        if found := cut.search(text, start + _PIECE, start + _LONGEST_PIECE):
+            return found.start()
+    return start + _LONGEST_PIECE

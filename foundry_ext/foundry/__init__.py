@@ -1,0 +1,1 @@
+"""The only code that imports LLM Foundry, which takes seconds. Import it when a run needs it."""

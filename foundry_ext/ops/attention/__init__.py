@@ -1,0 +1,1 @@
+"""Exact attention that never holds all the scores."""

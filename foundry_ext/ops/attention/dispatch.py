@@ -1,0 +1,81 @@
+"""Exact attention with biases, soft-caps, windows and document masks, on the best kernel for the tensors."""
+
+from dataclasses import replace
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from foundry_ext.ops.attention.chunked import chunked_attention, plain_kernel, sdpa_kernel
+from foundry_ext.ops.attention.cpu import cpu_attention, cpu_kernel_is_available
+from foundry_ext.ops.attention.flex import block_sparse_attention, suits_flex
+from foundry_ext.ops.attention.pattern import Pattern, repeat_heads
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """Tensors are [batch, heads, length, width]; keys and values may have fewer heads, which are shared.
+
+    A query that sees no key gets a finite result, which differs from kernel to kernel.
+    """
+    query, key, value, pattern = prepare(query, key, value, pattern)
+    device_type = query.device.type
+    if device_type == "cpu" and query.numel() and key.numel() and cpu_kernel_is_available():
+        return cpu_attention(query, key, value, pattern)
+    if device_type == "cuda" and suits_flex(query, value, pattern):
+        return block_sparse_attention(query, key, value, pattern)
+    return sdpa_attention(query, key, value, pattern)
+
+
+def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """One call of PyTorch's SDPA if its mask has no query dimension, or else one for each chunk."""
+    if pattern.softcap is not None:
+        return chunked_attention(query, key, value, pattern, plain_kernel)
+    masks_by_query = pattern.window is not None or pattern.documents is not None
+    if pattern.bias is not None or masks_by_query or (pattern.causal and pattern.key_mask is not None):
+        return chunked_attention(query, key, value, pattern, sdpa_kernel)
+    mask = None if pattern.key_mask is None else pattern.key_mask[:, None, None]
+    # Not `enable_gqa`, which most of SDPA's fused kernels lack: it would fall back to the quadratic one.
+    key, value = repeat_heads(key, query.shape[1]), repeat_heads(value, query.shape[1])
+    return F.scaled_dot_product_attention(
+        query, key, value, mask, pattern.dropout, pattern.causal, scale=pattern.scale
+    )
+
+
+def prepare(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern
+) -> tuple[Tensor, Tensor, Tensor, Pattern]:
+    """Check the call, apply autocast and drop a window that hides nothing."""
+    _check(query, key, value, pattern)
+    if pattern.window is not None and pattern.window >= key.shape[2]:
+        pattern = replace(pattern, window=None)
+    # Under autocast a rotary embedding hands over float32 queries and keys beside bfloat16 values.
+    device_type = query.device.type
+    if device_type != "meta" and torch.is_autocast_enabled(device_type) and value.dtype != torch.float64:
+        value = value.to(torch.get_autocast_dtype(device_type))
+    return query.to(value.dtype), key.to(value.dtype), value, pattern
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
+    """The CPU kernel trusts these shapes with raw pointers."""
+    batch, heads, queries, width = query.shape
+    key_batch, key_heads, keys, key_width = key.shape
+    if (batch, width) != (key_batch, key_width) or key.shape[:3] != value.shape[:3] or heads % key_heads:
+        shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
+        raise ValueError(f"Queries, keys and values of shapes {shapes} don't fit together.")
+    if (pattern.causal or pattern.documents is not None) and queries != keys:
+        raise ValueError(f"Causal and document masks need as many queries as keys, not {queries} and {keys}.")
+    if pattern.window is not None and (pattern.window < 1 or not pattern.causal):
+        raise ValueError(f"A sliding window must be positive and causal, not {pattern.window}.")
+    if not 0 <= pattern.dropout <= 1:
+        raise ValueError(f"Attention dropout must be between 0 and 1, not {pattern.dropout}.")
+    if pattern.softcap is not None and pattern.softcap <= 0:
+        raise ValueError(f"An attention soft-cap must be positive or None, not {pattern.softcap}.")
+    for mask in (pattern.key_mask, pattern.documents):
+        if mask is not None and (mask.shape[1:] != (keys,) or mask.shape[0] not in (1, batch)):
+            raise ValueError(f"An attention mask of shape {tuple(mask.shape)} should be {(batch, keys)}.")
+    if pattern.bias is not None and pattern.bias.shape != (heads, queries + keys - 1):
+        raise ValueError(
+            f"The position bias has shape {tuple(pattern.bias.shape)}, but {heads} heads, {queries} queries "
+            f"and {keys} keys need {(heads, queries + keys - 1)}. Under tensor parallelism, split the bias "
+            "table by head."
+        )

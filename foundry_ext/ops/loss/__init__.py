@@ -1,0 +1,1 @@
+"""The output head, cross-entropy and z-loss, fused."""

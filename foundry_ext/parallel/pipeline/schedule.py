@@ -1,0 +1,221 @@
+"""Moves microbatches through the stages: torch's GPipe or 1F1B for training, and a relay for evaluation."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.utils import _pytree as pytree
+
+from foundry_ext.errors import TrainingError
+from foundry_ext.models.output import HeadOutput
+from foundry_ext.parallel import gloo
+from foundry_ext.parallel.pipeline.stages import Carry, Stage
+from foundry_ext.parallel.runtime import Microbatches, Runtime
+
+_SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
+
+
+@dataclass(frozen=True)
+class _Packing:
+    """How a Carry lies in one flat message.
+
+    torch's stages take one fixed shape, and want a gradient for every tensor. One padded message lets
+    microbatches differ in size, and gives zeros for whatever the next stage doesn't differentiate.
+    """
+
+    outline: Carry  # with meta tensors
+
+    @classmethod
+    def of(cls, carry: Carry) -> "_Packing":
+        return cls(pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), carry))
+
+    def blank(self, device: torch.device | str) -> Tensor:
+        tensors = _tensors(self.outline)
+        dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.bool)
+        return torch.empty(sum(tensor.numel() for tensor in tensors), dtype=dtype, device=device)
+
+    def pack(self, carry: Carry, like: Tensor) -> Tensor:
+        parts = [tensor.reshape(-1).to(like.dtype) for tensor in _tensors(carry)]
+        return torch.cat([*parts, parts[0].new_zeros(len(like) - sum(map(len, parts)))])
+
+    def unpack(self, message: Tensor) -> Carry:
+        sizes = [tensor.numel() for tensor in _tensors(self.outline)]
+        parts = iter(message.split([*sizes, len(message) - sum(sizes)]))
+        return pytree.tree_map_only(Tensor, lambda t: next(parts).view(t.shape).to(t.dtype), self.outline)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Pipeline:
+    """Runs one stage together with the same position's ranks in the other stages."""
+
+    def __init__(self, stage: Stage, group: dist.ProcessGroup, runtime: Runtime) -> None:
+        self.stage = stage
+        self._group = group
+        self._runtime = runtime
+        self._device = runtime.device
+        self._schedule = _SCHEDULES[runtime.config.parallelism.pipeline_schedule]
+        self._packings: dict[str, tuple[_Packing, _Packing]] = {}
+        # NCCL needs all ranks in a group's first operation, and a batch of sends involves only two.
+        dist.all_reduce(torch.zeros(1, device=self._device), group=group)
+
+    def evaluate(self, batch: Any) -> Any:
+        """The last stage's `eval_forward`, on every stage."""
+        if isinstance(batch, Mapping) and batch.get("mode") == "generate":
+            raise TrainingError(
+                "Evaluation by generating text doesn't work under parallelism.pipeline. Remove that task "
+                "and run it on the exported model, or set parallelism.pipeline to 1."
+            )
+        output, _, _ = self._relay(batch)
+        # Every stage updates the same metrics, so all of them ask for the logits or none does.
+        shared = HeadOutput(
+            self._from_last_stage(lambda: dict(output)),
+            lambda hidden: self._from_last_stage(lambda: output["logits"]),
+        )
+        with self._runtime.autocast():
+            return self.stage.model.eval_forward(batch, shared)
+
+    def train(self, microbatches: Microbatches, before_backward: Callable[[bool], None]) -> None:
+        """Accumulate this stage's gradients. `before_backward` is told whether the pass is the last."""
+        real_count = len(microbatches.batches)
+        packings = [self._packings_for(microbatches, index) for index in range(real_count)]
+        message_in, message_out = (
+            max((packing.blank("meta") for packing in side), key=len) for side in zip(*packings, strict=True)
+        )
+        if self.stage.is_last:
+            message_out = torch.empty(1, dtype=torch.float64, device="meta")
+
+        def forward(*messages: Tensor, position: Tensor) -> Tensor:
+            index = int(position)
+            if index >= real_count:
+                # The schedules refuse fewer microbatches than stages, as in an epoch's short last batch.
+                nothing = torch.zeros_like(message_out, device=self._device, requires_grad=True)
+                return nothing + sum(message[:0].sum() for message in messages)
+            incoming, outgoing = packings[index]
+            received = incoming.unpack(*messages) if messages else {}
+            output = microbatches.forward(index, functools.partial(self.stage.run, received=received))
+            if self.stage.is_last:
+                return microbatches.score(index, output).reshape(1).double()
+            return outgoing.pack(output, message_out)
+
+        def backward(index: int, call: Callable[[], None]) -> None:
+            if index >= real_count:
+                return call()
+            before_backward(index == real_count - 1)
+            microbatches.backward(call)
+
+        torch_stage = _TorchStage(
+            _Calling(forward),
+            self.stage.index,
+            self.stage.count,
+            self._device,
+            input_args=() if self.stage.is_first else (message_in,),
+            output_args=(message_out,),
+            group=self._group,
+        )
+        torch_stage.around_backward = backward
+        positions = torch.arange(max(real_count, self.stage.count))
+        schedule = self._schedule(torch_stage, len(positions), lambda loss, _: loss, scale_grads=False)
+        schedule.step(target=positions, position=positions)
+        torch_stage.finish_sends()
+
+    def _from_last_stage(self, compute: Callable[[], Any]) -> Any:
+        box = [pytree.tree_map_only(Tensor, Tensor.cpu, compute()) if self.stage.is_last else None]
+        dist.broadcast_object_list(box, group=self._group, group_src=self.stage.count - 1)
+        return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), box[0])
+
+    def _packings_for(self, microbatches: Microbatches, index: int) -> tuple[_Packing, _Packing]:
+        """What this stage receives and sends, found by one extra forward pass for each new batch shape."""
+        shapes = str([(tensor.shape, tensor.dtype) for tensor in _tensors(dict(microbatches.batches[index]))])
+        if shapes not in self._packings:
+            # A resumed run makes this pass at another step, so it must not use up dropout's randomness.
+            with (
+                torch.no_grad(),
+                torch.random.fork_rng([self._device] if self._device.type == "cuda" else []),
+            ):
+                _, incoming, outgoing = self._relay(microbatches.place(index), needs_output=False)
+            self._packings[shapes] = (incoming, outgoing)
+        return self._packings[shapes]
+
+    def _relay(self, batch: Any, needs_output: bool = True) -> tuple[Any, _Packing, _Packing]:
+        """One forward pass from stage to stage, with each message's packing sent ahead of it."""
+        previous, following = self.stage.index - 1, self.stage.index + 1
+        incoming = outgoing = _Packing({})
+        received: Carry = {}
+        if not self.stage.is_first:
+            box: list[Any] = [None]
+            dist.recv_object_list(box, group=self._group, group_src=previous)
+            incoming = box[0]
+            message = incoming.blank(self._device)
+            dist.recv(message, group=self._group, group_src=previous)
+            received = incoming.unpack(message)
+        if self.stage.is_last and not needs_output:
+            return None, incoming, outgoing
+        with self._runtime.autocast():
+            output = self.stage.run(batch, received)
+        if not self.stage.is_last:
+            outgoing = _Packing.of(output)
+            dist.send_object_list([outgoing], group=self._group, group_dst=following)
+            dist.send(outgoing.pack(output, outgoing.blank("meta")), group=self._group, group_dst=following)
+        return output, incoming, outgoing
+
+
+class _Calling(nn.Module):
+    """Hides the model from torch's stage, which would keep an FSDP2 model's whole gradients unsharded."""
+
+    def __init__(self, forward: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.forward = forward
+
+
+@contextlib.contextmanager
+def _original_errors() -> Iterator[None]:
+    """torch's stage replaces any error, running out of memory included, with a list of tensor shapes."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise error.__cause__ or error from None
+
+
+class _TorchStage(PipelineStage):
+    around_backward: Callable[[int, Callable[[], None]], None]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._transfers = gloo.Transfers() if dist.get_backend(self.group) == "gloo" else None
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with _original_errors():
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        call = functools.partial(super().backward_one_chunk, bwd_chunk_id, *args, **kwargs)
+        with _original_errors():
+            self.around_backward(bwd_chunk_id, call)
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._hand_over(super().get_fwd_recv_ops(fwd_chunk_id))
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._hand_over(super().get_fwd_send_ops(fwd_chunk_id))
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._hand_over(super().get_bwd_recv_ops(bwd_chunk_id))
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        return self._hand_over(super().get_bwd_send_ops(bwd_chunk_id))
+
+    def finish_sends(self) -> None:
+        if self._transfers:
+            self._transfers.finish()
+
+    def _hand_over(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
+        return self._transfers.start(operations) if self._transfers else operations

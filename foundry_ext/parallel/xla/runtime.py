@@ -1,0 +1,224 @@
+"""One SPMD program over a TPU's chips, a pod's, or XLA's CPU devices."""
+
+import functools
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.distributed.spmd as xs
+import torch_xla.runtime as xr
+from composer.utils import dist
+from torch import Tensor, nn
+from torch.utils import _pytree
+from torch_xla._internal import tpu
+
+from foundry_ext.config import RunConfig
+from foundry_ext.config.layout import resolve_layout
+from foundry_ext.errors import ConfigError
+from foundry_ext.files import cache_folder
+from foundry_ext.models.output import HeadOutput
+from foundry_ext.models.weights import Weights
+from foundry_ext.parallel.devices import HostDevice
+from foundry_ext.parallel.recompute import recompute_in_backward
+from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
+from foundry_ext.parallel.start import has_tpu
+from foundry_ext.parallel.xla import sharding as xla_sharding
+from foundry_ext.parallel.xla.recompute import xla_checkpoint
+from foundry_ext.parallel.xla.sharding import PartitionSpec
+
+log = logging.getLogger(__name__)
+
+
+class XlaRuntime(Runtime):
+    """Marks how parameters, gradients, optimizer state and inputs lie on the mesh; XLA does the rest."""
+
+    def __init__(self, config: RunConfig) -> None:
+        _refuse_what_xla_lacks(config)
+        _start_spmd(config)
+        count = xr.global_runtime_device_count()
+        super().__init__(config, resolve_layout(config.parallelism, count), "xla")
+        if not has_tpu():
+            log.info("No TPU found: running the same program on %d XLA CPU devices.", count)
+        self.device = xm.xla_device()
+        self.composer_device = HostDevice(self._place_batch)
+        _join_hosts(self.composer_device, config)
+        self.data_size = xla_sharding.hosts_feeding_slices(self.layout, xr.process_count())
+        self.data_rank = xr.process_index() % self.data_size
+        shape = (self.layout.replicate, self.layout.shard, self.layout.tensor)
+        self.mesh = xs.Mesh(np.arange(count), shape, xla_sharding.AXES)
+        xs.set_global_mesh(self.mesh)
+        self._specs: dict[Tensor, PartitionSpec] = {}
+        self._state_is_sharded = False
+
+    def _default_precision(self) -> str:
+        return "amp_bf16" if has_tpu() else "fp32"
+
+    def device_name(self) -> str:
+        # xla_device_kind fails under SPMD, so the name comes from where torch_xla learns its own version.
+        return xla_sharding.tpu_name(tpu.get_tpu_env()["ACCELERATOR_TYPE"]) if has_tpu() else "XLA CPU"
+
+    def materialise(self, model: nn.Module, module: nn.Module) -> None:
+        weights = getattr(model, "weights", None) or Weights()
+        weights.fill(module, self.device)  # `module.to` would untie shared parameters
+
+    def recompute_block(self, block: nn.Module) -> None:
+        recompute_in_backward(block, functools.partial(xla_checkpoint, block))
+
+    def shard_block(self, model: nn.Module, block: nn.Module) -> None:
+        plan = getattr(model, "tensor_plan", {})
+        for name, parameter in block.named_parameters():
+            is_embedding = isinstance(block.get_submodule(name.rpartition(".")[0]), nn.Embedding)
+            self._shard(parameter, xla_sharding.tensor_dim(name, plan, is_embedding))
+        block.register_forward_hook(self._shard_output)
+        xs.xla_sharding.apply_backward_optimization_barrier(block)
+
+    def shard_rest(self, model: nn.Module) -> None:
+        for parameter in model.parameters():
+            self._shard(parameter, 0 if parameter.ndim > 1 else None)  # embeddings and heads, by vocabulary
+        xm.mark_step()
+
+    def _shard(self, parameter: nn.Parameter, split_dim: int | None) -> None:
+        if parameter in self._specs:
+            return
+        spec = self._specs[parameter] = xla_sharding.parameter_spec(parameter.shape, split_dim, self.layout)
+        self._mark(parameter, spec)
+        if parameter.requires_grad:
+            # Gradients would otherwise stay whole on every device, even under torch_xla's FSDP wrapper.
+            parameter.register_post_accumulate_grad_hook(lambda owner: self._mark(owner.grad, spec))
+
+    def _mark(self, tensor: Any, spec: PartitionSpec) -> None:
+        if any(spec):
+            xs.mark_sharding(tensor, self.mesh, spec)
+
+    def _shard_output(self, block: nn.Module, inputs: Any, output: Any) -> None:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        if self._splits_by_row(len(hidden)):
+            self._mark(hidden, xla_sharding.batch_spec(hidden.ndim))
+
+    def _splits_by_row(self, rows: int) -> bool:
+        return self.layout.data_size > 1 and rows % self.layout.data_size == 0
+
+    def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter, state in optimizer.state.items():
+            for value in state.values():
+                if isinstance(value, Tensor) and value.device.type == "xla":
+                    spec = self._specs[parameter]
+                    self._mark(
+                        value, xla_sharding.state_spec(value.shape, parameter.shape, spec, self.layout)
+                    )
+        self._state_is_sharded = bool(optimizer.state)
+
+    def _place_batch(self, batch: Any) -> Any:
+        def place(tensor: Tensor) -> Tensor:
+            if tensor.ndim == 0 or not self._splits_by_row(len(tensor) * self.data_size):
+                return tensor.to(self.device)
+            spec = xs.ShardingSpec(
+                self.mesh, xla_sharding.batch_spec(tensor.ndim), minibatch=self.data_size > 1
+            )
+            return xm.send_cpu_data_to_device(tensor.contiguous(), self.device, spec)[0]
+
+        # Lists, such as an in-context task's answer positions, are for metrics and stay on the host.
+        return _pytree.tree_map_only(
+            Tensor, place, batch, is_leaf=lambda node: node is not batch and isinstance(node, list)
+        )
+
+    def seed_step(self, seed: int, step: int) -> None:
+        super().seed_step(seed, step)
+        xm.set_rng_state(step_seed(seed, step, self.random_stream))
+
+    def sum_over_data(self, counts: Sequence[float]) -> list[float]:
+        if self.data_size == 1:
+            return list(counts)
+        total = torch.tensor(counts, dtype=torch.float64)
+        dist.all_reduce(total)
+        return total.tolist()
+
+    def scalar(self, value: float) -> Tensor:
+        # A lone 0 or 1 would be compiled in as a constant.
+        return torch.tensor([value, 0.0]).to(self.device)[0]
+
+    def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
+        for index in range(len(microbatches.batches)):
+            if index:
+                xm.mark_step()  # the last one is run together with the gradient's norm
+            microbatches.run(index)
+
+    def gradient_norm(self, model: nn.Module) -> Tensor:
+        return (
+            torch.stack([gradient.float().square().sum() for gradient in local_gradients(model)]).sum().sqrt()
+        )
+
+    def read_totals(self, totals: Any, norm: Tensor) -> tuple[dict[str, float], float]:
+        *values, norm_value = _read([*totals.values(), norm]).tolist()
+        return dict(zip(totals, values, strict=True)), norm_value
+
+    def scale_gradients(self, model: nn.Module, factor: float) -> None:
+        on_device = self.scalar(factor)
+        for gradient in local_gradients(model):
+            gradient.mul_(on_device)
+
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._state_is_sharded:
+            self.shard_optimizer_state(optimizer)
+        xm.mark_step()
+
+    def evaluate(self, model: Any, batch: Any) -> Any:
+        outputs = super().evaluate(model, batch)
+        if isinstance(outputs, HeadOutput):
+            names = [name for name, value in outputs.items() if value.ndim == 0]
+            outputs.update(zip(names, _read([outputs[name] for name in names]), strict=True))
+            return outputs
+        xm.mark_step()
+        return outputs.cpu() if isinstance(outputs, Tensor) else outputs
+
+
+def _read(scalars: Sequence[Tensor]) -> Tensor:
+    """Run what has been traced, and fetch these results in one transfer."""
+    stacked = torch.stack([scalar.detach().float().reshape(()) for scalar in scalars])
+    xm.mark_step()
+    return stacked.cpu()
+
+
+def _refuse_what_xla_lacks(config: RunConfig) -> None:
+    if config.parallelism.pipeline != 1:
+        raise ConfigError("parallelism.pipeline is not available on XLA. Use shard or tensor.")
+    if config.parallelism.cpu_offload:
+        raise ConfigError("parallelism.cpu_offload is not available on XLA. Remove it, and shard more.")
+    if config.precision in ("amp_fp16", "amp_fp8"):
+        raise ConfigError(f"precision: {config.precision} is not available on XLA. Use amp_bf16.")
+    if dist.get_local_world_size() > 1:
+        raise ConfigError("On XLA one process drives all of a host's devices. Start it with `composer -n 1`.")
+    if not config.parallelism.reshard_after_forward:
+        log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
+
+
+def _start_spmd(config: RunConfig) -> None:
+    if not torch_xla._XLAC._xla_runtime_is_initialized():
+        if not has_tpu():
+            sizes = [getattr(config.parallelism, axis) for axis in xla_sharding.AXES]
+            xr.set_device_type("CPU")
+            os.environ.setdefault("CPU_NUM_DEVICES", str(xla_sharding.cpu_device_count(sizes)))
+            # torch_xla doesn't support the cache on CPUs: a sharded step that is read from it hangs.
+            if os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
+                log.warning("XLA_PERSISTENT_CACHE_PATH is not used: the cache works only on a TPU.")
+        elif "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
+            xr.initialize_cache(str(cache_folder("xla") / f"host-{dist.get_global_rank()}"))
+    if not xr.is_spmd():
+        xr.use_spmd()
+
+
+def _join_hosts(host: HostDevice, config: RunConfig) -> None:
+    """The hosts agree on token counts, checkpoints and stopping over gloo, away from the XLA program."""
+    if dist.get_world_size() != xr.process_count():
+        raise ConfigError(
+            f"XLA sees {xr.process_count()} host(s) and the launcher {dist.get_world_size()}. Run one "
+            "process on each host of the pod: composer -n 1 --world_size HOSTS --node_rank I "
+            "--master_addr ADDRESS --master_port PORT ..."
+        )
+    if dist.get_world_size() > 1:
+        dist.initialize_dist(host, config.dist_timeout)

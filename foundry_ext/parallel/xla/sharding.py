@@ -1,0 +1,63 @@
+"""Which mesh axes each tensor is split over on XLA. Pure functions: nothing here touches a device."""
+
+from collections.abc import Mapping, Sequence
+
+from foundry_ext.config.layout import Layout
+from foundry_ext.models.structure import split_style
+
+AXES = ("replicate", "shard", "tensor")
+BATCH_AXES = ("replicate", "shard")
+PartitionSpec = tuple[str | tuple[str, ...] | None, ...]
+
+
+def batch_spec(ndim: int) -> PartitionSpec:
+    return (BATCH_AXES, *[None] * (ndim - 1))
+
+
+def tensor_dim(name: str, plan: Mapping[str, str], is_embedding: bool = False) -> int | None:
+    """The dimension of a block's parameter that tensor parallelism splits, if any."""
+    module, _, kind = name.replace(".base_layer", "").rpartition(".")
+    style = split_style(module, plan)
+    if style == "colwise":
+        return 1 if is_embedding else 0
+    return 1 if style == "rowwise" and kind == "weight" else None
+
+
+def parameter_spec(shape: Sequence[int], split_dim: int | None, layout: Layout) -> PartitionSpec:
+    """`tensor` takes `split_dim`, and `shard` the first of the other dimensions that it divides."""
+    spec: list[str | None] = [None] * len(shape)
+    if split_dim is not None and layout.tensor > 1 and shape[split_dim] % layout.tensor == 0:
+        spec[split_dim] = "tensor"
+    free = (dim for dim, size in enumerate(shape) if spec[dim] is None and size % layout.shard == 0)
+    if layout.shard > 1 and (dim := next(free, None)) is not None:
+        spec[dim] = "shard"
+    return tuple(spec)
+
+
+def state_spec(
+    shape: Sequence[int], parameter_shape: Sequence[int], spec: PartitionSpec, layout: Layout
+) -> PartitionSpec:
+    """Optimizer state lies like its parameter; a factored moment is sharded by itself."""
+    return spec if tuple(shape) == tuple(parameter_shape) else parameter_spec(shape, None, layout)
+
+
+def hosts_feeding_slices(layout: Layout, hosts: int) -> int:
+    """How many different slices of the batch the hosts load.
+
+    torch_xla takes a host's slice only when every device gets different rows. Under tensor parallelism
+    each host therefore loads the whole batch, and sends its own devices their part.
+    """
+    return hosts if layout.tensor == 1 else 1
+
+
+def cpu_device_count(sizes: Sequence[int]) -> int:
+    """How many CPU devices stand in for a TPU: four, unless the layout needs another number."""
+    fixed = 1
+    for size in sizes:
+        fixed *= max(size, 1)
+    return 4 if -1 in sizes and 4 % fixed == 0 else fixed
+
+
+def tpu_name(accelerator_type: str) -> str:
+    """From Cloud TPU's name for a slice, such as v5litepod-8."""
+    return "TPU " + accelerator_type.rpartition("-")[0].replace("litepod", "e")

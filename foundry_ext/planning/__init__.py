@@ -1,1 +1,0 @@
-"""Work out what a run needs before it starts."""
