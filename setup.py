@@ -33,15 +33,16 @@ setup(
         "torch==2.7.0",
         "transformers==4.51.3",
         "accelerate>=1.8,<1.9",
-        "filelock",
+        "filelock>=3.13",
         "matplotlib>=3.7",
         "omegaconf>=2.3",
         "psutil",
+        "pyarrow>=15",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "tqdm",
         "xxhash>=3",
-        "zstandard>=0.22",
+        "zstandard>=0.22",  # `datasets` reads .zst files with it
         "setuptools<80",  # Foundry imports pkg_resources
         "sqlalchemy<2.1",  # MLflow's sqlite store fails with later ones
     ],

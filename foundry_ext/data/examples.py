@@ -14,7 +14,7 @@ from foundry_ext.data.tokens.corpus import Part
 from foundry_ext.errors import ConfigError, DataError
 
 _LONGEST_CYCLE = 10_000
-_ORDER, _NOISE, _TURN, _SUBSET = range(4)  # each use of a seed gets its own key
+_ORDER, _NOISE, _ROTATION, _SUBSET = range(4)  # each use of a seed gets its own key
 
 
 class Chunking:
@@ -27,24 +27,24 @@ class Chunking:
         shares = [Fraction(weight / sum(weights)).limit_denominator(_LONGEST_CYCLE) for weight in weights]
         size = min(lcm(*(share.denominator for share in shares)), _LONGEST_CYCLE)
         counts = [max(round(share * size), 1) for share in shares]
-        # Spread out, so that a corpus shorter than the cycle has about the right mixture too.
+        # Tasks are interleaved, so that a corpus shorter than the cycle has about the right mixture too.
         slots = sorted(
             ((turn + 0.5) / count, task) for task, count in enumerate(counts) for turn in range(count)
         )
         self._tasks = np.array([task for _, task in slots])
-        self._starts = np.cumsum([0, *np.tile(np.array(lengths)[self._tasks], 2)])  # two cycles, for turning
+        self._starts = np.cumsum([0, *np.tile(np.array(lengths)[self._tasks], 2)])  # two, to rotate within
 
     def count(self, tokens: int) -> int:
         size = len(self._tasks)
         cycles, rest = divmod(tokens, int(self._starts[size]))
         return cycles * size + int(np.searchsorted(self._starts[1:], rest, side="right"))
 
-    def locate(self, chunks: np.ndarray, tokens: int, turn: int) -> tuple[np.ndarray, np.ndarray]:
-        """Each chunk's first token and its task, with the whole cycles turned by `turn` slots."""
+    def locate(self, chunks: np.ndarray, tokens: int, rotation: int) -> tuple[np.ndarray, np.ndarray]:
+        """Each chunk's first token and its task, with the whole cycles rotated by `rotation` slots."""
         size = len(self._tasks)
         cycle, slot = np.divmod(chunks, size)
-        # The last, partial cycle is never turned: that would change how many chunks fit in it.
-        first = np.where(cycle < tokens // self._starts[size], turn % size, 0)
+        # The last, partial cycle is never rotated: that would change how many chunks fit in it.
+        first = np.where(cycle < tokens // self._starts[size], rotation % size, 0)
         starts = cycle * self._starts[size] + self._starts[first + slot] - self._starts[first]
         return starts, self._tasks[(first + slot) % size]
 
@@ -75,7 +75,7 @@ class Examples:
         return int(self._part_starts[-1])
 
     def __getstate__(self) -> dict[str, Any]:
-        # A worker that is started afresh maps the files itself; pickling a map would copy all of it.
+        # A spawned worker maps the token files itself; pickling a memory map would copy all of it.
         return {name: value for name, value in vars(self).items() if name != "_tokens"}
 
     @cached_property
@@ -87,14 +87,14 @@ class Examples:
         if self._order_seed is not None:
             indices = permute(positions, len(self), make_key(self._order_seed, epoch, _ORDER))
         keys = draw(make_key(self._noise_seed, epoch, _NOISE), indices)
-        turn = int(make_key(self._noise_seed, epoch, _TURN)[0] >> np.uint64(1))
+        rotation = int(make_key(self._noise_seed, epoch, _ROTATION)[0] >> np.uint64(1))
         part_of = np.searchsorted(self._part_starts, indices, side="right") - 1
 
         rows: Rows = {}
         for part in np.unique(part_of):
             members, tokens = np.flatnonzero(part_of == part), self._tokens[part]
             chunks = self._chunks_of(part, epoch, indices[members] - self._part_starts[part])
-            starts, tasks = self._chunking.locate(chunks, len(tokens), turn)
+            starts, tasks = self._chunking.locate(chunks, len(tokens), rotation)
             for task in np.unique(tasks):
                 chosen = members[tasks == task]
                 windows = sliding_window_view(tokens, self.objective.chunk_lengths[task])
@@ -110,7 +110,7 @@ class Examples:
         return rows
 
     def _chunks_of(self, part: int, epoch: int, draws: np.ndarray) -> np.ndarray:
-        """A part that gives more or fewer chunks than it has goes on, each epoch, from where it stopped."""
+        """The chunk for each draw. Where an epoch isn't whole passes over a part, the next one carries on."""
         available, drawn = self._available[part], self._drawn[part]
         chunks = (draws + epoch * drawn % available) % available
         if self._order_seed is None or drawn % available == 0:

@@ -73,10 +73,10 @@ SAVINGS = {
 }
 
 
-@pytest.mark.parametrize("block_bytes", [7, 1 << 20])
+@pytest.mark.parametrize("block", [7, 1 << 20])
 @pytest.mark.parametrize("saving", SAVINGS)
-def test_every_form_gives_the_same_documents(tmp_path, monkeypatch, saving, block_bytes):
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", block_bytes if "unmarked" not in saving else 64)
+def test_every_form_gives_the_same_documents(tmp_path, monkeypatch, saving, block):
+    monkeypatch.setattr(decoding, "_BLOCK", block)
     suffix = saving if saving.startswith(".") else ""
     for name, form in FORMS.items():
         (tmp_path / (name + suffix)).write_bytes(SAVINGS[saving](form(TEXTS)))
@@ -131,20 +131,42 @@ def test_a_path_without_text_says_why(tmp_path, name, message):
         read(tmp_path / name)
 
 
-def test_an_unsure_encoding_names_the_file_the_byte_and_the_key(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 4)
-    (tmp_path / "a.txt").write_bytes("the old café".encode("latin-1") + b" by the sea")
+def test_an_unsure_encoding_names_the_file_the_line_and_the_key(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "_BLOCK", 4)
+    (tmp_path / "a.txt").write_bytes("the\nold café".encode("latin-1") + b" by the sea")
     (tmp_path / "b.txt").write_bytes("a new café".encode())
-    with pytest.raises(DataError, match=r"a\.txt: byte 11 \(0xe9\).*dataset\.encoding"):
+    with pytest.raises(DataError, match=r"a\.txt, line 2: byte 0xe9.*dataset\.encoding"):
         read(tmp_path)
-    assert read(tmp_path, encoding="iso8859-1") == ["the old café by the sea", "a new café"]
+    assert read(tmp_path, encoding="iso8859-1") == ["the\nold café by the sea", "a new café"]
 
 
 def test_unmarked_utf16_that_passes_for_utf8_is_refused(tmp_path):
     (tmp_path / "a.txt").write_bytes("привет мир".encode("utf-16-le"))
-    with pytest.raises(DataError, match=r"byte 13 is 0x00.*dataset\.encoding"):
+    with pytest.raises(DataError, match=r"line 1: byte 0x00.*dataset\.encoding"):
         read(tmp_path)
     assert read(tmp_path, encoding="utf-16-le") == ["привет мир"]
+
+
+@pytest.mark.parametrize(
+    ("text", "saved_as", "declared"),
+    [
+        ("“Quoted” from the start", "utf-16-le", None),
+        ("一 opens with a zero byte", "utf-16-le", "cp1252"),
+        ("a\0b\0 and a lot more", "utf-8", "utf-8"),
+        ("café", "utf-16", "cp1252"),
+        ("\ufeff漢字", "gb18030", "gb18030"),
+        ("漢字", "iso2022_jp", "iso2022_jp"),
+    ],
+)
+def test_the_first_character_does_not_decide_the_encoding(tmp_path, text, saved_as, declared):
+    (tmp_path / "a.txt").write_bytes(text.encode(saved_as))
+    assert read(tmp_path, encoding=declared) == [text.removeprefix("\ufeff")]
+
+
+def test_compression_is_told_from_the_content(tmp_path):
+    (tmp_path / "a.txt").write_bytes(gzip.compress(b"packed"))
+    (tmp_path / "b.txt.gz").write_bytes(b"unpacked")
+    assert read(tmp_path) == ["packed", "unpacked"]
 
 
 GOOD = '{"text": "fine"}\n'
@@ -169,6 +191,8 @@ GOOD = '{"text": "fine"}\n'
         ("a.csv", "id,body\n1,a\n", "line 1 .*'id', 'body'.*text_field"),
         ("a.csv", "text,text\na,b\n", "line 1 .*several fields"),
         ("a.parquet", as_parquet(["a", "b"])[:-20], "not readable as Parquet"),
+        ("a.txt", "odd".encode("utf-16") + b"x", "line 1.*dataset.encoding"),
+        ("a.parquet.gz", gzip.compress(as_parquet(["a"]))[:-30], "cut short"),
         ("a.parquet", as_parquet([1, 2]), "row 1: .*int"),
         ("a.txt.gz", gzip.compress(prose(500).encode())[:-30], "cut short"),
         ("a.txt.zst", zstd(prose(500).encode())[:-30], "cut short"),
@@ -203,7 +227,7 @@ def peak_bytes(function):
 )
 def test_a_compressed_record_past_the_limit_is_refused_early(tmp_path, monkeypatch, name, start, filler):
     monkeypatch.setattr(documents, "RECORD_LIMIT", 100_000)
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(decoding, "_BLOCK", 10_000)
     (tmp_path / f"{name}.zst").write_bytes(zstd((start + filler * (10**7 // len(filler))).encode()))
 
     def refuse():
@@ -224,7 +248,7 @@ def test_a_parquet_record_past_the_limit_is_refused(tmp_path, monkeypatch, lengt
 @pytest.mark.parametrize("name", ["a.txt", "a.json"])
 def test_a_file_of_one_huge_line_is_never_held_whole(tmp_path, monkeypatch, name):
     monkeypatch.setattr(documents, "RECORD_LIMIT", 100_000)
-    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 10_000)
+    monkeypatch.setattr(decoding, "_BLOCK", 10_000)
     (tmp_path / name).write_text(json.dumps(["x" * 5000] * 1000))
     sizes = []
 

@@ -51,7 +51,7 @@ class Corruption:
 
     denoiser: Denoiser
     raw: int
-    framing: int  # prefix and end-of-sequence tokens in the input
+    framing: int  # the number of prefix and end-of-sequence tokens in the input
 
     @property
     def hidden(self) -> int:
@@ -89,7 +89,7 @@ def fit_corruptions(
     sentinel_count: int,
 ) -> list[Corruption]:
     """For each denoiser and its framing, the longest chunk whose example fits the row and the sentinels."""
-    filling = [_filling(denoiser, framing, max_seq_len, decoder_only) for denoiser, framing in framed]
+    filling = [_longest(denoiser, framing, max_seq_len, decoder_only) for denoiser, framing in framed]
     limit = options.truncate_raw_tokens_to
     if limit == "min":  # as in Foundry 0.6, a trailing span counts only when there is nothing else
         limit = min(each.raw for each in [each for each in filling if each.sentinels] or filling)
@@ -108,7 +108,7 @@ def fit_corruptions(
     return fitted
 
 
-def _filling(denoiser: Denoiser, framing: int, max_seq_len: int, decoder_only: bool) -> Corruption:
+def _longest(denoiser: Denoiser, framing: int, max_seq_len: int, decoder_only: bool) -> Corruption:
     def row_length(raw: int) -> int:
         return Corruption(denoiser, raw, framing).row_length(decoder_only)
 
@@ -145,7 +145,7 @@ def _within_sentinels(
         fitting = next(
             each
             for each in longer_spans
-            if _filling(each, wanted.framing, max_seq_len, decoder_only).sentinels <= available
+            if _longest(each, wanted.framing, max_seq_len, decoder_only).sentinels <= available
         )
         raise ConfigError(
             f"mixture_of_denoisers: {shortage}. Lower max_seq_len to {longest}, raise the mean span length "

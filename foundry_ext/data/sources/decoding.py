@@ -1,124 +1,80 @@
-"""Turn a file's bytes into blocks of text, whatever its compression, encoding and line ends."""
+"""Read a file as text, whatever its compression, encoding and line ends."""
 
-import codecs
+import contextlib
 import io
-import itertools
+import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import pyarrow
 
+from foundry_ext.data.sources import documents
 from foundry_ext.errors import DataError
 
-_BLOCK_BYTES = 1 << 20
+_BLOCK = 1 << 20  # characters
+# Not by suffix: browsers unpack a download and leave `.gz` on its name.
 _COMPRESSION_BY_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
-# UTF-32's little-endian mark starts with UTF-16's, so it goes first.
-_ENCODING_BY_MARK = {
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # these codecs consume a byte order mark
 
 
-def compression_of(file: BinaryIO) -> str | None:
-    file.seek(0)
-    head = file.read(4)
-    file.seek(0)
+def compression_of(path: Path) -> str | None:
+    with path.open("rb") as file:
+        head = file.read(4)
     return next((name for magic, name in _COMPRESSION_BY_MAGIC.items() if head.startswith(magic)), None)
 
 
-def byte_blocks(file: BinaryIO, path: Path) -> Iterator[bytes]:
-    """The file's content from its start, decompressed."""
-    compression = compression_of(file)
-    if compression is None:
-        yield from iter(lambda: file.read(_BLOCK_BYTES), b"")
-        return
-    # Unlike the zstandard package, Arrow notices a stream that was cut short.
-    stream = pyarrow.CompressedInputStream(pyarrow.PythonFile(_KeptOpen(file), mode="r"), compression)
-    try:
-        yield from iter(lambda: stream.read(_BLOCK_BYTES), b"")
-    except OSError as failure:
-        raise DataError(f"{path} is damaged or cut short ({failure}). Fetch or compress it again.") from None
-
-
-class _KeptOpen(io.RawIOBase):
-    """Arrow closes the file that it reads, and we may read it twice."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
-
-    def readable(self) -> bool:
-        return True
-
-    def read(self, size: int = -1) -> bytes:
-        return self._file.read(size)
-
-
-def text_blocks(file: BinaryIO, path: Path, declared: str | None) -> Iterator[str]:
-    """The file's text with every line end as a line feed. `declared` is `dataset.encoding`."""
-    encoding = _choose_encoding(file, path, declared)
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line_ends = io.IncrementalNewlineDecoder(None, translate=True)
-    position = 0
-    for block in itertools.chain(byte_blocks(file, path), [b""]):
+@contextlib.contextmanager
+def decompressed(path: Path, file: BinaryIO | None = None) -> Iterator[BinaryIO]:
+    with pyarrow.input_stream(file or path.open("rb"), compression_of(path)) as stream:
         try:
-            text = line_ends.decode(decoder.decode(block, final=not block), final=not block)
+            yield stream
+        except OSError as failure:
+            if failure.errno:  # the system's, not the decompressor's
+                raise
+            raise DataError(f"{path} is damaged or cut short ({failure}). Fetch it again.") from None
+
+
+def read_text(file: BinaryIO, path: Path, declared: str | None, *, by_line: bool = False) -> Iterator[str]:
+    """The text in blocks or lines, with every line end as a line feed. `declared` is `dataset.encoding`."""
+    encoding, line = _encoding_of(path, declared), 1
+    remedy = "Unless the file is binary, set dataset.encoding, for example to cp1252, latin-1 or utf-16-le."
+    # Bytes that don't decode become surrogates. A NUL means a binary file, or UTF-16 taken for UTF-8.
+    invalid = re.compile("[\udc80-\udcff]" if declared else "[\0\udc80-\udcff]")
+    has_mark = encoding in _MARKED
+    with decompressed(path, file) as stream, io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+        try:
+            while block := text.readline(documents.RECORD_LIMIT + 1) if by_line else text.read(_BLOCK):
+                if found := invalid.search(block):
+                    line += block.count("\n", 0, found.start())
+                    byte = ord(found[0]) & 0xFF
+                    raise DataError(f"{path}, line {line}: byte 0x{byte:02x} isn't {encoding} text. {remedy}")
+                yield block if has_mark else block.removeprefix("\ufeff")  # GB18030 has a mark too
+                line, has_mark = line + block.count("\n"), True
         except UnicodeError as failure:
-            raise _undecodable(path, encoding, failure, position + len(block)) from None
-        if declared is None and "\0" in text:
-            offset = position + max(block.find("\0".encode(encoding)), 0)
-            raise DataError(
-                f"{path}: byte {offset} is 0x00, so the file is binary or in an encoding that can't be told "
-                "for sure. If it is text, set dataset.encoding, for example to utf-16-le or utf-8."
-            )
-        yield text if position else text.removeprefix("\ufeff")
-        position += len(block)
+            raise DataError(f"{path}, line {line} or later: {failure}. {remedy}") from None
 
 
-def _undecodable(path: Path, encoding: str, failure: UnicodeError, end: int) -> DataError:
-    fault = f"its start ({failure})"
-    if isinstance(failure, UnicodeDecodeError):
-        offset = end - len(failure.object) + failure.start
-        fault = f"byte {offset} (0x{failure.object[failure.start]:02x})"
-    return DataError(
-        f"{path}: {fault} is not valid {encoding}. "
-        "Set dataset.encoding to the file's encoding, for example cp1252 or latin-1."
-    )
+def _encoding_of(path: Path, declared: str | None) -> str:
+    with decompressed(path) as stream:
+        head = stream.read(4096)
+    if (marked := json.detect_encoding(head)) in _MARKED:
+        return marked
+    # Without a mark `detect_encoding` goes by the first character, and misreads text that opens with “ or 一.
+    for wide in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
+        text = head.decode(wide, "replace")
+        is_latin = "\0" not in text and 2 * sum(character < "\u0100" for character in text) > len(text)
+        if is_latin and (not declared or not declared.startswith("utf") or wide.startswith(declared)):
+            return wide
+    # One setting serves a whole folder, and a legacy codec would garble its UTF-8 files without an error.
+    return declared if declared and (declared.startswith("utf") or not _is_utf8(path)) else "utf-8"
 
 
-def _choose_encoding(file: BinaryIO, path: Path, declared: str | None) -> str:
-    head = next(byte_blocks(file, path), b"")[:4096]
-    for mark, encoding in _ENCODING_BY_MARK.items():
-        if head.startswith(mark):
-            return encoding
-    wide = _wide_encoding(head)
-    if declared is None:
-        return wide or "utf-8"
-    if declared.startswith("utf"):
-        return wide if wide and wide.startswith(declared) else declared
-    # One setting serves a whole folder, and a legacy codec would garble its Unicode files without an error.
-    return wide or ("utf-8" if _has_only_utf8_sequences(file, path) else declared)
-
-
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark, where the zero bytes of mostly Latin text leave no doubt."""
-    for encoding, width in (("utf-32-le", 4), ("utf-32-be", 4), ("utf-16-le", 2), ("utf-16-be", 2)):
-        text = head[: len(head) // width * width].decode(encoding, errors="replace")
-        if "\0" not in text and 2 * sum(character < "\u0100" for character in text) > len(text):
-            return encoding
-    return None
-
-
-def _has_only_utf8_sequences(file: BinaryIO, path: Path) -> bool:
-    """Whether the file goes beyond ASCII and is valid UTF-8 throughout."""
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    beyond_ascii = False
-    try:
-        for block in itertools.chain(byte_blocks(file, path), [b""]):
-            beyond_ascii |= not decoder.decode(block, final=not block).isascii()
-    except UnicodeDecodeError:
-        return False
-    return beyond_ascii
+def _is_utf8(path: Path) -> bool:
+    """Whether the file is valid UTF-8 and more than ASCII, which text in a legacy encoding hardly ever is."""
+    with decompressed(path) as stream, io.TextIOWrapper(stream, "utf-8") as text:
+        try:
+            return False in {block.isascii() for block in iter(lambda: text.read(_BLOCK), "")}
+        except UnicodeDecodeError:
+            return False

@@ -1,23 +1,50 @@
-"""What every reader yields, and the checks and clean-up that make formats interchangeable."""
+"""What a source of documents is, and the checks and clean-up that make its formats interchangeable."""
 
+import hashlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
 
 from foundry_ext.errors import DataError, nearest_hint
 
 RECORD_LIMIT = 1 << 26  # characters in one record, which is held in memory whole
+_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
-_BLANK_START = re.compile(r"\s*\n")
-_MOST_FIELDS_LISTED = 8
+Record = tuple[int, object]  # the line or row where a record starts, and the value of its text field
+Document = str | Iterator[str] | np.ndarray  # a text, a long text in blocks, or token ids
+ReportProgress = Callable[[float], None]  # takes the share of the source that has been read
 
 
-class Record(NamedTuple):
-    """The value of a record's text field, and the line or row where the record starts."""
+class Source(ABC):
+    """Documents in a fixed order."""
 
-    number: int
-    text: Any
+    name: str
+
+    @abstractmethod
+    def signature(self) -> object:
+        """JSON values, cheap to get, that change whenever the documents may have."""
+
+    def content_key(self) -> object:
+        """JSON values that identify the documents even if they move. Asked for when the signature is new."""
+        return self.signature()
+
+    @abstractmethod
+    def documents(self, report: ReportProgress) -> Iterator[Document]: ...
+
+
+def file_signatures(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    # The change time catches an edit whose modification time was put back, as `cp -p` and rsync do.
+    found = ((path, path.stat()) for path in paths)
+    return [(str(path.resolve()), info.st_size, info.st_mtime_ns, info.st_ctime_ns) for path, info in found]
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def too_long(place: str) -> DataError:
@@ -30,13 +57,11 @@ def too_long(place: str) -> DataError:
 def find_field(names: Iterable[str], wanted: str, place: str) -> str:
     """The name of the text field as this record spells it."""
     names = list(names)
-    matches = [name for name in names if name == wanted] or [
-        name for name in names if same_name(name, wanted)
-    ]
+    matches = [name for name in names if (name == wanted if wanted in names else same_name(name, wanted))]
     if len(matches) > 1:
         raise DataError(f"{place}: several fields are named '{wanted}'. Rename all but one.")
     if not matches:
-        listed = ", ".join(repr(name[:40]) for name in names[:_MOST_FIELDS_LISTED]) or "nothing"
+        listed = ", ".join(repr(name[:40]) for name in names[:8]) or "nothing"
         raise DataError(
             f"{place}: there is no field '{wanted}', only {listed}. "
             f"Set dataset.text_field to the one that holds the text.{nearest_hint(wanted, names)}"
@@ -53,9 +78,8 @@ def texts_of(records: Iterable[Record], where: str) -> Iterator[str]:
     empty_count, first_empty = 0, 0
     for number, value in records:
         text = "" if value is None else _checked(value, where, number)
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        if text := _without_blank_start(text.removeprefix("\ufeff").rstrip()):
+        text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").rstrip()
+        if text := _LEADING_BLANK_LINES.sub("", text):
             yield text
         else:
             empty_count, first_empty = empty_count + 1, first_empty or number
@@ -67,7 +91,7 @@ def texts_of(records: Iterable[Record], where: str) -> Iterator[str]:
         )
 
 
-def _checked(value: Any, where: str, number: int) -> str:
+def _checked(value: object, where: str, number: int) -> str:
     if not isinstance(value, str | bytes):
         raise DataError(
             f"{where} {number}: the text field holds a value of type {type(value).__name__}, not text. "
@@ -85,19 +109,14 @@ def _checked(value: Any, where: str, number: int) -> str:
     return value
 
 
-def _without_blank_start(text: str) -> str:
-    blank = _BLANK_START.match(text)
-    return text[blank.end() :] if blank else text
-
-
 def trimmed(blocks: Iterable[str]) -> Iterator[str]:
     """A document that comes in blocks, cleaned at both ends as `texts_of` cleans a record."""
     held, started = "", False
     for block in blocks:
         held += block
         if not started:
-            held = _without_blank_start(held)
-        # White space waits here until more text follows it, but not at any cost in memory.
+            held = _LEADING_BLANK_LINES.sub("", held)
+        # Trailing white space is held back until text follows it, or until it passes the limit.
         if ready := (held.rstrip() if len(held) <= RECORD_LIMIT else held):
             yield ready
             held, started = held[len(ready) :], True

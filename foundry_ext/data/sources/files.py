@@ -4,17 +4,23 @@ import glob
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import BinaryIO, TypeVar
 
 from foundry_ext.config.loaders import PYTHON_DOCS
-from foundry_ext.data.sources.decoding import text_blocks
-from foundry_ext.data.sources.documents import Record, texts_of, trimmed
-from foundry_ext.data.sources.json_records import json_records
-from foundry_ext.data.sources.source import Document, ReportProgress, Source, file_digest, file_signatures
-from foundry_ext.data.sources.table_records import csv_records, parquet_records
+from foundry_ext.data.sources.decoding import read_text
+from foundry_ext.data.sources.documents import (
+    Document,
+    ReportProgress,
+    Source,
+    file_digest,
+    file_signatures,
+    texts_of,
+    trimmed,
+)
+from foundry_ext.data.sources.records import csv_records, json_records, parquet_records
 from foundry_ext.errors import DataError, nearest_hint
 
 Item = TypeVar("Item")
@@ -27,7 +33,6 @@ _FORMAT_BY_SUFFIX = {
 }
 _COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
 _READABLE = ".txt, .md, .jsonl, .json, .csv, .tsv and .parquet, plain or as .gz or .zst"
-_RECORD_READERS = {"json": json_records, "csv": csv_records}
 
 
 class FileSource(Source):
@@ -40,42 +45,35 @@ class FileSource(Source):
         by_target = {path.resolve(): path for pattern in patterns for path in _find_files(pattern)}
         self._paths = list(by_target.values())
 
-    def signature(self) -> Any:
+    def signature(self) -> object:
         return [self._field, self._encoding, file_signatures(self._paths)]
 
-    def content_key(self) -> Any:
+    def content_key(self) -> object:
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(file_digest, self._paths))
         return [self._field, self._encoding, list(map(_format_of, self._paths)), digests]
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
-        sizes = [path.stat().st_size for path in self._paths]
-        done, total = 0, max(sum(sizes), 1)
+        done, total = 0, max(sum(path.stat().st_size for path in self._paths), 1)
 
-        def report_position(position: int) -> None:
-            report((done + position) / total)
-
-        for path, size in zip(self._paths, sizes, strict=True):
-            with path.open("rb") as file:
-                yield from self._read(file, path, report_position)
-            done += size
-
-    def _read(self, file: BinaryIO, path: Path, report_position: Callable[[int], None]) -> Iterator[Document]:
-        def reported(items: Iterable[Item], every: int) -> Iterator[Item]:
-            for count, item in enumerate(items):
-                if count % every == 0:
-                    report_position(file.tell())
+        def reported(items: Iterable[Item], file: BinaryIO) -> Iterator[Item]:
+            for item in items:
+                report((done + file.tell()) / total)
                 yield item
 
-        kind = _format_of(path)
-        if kind == "parquet":
-            yield from texts_of(reported(parquet_records(file, path, self._field), 1000), f"{path}, row")
-            return
-        blocks = reported(text_blocks(file, path, self._encoding), 1)
-        if kind in _RECORD_READERS:
-            yield from texts_of(_RECORD_READERS[kind](blocks, path, self._field), f"{path}, line")
-        else:
-            yield trimmed(blocks)
+        for path in self._paths:
+            with path.open("rb") as file:
+                kind = _format_of(path)
+                text = reported(read_text(file, path, self._encoding, by_line=kind == "csv"), file)
+                if kind == "text":
+                    yield trimmed(text)
+                elif kind == "parquet":
+                    rows = parquet_records(file, path, self._field)
+                    yield from texts_of(reported(rows, file), f"{path}, row")
+                else:
+                    read_records = csv_records if kind == "csv" else json_records
+                    yield from texts_of(read_records(text, path, self._field), f"{path}, line")
+            done += path.stat().st_size
 
 
 class PythonDocs(Source):
@@ -91,14 +89,14 @@ class PythonDocs(Source):
                 f"{PYTHON_DOCS} needs the standard module pydoc_data, which this Python lacks. "
                 "Point dataset.path at text of your own."
             ) from None
-        # Several topics repeat a section of another. Whole repeats at least stay out of the held-out split.
+        # Some topics are copies of others, and would put training text into the held-out split.
         self._texts = list(dict.fromkeys(topics[name] for name in sorted(topics)))
 
-    def signature(self) -> Any:
+    def signature(self) -> object:
         return hashlib.sha256("\0".join(self._texts).encode()).hexdigest()
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
-        return texts_of((Record(*entry) for entry in enumerate(self._texts, 1)), f"{self.name}, topic")
+        return texts_of(enumerate(self._texts, 1), f"{self.name}, topic")
 
 
 def _format_of(path: Path) -> str | None:
@@ -120,7 +118,7 @@ def _find_files(pattern: str) -> list[Path]:
         parent = Path(expanded).parent
         hint = nearest_hint(Path(expanded).name, os.listdir(parent)) if parent.is_dir() else ""
         raise DataError(f"dataset.path: nothing matches '{pattern}' (looked from {os.getcwd()}).{hint}")
-    # Sorted by ourselves, because the order of a listing differs between file systems.
+    # Sorted, because the order of a listing differs between file systems.
     found = sorted(
         {path for match in matches for path in _walk(Path(match), frozenset())},
         key=lambda path: (str(path).casefold(), str(path)),
@@ -142,7 +140,7 @@ def _find_files(pattern: str) -> list[Path]:
 
 
 def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    """Files at or under `path`, through links but not round a loop of them, without hidden ones."""
+    """The files at or under `path` that aren't hidden. Links are followed, unless they form a loop."""
     if not path.is_dir():
         yield path
     elif (target := path.resolve()) not in ancestors:

@@ -9,8 +9,7 @@ import datasets
 
 from foundry_ext.config.loaders import DatasetOptions
 from foundry_ext.config.redaction import hide_in_text
-from foundry_ext.data.sources.documents import Record, find_field, texts_of
-from foundry_ext.data.sources.source import Document, ReportProgress, Source
+from foundry_ext.data.sources.documents import Document, ReportProgress, Source, find_field, texts_of
 from foundry_ext.errors import ConfigError, DataError
 
 _BATCH_ROWS = 256
@@ -25,24 +24,22 @@ class HubSource(Source):
         self._rows = _load(os.path.expanduser(name), split, options.hf_kwargs or {})
         self._column = find_field(self._rows.column_names, options.text_field, self.name)
 
-    def signature(self) -> Any:
+    def signature(self) -> object:
         return [self._rows._fingerprint, self._column]
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
-        return texts_of(self._records(report), f"{self.name}, row")
+        def values() -> Iterator[object]:
+            batches = self._rows.select_columns([self._column]).with_format(None).iter(_BATCH_ROWS)
+            for number, batch in enumerate(batches):
+                report(number * _BATCH_ROWS / len(self._rows))
+                yield from batch[self._column]
 
-    def _records(self, report: ReportProgress) -> Iterator[Record]:
-        row = 0
-        for batch in self._rows.select_columns([self._column]).with_format(None).iter(_BATCH_ROWS):
-            for text in batch[self._column]:
-                row += 1
-                yield Record(row, text)
-            report(row / len(self._rows))
+        return texts_of(enumerate(values(), 1), f"{self.name}, row")
 
 
 @contextlib.contextmanager
 def without_download_counts() -> Iterator[None]:
-    """`datasets` reports each load to a server, even of local files. It reads its variable only on import."""
+    """`datasets` reports each load to a server, even of local files, unless told not to before import."""
     counted, datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = datasets.config.HF_UPDATE_DOWNLOAD_COUNTS, False
     try:
         yield

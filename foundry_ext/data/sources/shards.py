@@ -14,8 +14,8 @@ from streaming.base.world import World
 
 from foundry_ext.config.loaders import DatasetOptions, ShardOptions
 from foundry_ext.config.redaction import hide_in_text
-from foundry_ext.data.sources.documents import Record, find_field, same_name, texts_of
-from foundry_ext.data.sources.source import Document, ReportProgress, Source, file_digest, file_signatures
+from foundry_ext.data.sources import documents
+from foundry_ext.data.sources.documents import Document, ReportProgress, Source, file_digest, file_signatures
 from foundry_ext.errors import DataError
 
 _FETCH_DEFAULTS = {
@@ -30,15 +30,15 @@ _FETCH_DEFAULTS = {
 class ShardSource(Source):
     """One stream. A StreamingDataset would need shared memory and all ranks; this needs neither."""
 
-    def __init__(self, place: ShardOptions, dataset: DatasetOptions, cache_root: Path) -> None:
+    def __init__(self, stream: ShardOptions, dataset: DatasetOptions, cache_root: Path) -> None:
         self._options = dataset
         settings = dict(_FETCH_DEFAULTS)
-        for level in (dataset, place):
+        for level in (dataset, stream):
             settings |= {key: value for key in settings if (value := getattr(level, key)) is not None}
-        self._remote = place.remote and os.path.expanduser(place.remote)
+        self._remote = stream.remote and os.path.expanduser(stream.remote)
         remote_key = hashlib.sha256(str(self._remote).encode()).hexdigest()[:32]
-        self._is_scratch = place.local is None
-        local = os.path.expanduser(place.local) if place.local else str(cache_root / "shards" / remote_key)
+        self._is_temporary = stream.local is None
+        local = os.path.expanduser(stream.local) if stream.local else str(cache_root / "shards" / remote_key)
         self._folder = Path(local, str(settings["split"] or ""))
         self._is_local = self._remote in (None, local)
         self.name = hide_in_text(
@@ -49,20 +49,23 @@ class ShardSource(Source):
                 f"{self._folder} has no index.json, so it holds no MDS shards. "
                 "Check dataset.local and dataset.split, or use dataset.path for ordinary files."
             )
-        with self._explained("its index"), self._index_lock():
-            if self._is_scratch:  # our copy of the index may be out of date
+        lock = contextlib.nullcontext() if self._is_local else FileLock(self._folder / "index.lock")
+        with self._explained("its index"), lock:
+            if self._is_temporary:  # our copy of the index may be out of date
                 (self._folder / "index.json").unlink(missing_ok=True)
             self._stream = Stream(remote=self._remote, local=local)
             self._stream.apply_default(settings)
             self._shards = self._stream.get_shards(World(1, 1, 1, 0), dataset.allow_unsafe_types)
-            self._index_digest = file_digest(self._folder / "index.json")
+            index_digest = file_digest(self._folder / "index.json")
+        origin = None if self._is_local else self.name
+        self._identity = [origin, index_digest, dataset.text_field, dataset.token_encoding_type]
         self.row_count = sum(map(len, self._shards))
 
-    def signature(self) -> Any:
-        return [*self._settings(), file_signatures(self._stored_files())]
+    def signature(self) -> object:
+        return [*self._identity, file_signatures(self._stored_files())]
 
-    def content_key(self) -> Any:
-        return [*self._settings(), list(map(file_digest, self._stored_files()))]
+    def content_key(self) -> object:
+        return [*self._identity, list(map(file_digest, self._stored_files()))]
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
         for number, shard in enumerate(self._shards, 1):
@@ -70,7 +73,7 @@ class ShardSource(Source):
             with self._explained(name):
                 self._stream.prepare_shard(shard)
                 yield from self._read(shard, f"{self.name}/{name}")
-            if self._is_scratch:
+            if self._is_temporary:
                 shard.evict()
             report(number / len(self._shards))
 
@@ -81,23 +84,18 @@ class ShardSource(Source):
         if not len(shard):
             return
         field, columns = self._options.text_field, list(shard[0])
-        has_text = any(same_name(column, field) for column in columns)
+        has_text = any(documents.same_name(column, field) for column in columns)
         if "tokens" in columns and (field == "tokens" or (field == "text" and not has_text)):
             for row in shard:
                 tokens = row["tokens"]
                 is_array = isinstance(tokens, np.ndarray)
                 yield tokens.ravel() if is_array else np.frombuffer(tokens, self._options.token_encoding_type)
         else:
-            column = find_field(columns, field, where)
-            records = (Record(number, row[column]) for number, row in enumerate(shard, 1))
-            yield from texts_of(records, f"{where}, row")
-
-    def _settings(self) -> list[Any]:
-        origin = None if self._is_local else self.name
-        return [origin, self._index_digest, self._options.text_field, self._options.token_encoding_type]
+            column = documents.find_field(columns, field, where)
+            yield from documents.texts_of(enumerate((row[column] for row in shard), 1), f"{where}, row")
 
     def _stored_files(self) -> list[Path]:
-        """The shards of a local stream. Remote ones come and go, and are known by their address and index."""
+        """A local stream's shard files. A remote stream is identified by its address and index alone."""
         if not self._is_local:
             return []
         pairs = (pair for shard in self._shards for pair in shard.file_pairs)
@@ -105,12 +103,6 @@ class ShardSource(Source):
             self._folder / (packed if packed and (self._folder / packed.basename).exists() else raw).basename
             for raw, packed in pairs
         ]
-
-    def _index_lock(self) -> contextlib.AbstractContextManager[Any]:
-        if self._is_local:
-            return contextlib.nullcontext()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        return FileLock(self._folder / "index.lock")
 
     @contextlib.contextmanager
     def _explained(self, part: str) -> Iterator[None]:

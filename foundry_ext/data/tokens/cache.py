@@ -1,8 +1,8 @@
 """The token cache: each source is tokenised once per tokenizer, into a flat file that loaders map.
 
 An entry is a folder named after the content of its source and tokenizer, holding `tokens.bin` and
-`meta.json`. It is written under another name and renamed, so it is whole or absent. `seen/` remembers which
-entry a source's file sizes and times led to, which saves reading the source to learn its name.
+`meta.json`. It is written under another name and renamed, so it is whole or absent. `seen/` maps a source's
+file sizes and times to its entry, so that an unchanged source isn't hashed again.
 """
 
 import contextlib
@@ -14,18 +14,17 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 from tqdm import tqdm
 
-from foundry_ext.data.sources.source import Source
+from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.tokens.encoder import DocumentEncoder
 from foundry_ext.errors import DataError
-from foundry_ext.files import cache_folder
+from foundry_ext.files import cache_folder, write_atomically
 
-FORMAT_VERSION = 1  # raise it when the files change, or the tokens that the same source gives
+FORMAT_VERSION = 1  # raise it if an entry's layout changes, or a source would give other tokens
 _BAR_FORMAT = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
 
 log = logging.getLogger(__name__)
@@ -64,11 +63,11 @@ def cached_tokens(source: Source, encoder: DocumentEncoder, root: Path) -> Token
             with _locked(entry, source):
                 found = _open(entry) or _build(source, signature, encoder, entry)
         with _writing(root):
-            pointer.write_text(entry.name)  # half of one names no entry, so a kill here does no harm
+            write_atomically(pointer, entry.name.encode())
     return found
 
 
-def _key(data: Any, encoder: DocumentEncoder) -> str:
+def _key(data: object, encoder: DocumentEncoder) -> str:
     return hashlib.sha256(json.dumps([FORMAT_VERSION, data, encoder.fingerprint]).encode()).hexdigest()[:32]
 
 
@@ -90,21 +89,15 @@ def _open(entry: Path) -> TokenFile | None:
         return None
 
 
-@contextlib.contextmanager
-def _locked(path: Path, source: Source) -> Iterator[None]:
-    # The system frees the lock when its holder dies, however it dies.
+def _locked(path: Path, source: Source) -> AcquireReturnProxy:
+    """Held until the `with` block ends. The system frees it if its holder is killed."""
     lock = FileLock(path.with_suffix(".lock"))
     with _writing(path.parent):
-        path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            lock.acquire(timeout=5)
+            return lock.acquire(timeout=5)
         except Timeout:
             log.info("Waiting for another process to tokenise %s", source.name)
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
+            return lock.acquire()
 
 
 @contextlib.contextmanager
@@ -118,25 +111,25 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from failure
 
 
-def _build(source: Source, signature: Any, encoder: DocumentEncoder, entry: Path) -> TokenFile:
+def _build(source: Source, signature: object, encoder: DocumentEncoder, entry: Path) -> TokenFile:
     partial = entry.with_suffix(".partial")
     log.info("Tokenising %s into %s", source.name, entry)
-    try:
-        with _writing(entry.parent):
-            shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-            partial.mkdir()
+    with _writing(entry.parent):
+        shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
+        partial.mkdir()
+        try:
             count, digest = _write_tokens(source, encoder, partial / "tokens.bin")
             if not count:
                 raise DataError(f"{source.name} holds no text: the corpus is empty.")
+            with reading():
+                if source.signature() != signature:
+                    raise DataError(f"{source.name} changed while it was being read. Run again later.")
             meta = {"version": FORMAT_VERSION, "dtype": encoder.dtype.str, "tokens": count, "sha256": digest}
             (partial / "meta.json").write_text(json.dumps({**meta, "source": source.name}))
-        if source.signature() != signature:
-            raise DataError(f"{source.name} changed while it was being read. Run again once it is complete.")
-        with _writing(entry.parent):
             shutil.rmtree(entry, ignore_errors=True)
             partial.rename(entry)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     return TokenFile(entry / "tokens.bin", encoder.dtype.str, count, digest)
 
 
@@ -149,25 +142,22 @@ def _write_tokens(source: Source, encoder: DocumentEncoder, path: Path) -> tuple
         bar.n = share
 
     with path.open("wb") as file, bar:
-        for tokens in _read_errors_named(encoder.encode(source.documents(report), source.name)):
-            file.write(tokens.data)
-            digest.update(tokens.data)
-            count += len(tokens)
-            bar.set_postfix_str(f"{count:,} tokens", refresh=False)
-            bar.update(0)
+        with reading():
+            for tokens in encoder.encode(source.documents(report), source.name):
+                with _writing(path.parent.parent):
+                    file.write(tokens.data)
+                digest.update(tokens.data)
+                count += len(tokens)
+                bar.set_postfix_str(f"{count:,} tokens", refresh=False)
+                bar.update(0)
         file.flush()
         os.fsync(file.fileno())
     return count, digest.hexdigest()
 
 
-def _read_errors_named(runs: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
-    with reading():
-        yield from runs
-
-
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
-    """Report the system's refusal to give us a source's file as a fault of the data, not of the cache."""
+    """Report an OSError as a source that can't be read."""
     try:
         yield
     except OSError as failure:

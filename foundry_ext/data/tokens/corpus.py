@@ -1,17 +1,17 @@
-"""From a `dataset` block to the ranges of cached tokens that a loader draws on."""
+"""From a `dataset` block to the ranges of cached tokens that a loader reads."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config.loaders import PYTHON_DOCS, DatasetOptions, StreamOptions
+from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.sources.files import FileSource, PythonDocs
-from foundry_ext.data.sources.source import Source
 from foundry_ext.data.tokens.cache import TokenFile, cache_root, cached_tokens, reading
 from foundry_ext.data.tokens.encoder import DocumentEncoder
 
-_FARTHEST_BOUNDARY = 1 << 22
+_BOUNDARY_SEARCH = 1 << 22  # tokens searched on each side of the split for a document's start
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def open_sources(options: DatasetOptions) -> list[tuple[Source, Weight]]:
         return [(PythonDocs(), Weight())]
     if options.path:
         return [(FileSource(options.path, options.text_field, options.encoding), Weight())]
-    # These two libraries take seconds to import.
+    # `datasets` and `streaming` take seconds to import.
     if options.hf_name:
         from foundry_ext.data.sources.hub import HubSource
 
@@ -65,16 +65,16 @@ def load_corpus(options: DatasetOptions, tokenizer: PreTrainedTokenizerBase) -> 
         for source, weight in open_sources(options):
             file = cached_tokens(source, encoder, cache_root(options.cache_dir))
             boundary = _held_out_start(file.open(), options.held_out_fraction, encoder.eos_id)
-            part = Part(source.name, file, 0, boundary, weight)
-            if options.use_held_out:  # each sample once, so unweighted
-                part = replace(part, start=boundary, stop=file.count, weight=Weight())
-            parts.append(part)
+            if options.use_held_out:  # evaluation reads each example once, whatever the weights
+                parts.append(Part(source.name, file, boundary, file.count, Weight()))
+            else:
+                parts.append(Part(source.name, file, 0, boundary, weight))
     return parts
 
 
 def _held_out_start(tokens: np.ndarray, fraction: float, eos_id: int) -> int:
     """The last `fraction` of the tokens is held out, from the start of a document if one is near."""
     exact = len(tokens) - round(len(tokens) * fraction)
-    reach = min(min(exact, len(tokens) - exact) // 2, _FARTHEST_BOUNDARY)
+    reach = min(min(exact, len(tokens) - exact) // 2, _BOUNDARY_SEARCH)
     starts = np.flatnonzero(tokens[exact - reach : exact + reach] == eos_id) + exact - reach + 1
     return int(starts[np.abs(starts - exact).argmin()]) if len(starts) else exact

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.data.sources.source import Document
+from foundry_ext.data.sources.documents import Document
 from foundry_ext.data.tokenizer import leading_ids
 from foundry_ext.data.tokens.plain_text import plain_text_encoder
 from foundry_ext.errors import ConfigError, DataError
 
 _PIECE = 1 << 12  # characters; tokenizers slow down on long strings
 _LONGEST_PIECE = 1 << 18
-_TASK = 1 << 17  # characters handed to a thread at once
-# Where a cut leaves the tokens as they would be without it, best first.
+_TASK = 1 << 17  # characters or ready tokens handed to a thread at once
+# Places where cutting a text doesn't change its tokens, safest first.
 _CUTS = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\S\n)(?=\S)"))
 
 
@@ -37,7 +37,7 @@ class DocumentEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if tokenizer.eos_token_id is None:
             raise ConfigError("The tokenizer needs an eos_token to end each document with.")
-        # Our threads do the sharing out. The library's own pool would hang in a forked loader worker.
+        # We run our own threads: the pool in `tokenizers` would hang in a forked loader worker.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self.eos_id = tokenizer.eos_token_id
         self._start = leading_ids(tokenizer)
@@ -57,34 +57,24 @@ class DocumentEncoder:
         running: collections.deque[Future[np.ndarray]] = collections.deque()
         with ThreadPoolExecutor(cores) as pool:
             for task in self._tasks(documents):
-                if isinstance(task, np.ndarray):
-                    while running:
-                        yield running.popleft().result()
-                    yield self._checked(task, source_name)
-                    continue
-                running.append(pool.submit(self._encode_pieces, task))
+                running.append(pool.submit(self._encode_task, task, source_name))
                 if len(running) > 4 * cores:
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def _tasks(self, documents: Iterable[Document]) -> Iterator[list[_Piece] | np.ndarray]:
-        pieces: list[_Piece] = []
+    def _tasks(self, documents: Iterable[Document]) -> Iterator[list[_Piece | np.ndarray]]:
+        task: list[_Piece | np.ndarray] = []
         size = 0
         for document in documents:
-            if isinstance(document, np.ndarray):
-                if pieces:
-                    yield pieces
-                    pieces, size = [], 0
-                yield document
-                continue
-            for piece in self._cut([document] if isinstance(document, str) else document):
-                pieces.append(piece)
-                size += len(piece.text)
+            blocks = [document] if isinstance(document, str) else document
+            for piece in [blocks] if isinstance(blocks, np.ndarray) else self._cut(blocks):
+                task.append(piece)
+                size += len(piece.text if isinstance(piece, _Piece) else piece)
                 if size >= _TASK:
-                    yield pieces
-                    pieces, size = [], 0
-        if pieces:
-            yield pieces
+                    yield task
+                    task, size = [], 0
+        if task:
+            yield task
 
     def _cut(self, blocks: Iterable[str]) -> Iterator[_Piece]:
         """Pieces that depend on the text alone, and not on the blocks that it came in."""
@@ -101,15 +91,15 @@ class DocumentEncoder:
         if text:
             yield _Piece(text[start:], is_first, True)
 
-    def _encode_pieces(self, pieces: list[_Piece]) -> np.ndarray:
-        ids: list[int] = []
-        for piece, piece_ids in zip(pieces, self._encode([piece.text for piece in pieces]), strict=True):
-            if piece.is_first:
-                ids += self._start
-            ids += piece_ids
-            if piece.is_last:
-                ids.append(self.eos_id)
-        return np.array(ids, self.dtype)
+    def _encode_task(self, task: list[_Piece | np.ndarray], source_name: str) -> np.ndarray:
+        encoded = iter(self._encode([piece.text for piece in task if isinstance(piece, _Piece)]))
+        runs = [
+            np.array(self._start * piece.is_first + next(encoded) + [self.eos_id] * piece.is_last, self.dtype)
+            if isinstance(piece, _Piece)
+            else self._checked(piece, source_name)
+            for piece in task
+        ]
+        return np.concatenate(runs)
 
     def _checked(self, tokens: np.ndarray, source_name: str) -> np.ndarray:
         """A row that was tokenised elsewhere. It keeps its own separators, and loses its padding."""
