@@ -2,7 +2,7 @@
 
 import datetime
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -61,38 +61,26 @@ class Ranks:
             dist.broadcast_object_list(box, src=0, group=self._group)
         return box[0]
 
-    def largest(self, *values: int) -> list[int]:
+    def all_max(self, *values: int) -> list[int]:
         if self._group is None:
             return list(values)
         tensor = torch.tensor(values, device="cpu")
         dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self._group)
         return tensor.tolist()
 
-    def each(self, action: Callable[[], T]) -> list[T]:
-        """Run `action` everywhere and return all results. If it fails on one rank, all ranks raise."""
-        if self._group is None:
-            return [action()]
-        result: Any = None
-        failure: Exception | None = None
+    def each(self, action: Callable[[], T]) -> T:
+        """Run `action` on every rank. If it fails on one, all of them raise."""
         try:
             result = action()
         except Exception as error:
-            failure = error
-        outcomes = self.gather((result, self._portable(failure)))
-        if failure is not None:
+            # Libraries' exceptions don't all survive pickling, so the other ranks get their text.
+            text = f"Rank {self.rank} failed with {type(error).__name__}: {error}"
+            self.gather(error if isinstance(error, FoundryExtError) else CheckpointError(text))
+            raise
+        if failure := next(filter(None, self.gather(None)), None):
             raise failure
-        for _, other_failure in outcomes:
-            if other_failure is not None:
-                raise other_failure
-        return [result for result, _ in outcomes]
+        return result
 
     def on_first(self, action: Callable[[], T]) -> T:
         """Run `action` on the first rank only; all ranks get its result or its error."""
-        results: list[Any] = self.each(action if self.is_first else lambda: None)
-        return results[0]
-
-    def _portable(self, error: Exception | None) -> Exception | None:
-        """Libraries' exceptions don't all survive pickling."""
-        if error is None or isinstance(error, FoundryExtError):
-            return error
-        return CheckpointError(f"Rank {self.rank} failed with {type(error).__name__}: {error}")
+        return self.broadcast(cast(T, self.each(action if self.is_first else lambda: None)))

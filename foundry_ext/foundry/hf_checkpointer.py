@@ -12,9 +12,14 @@ from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
 from foundry_ext.checkpoint.export.weights import Weights, distinct, live_weights
-from foundry_ext.checkpoint.names import base_model, inner_model, model_class, plain_name
+from foundry_ext.checkpoint.live_run import (
+    base_model,
+    config_for_inference,
+    inner_model,
+    model_class,
+    plain_name,
+)
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.save.assets import config_for_inference
 
 
 class HFCheckpointer(HuggingFaceCheckpointer):

@@ -12,8 +12,8 @@ import torch
 import yaml
 
 from foundry_ext import train
-from foundry_ext.checkpoint.save.signals import StopRequest
-from foundry_ext.checkpoint.storage.lock import FolderLock
+from foundry_ext.checkpoint.signals import StopRequest
+from foundry_ext.checkpoint.storage.lock import lock_folder
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError, TrainingError
 from tests.support.checkpoints import contents, curve, exit_code, names_in, saved_tensors
@@ -137,7 +137,7 @@ def test_a_second_process_is_refused_until_the_first_is_killed(tmp_path):
                 train(config(tmp_path, **changes))
         first.kill()
         first.join()
-        FolderLock(tmp_path / "run").release()  # although its data worker lives on for a moment
+        lock_folder(tmp_path / "run", "token").release()  # although its data worker lives on for a moment
     finally:
         os.killpg(first.pid, signal.SIGKILL)
 

@@ -11,16 +11,15 @@ import torch
 import torch.distributed.checkpoint as dcp
 from composer.core import Time
 
-from foundry_ext.checkpoint.encoding import NotPlainData, decode, encode, tensor_key
-from foundry_ext.checkpoint.ignoring import drop_matching
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.save.writer import Stage
-from foundry_ext.checkpoint.shards import Box
+from foundry_ext.checkpoint.save.writer import StagingBuffers
+from foundry_ext.checkpoint.state_tree import NotPlainData, decode, drop_matching, encode, tensor_key
 from foundry_ext.checkpoint.storage.catalog import read_manifest
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecord
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel.local_shards import Box
 from tests.support.checkpoints import Payload, opened, save_step
 
 
@@ -80,11 +79,11 @@ def test_torch_opens_our_checkpoints(tmp_path):
 
 
 def test_a_snapshot_is_safe_from_later_steps_and_reuses_its_memory():
-    weight, stage = torch.ones(4), Stage()
-    [first] = stage.copy({("w",): weight}, Ranks())
+    weight, buffers = torch.ones(4), StagingBuffers()
+    [first] = buffers.copy({("w",): weight}, Ranks())
     weight += 1
     assert first.data.tolist() == [1] * 4
-    [second] = stage.copy({("w",): weight}, Ranks())
+    [second] = buffers.copy({("w",): weight}, Ranks())
     assert second.data.tolist() == [2] * 4 and second.data.data_ptr() == first.data.data_ptr()
 
 

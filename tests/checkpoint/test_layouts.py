@@ -48,7 +48,7 @@ def xla_facts(each):
     metrics.clear_all()
     checkpoints.batch_checkpoint(trainer.state, trainer.logger)
     reads_in_a_step = count("TransferFromDeviceTime")
-    checkpoints._snapshot(trainer.state)
+    checkpoints._snapshots.take(trainer.state)
     return {
         "sharded": all(moment == weight for moment, weight in pairs) and "devices" in str(pairs),
         "reads in a step": reads_in_a_step,

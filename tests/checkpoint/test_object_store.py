@@ -136,7 +136,7 @@ def test_a_missing_bucket_is_reported_before_training(bucket, tmp_path):
 
 
 def test_a_live_lease_refuses_and_a_dead_one_lapses(bucket, tmp_path, monkeypatch):
-    monkeypatch.setattr(Lease, "BEAT_SECONDS", 0.5)
+    monkeypatch.setattr(Lease, "HEARTBEAT_SECONDS", 0.5)
     store = RemoteStore(bucket.uri, tmp_path)
     first = Lease(store)
     with pytest.raises(CheckpointError, match=f"Another run is using {bucket.uri}"):

@@ -3,14 +3,14 @@
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from foundry_ext.checkpoint.encoding import encode
-from foundry_ext.checkpoint.load.reader import open_entry, read_box
+from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.save.saving import BackgroundSaver, Snapshot
-from foundry_ext.checkpoint.save.writer import Stage
-from foundry_ext.checkpoint.settings import Settings
-from foundry_ext.checkpoint.storage.folder import LocalFolder, Retention
-from foundry_ext.checkpoint.storage.locating import locate
+from foundry_ext.checkpoint.save.saver import BackgroundSaver
+from foundry_ext.checkpoint.save.snapshot import Snapshot
+from foundry_ext.checkpoint.save.writer import StagingBuffers
+from foundry_ext.checkpoint.state_tree import encode
+from foundry_ext.checkpoint.storage.catalog import locate
+from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
 from foundry_ext.checkpoint.storage.manifest import Manifest
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.training.run import train
@@ -20,25 +20,24 @@ from tests.support.runs import read_metrics
 def save_step(root, step, *, name=None, run_id="run", keep=-1, overwrite=False, model=None, assets=None):
     """Save a model whose one weight is filled with `step`, and return where it went."""
     name = name or f"ba{step}"
-    folder = LocalFolder(LocalStore(root), name.count("/") + 1)
-    settings = Settings("run", folder, folder, root, name, "latest", Retention(keep, overwrite), True)
+    folder = LocalFolder(LocalStore(root), FolderSettings("run", name, "latest", keep, overwrite))
     tensors = {}
     tree = encode(
         {"model": model or {"w": torch.full((3, 4), float(step))}, "tied": [], "ignored_weights": {}},
         (),
         tensors,
     )
-    pieces = Stage().copy(tensors, Ranks())
+    shards = StagingBuffers().copy(tensors, Ranks())
     sequence = 1 + max((each.sequence for each in folder.catalog().manifests.values()), default=0)
     manifest = Manifest(name, run_id, sequence, step, True, {"model": {}}, {})
-    saver = BackgroundSaver(settings)
-    saver.start(Snapshot(manifest, tree, pieces, pieces, assets or {}))
+    saver = BackgroundSaver(folder)
+    saver.start(Snapshot(tree, shards, shards, assets or {}), manifest)
     saver.wait()
     return saver.last_uri
 
 
 def opened(location):
-    return open_entry(locate(str(location), None, Ranks()))
+    return open_checkpoint(locate(str(location), None, Ranks()))
 
 
 def step_at(location):

@@ -5,7 +5,7 @@ import logging
 import shutil
 import uuid
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from huggingface_hub import split_state_dict_into_shards_factory
@@ -15,18 +15,14 @@ from torch import nn
 
 from foundry_ext.checkpoint.export import lora
 from foundry_ext.checkpoint.export.weights import Weights, distinct, live_weights, saved_weights
-from foundry_ext.checkpoint.load.reader import open_entry
-from foundry_ext.checkpoint.names import base_model, model_class
+from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, base_model, model_assets, model_class
+from foundry_ext.checkpoint.load.reader import open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.save.assets import ADAPTER_CONFIG, CONFIG, model_assets
-from foundry_ext.checkpoint.storage.catalog import Entry
-from foundry_ext.checkpoint.storage.locating import locate
+from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
-
-if TYPE_CHECKING:
-    from foundry_ext.parallel.runtime import Runtime
+from foundry_ext.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +48,10 @@ def export(
     out = Path(out).expanduser().resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ConfigError(f"{out} already exists and is not an empty folder. Remove it, or choose another.")
-    scratch = _beside(out, "downloads")
+    scratch = _temporary_sibling(out, "downloads")
     try:
         entry = locate(str(checkpoint), scratch, Ranks(alone=True))
-        if not isinstance(entry, Entry):
+        if not isinstance(entry, Checkpoint):
             raise CheckpointError(
                 f"{checkpoint} was not written by foundry_ext. To convert a Composer checkpoint, train with "
                 "it as load_path and only_composer_checkpoint: true, then export that run."
@@ -66,7 +62,7 @@ def export(
             raise CheckpointError(f"{entry.uri} is not of a transformers model, so it can't be exported.")
         if merge_lora and ADAPTER_CONFIG not in assets:
             raise ConfigError(f"{entry.uri} has no LoRA adapter to merge. Leave out --merge-lora.")
-        saved = open_entry(entry)
+        saved = open_checkpoint(entry)
         is_whole_model = merge_lora or ADAPTER_CONFIG not in assets
         if lacking := [name for name in saved.state["ignored_weights"] if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
@@ -78,7 +74,7 @@ def export(
     return out
 
 
-def write_hf_folder(wrapper: nn.Module, runtime: "Runtime", out: Path) -> None:
+def write_hf_folder(wrapper: nn.Module, runtime: Runtime, out: Path) -> None:
     """Export the live model, however it is spread out. Every rank must call this."""
     ranks = Ranks()
 
@@ -86,8 +82,8 @@ def write_hf_folder(wrapper: nn.Module, runtime: "Runtime", out: Path) -> None:
         with live_weights(wrapper, ranks) as weights:
             if weights is None:
                 return
-            for left_by_a_kill in out.parent.glob(f".{out.name}.partial-*"):
-                shutil.rmtree(left_by_a_kill, ignore_errors=True)
+            for leftover in out.parent.glob(f".{out.name}.partial-*"):
+                shutil.rmtree(leftover, ignore_errors=True)
             if assets := model_assets(wrapper):
                 running_class = model_class(base_model(wrapper))
                 _write(out, weights, assets, runtime.config.model, running_class=running_class)
@@ -128,7 +124,7 @@ def _write(
         largest = max(weights.values(), key=lambda weight: weight.bytes)
         assets[CONFIG] = _json({**config, "torch_dtype": str(largest.dtype).removeprefix("torch.")})
 
-    partial = _beside(out, "partial")
+    partial = _temporary_sibling(out, "partial")
     try:
         partial.mkdir(parents=True)
         for name, content in assets.items():
@@ -196,7 +192,7 @@ def _files(folder: Path) -> set[str]:
     return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
 
 
-def _beside(out: Path, purpose: str) -> Path:
+def _temporary_sibling(out: Path, purpose: str) -> Path:
     return out.with_name(f".{out.name}.{purpose}-{uuid.uuid4().hex[:8]}")
 
 

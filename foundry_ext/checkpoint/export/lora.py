@@ -1,6 +1,6 @@
 """Export a LoRA run as an adapter, or merged into its base model.
 
-PEFT itself names and merges the tensors, on a weightless copy of the model that gets one layer at a time.
+PEFT itself names and merges the tensors, on a meta-device model that is given one layer at a time.
 """
 
 import json
@@ -14,8 +14,7 @@ import torch
 import transformers
 
 from foundry_ext.checkpoint.export.weights import Weight, Weights
-from foundry_ext.checkpoint.names import plain_name
-from foundry_ext.checkpoint.save.assets import ADAPTER_CONFIG, CONFIG
+from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, plain_name
 from foundry_ext.errors import CheckpointError
 
 
@@ -23,7 +22,7 @@ def adapter_weights(
     weights: Weights, assets: dict[str, bytes], with_embeddings: bool, running_class: type | None
 ) -> Weights:
     """What belongs in `adapter_model.safetensors`. A live run knows its model's class, whoever wrote it."""
-    model = _weightless_model(assets, running_class)
+    model = _meta_model(assets, running_class)
     from peft import get_peft_model_state_dict
 
     named = {key: weights.get(plain_name(key)) for key in model.state_dict()}
@@ -32,8 +31,8 @@ def adapter_weights(
 
 
 def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights, bool]:
-    """The base model's weights with the adapter added, and whether that parted weights that were tied."""
-    model = _weightless_model(assets)
+    """The base model's weights with the adapter added, and whether that untied any weights."""
+    model = _meta_model(assets)
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
@@ -60,10 +59,10 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
                 old = weights[name]
                 merged[name] = Weight(old.shape, old.dtype, partial(_merged, layer, path, key, weights))
 
-    parted = any(sum(weight is other for other in weights.values()) > 1 for weight in changed)
-    if parted:  # Each name of the former tie now needs a tensor of its own.
+    untied = any(sum(weight is other for other in weights.values()) > 1 for weight in changed)
+    if untied:  # Each name of the former tie now needs a tensor of its own.
         merged = {name: Weight(weight.shape, weight.dtype, weight.load) for name, weight in merged.items()}
-    return merged, parted
+    return merged, untied
 
 
 def _merged(layer: Any, path: str, key: str, weights: Weights) -> torch.Tensor:
@@ -76,7 +75,7 @@ def _merged(layer: Any, path: str, key: str, weights: Weights) -> torch.Tensor:
     return tensor
 
 
-def _weightless_model(assets: dict[str, bytes], running_class: type | None = None) -> Any:
+def _meta_model(assets: dict[str, bytes], running_class: type | None = None) -> Any:
     try:
         import peft
     except ImportError:

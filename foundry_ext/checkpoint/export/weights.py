@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import nn
 
-from foundry_ext.checkpoint.load.reader import Saved, read_box
-from foundry_ext.checkpoint.names import find_name, named_tensors, tied_names
+from foundry_ext.checkpoint.live_run import find_name, named_tensors, tied_names
+from foundry_ext.checkpoint.load.reader import SavedState, read_box
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import assign_boxes
-from foundry_ext.checkpoint.shards import Box, finish_pending_work, local_data
+from foundry_ext.parallel.local_shards import Box, finish_pending_work, local_data
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Weight:
 Weights = dict[str, Weight]  # The names of a tied weight map to the same object, its main name first.
 
 
-def saved_weights(saved: Saved) -> Weights:
+def saved_weights(saved: SavedState) -> Weights:
     stored = saved.state.get("model", {})
     weights = {name: Weight(each.shape, each.dtype, partial(read_box, each)) for name, each in stored.items()}
     return _tied(weights, saved.ties)
@@ -44,7 +44,7 @@ def saved_weights(saved: Saved) -> Weights:
 def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
     """All ranks enter. The first gets the weights; the others get None, having sent it their shards."""
     live = named_tensors(wrapper)
-    finish_pending_work(list(live.values()))
+    finish_pending_work(live.values())
     own_boxes = assign_boxes({(name,): tensor for name, tensor in live.items()}, ranks)
     boxes_by_rank = ranks.gather_on_first(own_boxes)
     listings = ranks.gather({name: (tensor.shape, tensor.dtype) for name, tensor in live.items()})

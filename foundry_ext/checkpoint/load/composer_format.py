@@ -1,4 +1,4 @@
-"""Open checkpoints that stock Composer wrote, as one file or sharded, without running code from them."""
+"""Open checkpoints in Composer's own format, as one file or sharded, without running code from them."""
 
 import datetime
 import io
@@ -18,8 +18,8 @@ from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 from torch.torch_version import TorchVersion
 
-from foundry_ext.checkpoint.load.reader import Saved, StoredTensor, TensorFiles, needs_trust
-from foundry_ext.checkpoint.names import plain_name
+from foundry_ext.checkpoint.live_run import plain_name
+from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, TensorFiles, needs_trust
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.errors import CheckpointError
 
@@ -39,7 +39,7 @@ _HARMLESS: list[Any] = [
 ]
 
 
-def open_file(path: Path, uri: str, trust_pickle: bool) -> Saved:
+def open_file(path: Path, uri: str, trust_pickle: bool) -> SavedState:
     try:
         content = _load(_unpacked(path, uri), uri, trust_pickle)
     except (RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError, tarfile.TarError) as error:
@@ -47,7 +47,7 @@ def open_file(path: Path, uri: str, trust_pickle: bool) -> Saved:
     return _renamed(content, uri)
 
 
-def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> Saved:
+def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> SavedState:
     files = TensorFiles(uri, fetch, trust_pickle)
     content: dict[str, Any] = {}
     for key, path in (files.metadata.planner_data or {}).items():
@@ -88,7 +88,7 @@ def _load(source: Path | IO[bytes], uri: str, trust_pickle: bool) -> Any:
         ) from error
 
 
-def _renamed(content: Any, uri: str) -> Saved:
+def _renamed(content: Any, uri: str) -> SavedState:
     state = content.get("state") if isinstance(content, dict) else None
     if not isinstance(state, dict) or not isinstance(state.get("model"), dict):
         raise CheckpointError(
@@ -115,4 +115,4 @@ def _renamed(content: Any, uri: str) -> Saved:
         optimizer["param_groups"] = {group["params"][0]: group for group in groups if group["params"]}
     state["algorithms"] = dict(state.get("algorithms") or {})
     state["rng"] = {}  # The run seeds every step itself.
-    return Saved(uri, state)
+    return SavedState(uri, state)

@@ -13,12 +13,12 @@ from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, L
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from foundry_ext.checkpoint.encoding import decode
-from foundry_ext.checkpoint.names import find_name
-from foundry_ext.checkpoint.shards import Box
-from foundry_ext.checkpoint.storage.catalog import Entry
+from foundry_ext.checkpoint.live_run import find_name
+from foundry_ext.checkpoint.state_tree import decode
+from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import METADATA, STATE, DamagedCheckpoint, is_inside
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel.local_shards import Box
 
 _INDEX_CLASSES = {
     "torch": {"Size"},
@@ -38,7 +38,7 @@ _INDEX_CLASSES = {
 
 
 @dataclass
-class Saved:
+class SavedState:
     """An opened checkpoint, shaped like Composer's `state` but with transformers' parameter names."""
 
     uri: str
@@ -46,11 +46,11 @@ class Saved:
     ties: list[list[str]] = field(default_factory=list)
 
 
-def open_entry(entry: Entry, trust_pickle: bool = False) -> Saved:
+def open_checkpoint(entry: Checkpoint, trust_pickle: bool = False) -> SavedState:
     """Open one of our checkpoints, already verified. No tensor is read yet."""
     files = TensorFiles(entry.uri, entry.fetch, trust_pickle)
     state = decode(json.loads(entry.fetch(STATE).read_bytes()), lambda key: StoredTensor(files, key))
-    saved = Saved(entry.uri, state, state.pop("tied"))
+    saved = SavedState(entry.uri, state, state.pop("tied"))
     for by_name in [
         state.get("model", {}),
         *(each.get("state", {}) for each in state.get("optimizers", {}).values()),

@@ -6,34 +6,60 @@ from functools import partial
 from typing import Any
 
 import torch
+from composer import Trainer
 from composer.core import State
 from composer.loggers import Logger
 from torch.utils._pytree import tree_map_only
 
-from foundry_ext.checkpoint.load.reader import Saved, StoredTensor, read_box
-from foundry_ext.checkpoint.names import find_name, names_by_tensor
+from foundry_ext.checkpoint import live_run
+from foundry_ext.checkpoint.live_run import find_name, names_by_tensor
+from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_box
+from foundry_ext.checkpoint.load.start import Start, refusal
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.save.collect import train_loader
-from foundry_ext.checkpoint.shards import fill, finish_pending_work
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel.local_shards import fill, finish_pending_work
 
 Ties = list[list[str]]
+ShardState = Callable[[torch.optim.Optimizer], None]
 
 
-def check_weights(
-    saved: Saved,
+def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_state: ShardState) -> None:
+    saved, state = start.saved, trainer.state
+    assert saved is not None
+    fingerprint = saved.state.get("data_fingerprint")
+    if start.continues and fingerprint not in (None, live_run.data_fingerprint(state)):
+        raise refusal(saved.uri, [start.data_moved or "the text in train_loader.dataset.path has changed"])
+    live = live_run.named_tensors(state.model)
+    ties = live_run.tied_names(live, ranks)
+    # A checkpoint of a LoRA run may hold only the adapter; the model has already loaded the rest.
+    adapted = live_run.has_adapter(state.model)
+    frozen = {name for name, tensor in live.items() if adapted and not tensor.requires_grad}
+    _check_weights(saved, live, ties, ranks, strict, start.ignored_weights | frozen)
+
+    def load() -> None:
+        _restore_weights(saved, live, ties)
+        if saved.state.keys() & {"optimizers", "timestamp"}:
+            _restore_optimizer(saved, state.optimizers[0], live, ties, shard_state)
+        _restore_progress(saved, state, trainer.logger)
+
+    ranks.each(load)
+    state.load_path = saved.uri
+
+
+def _check_weights(
+    saved: SavedState,
     live: dict[str, torch.Tensor],
     ties: Ties,
     ranks: Ranks,
     strict: bool,
-    excused: Collection[str],
+    optional: Collection[str],
 ) -> None:
-    """Refuse, on every rank, weights that don't fit the model. Those in `excused` may be absent."""
+    """Refuse, on every rank, weights that don't fit the model. Those in `optional` may be absent."""
     weights = saved.state.get("model", {})
     missing, misshapen = [], []
     for tensor, names in names_by_tensor(live).items():
         if (name := find_name(names, ties, weights)) is None:
-            missing += [names[0]] if set(names).isdisjoint(excused) else []
+            missing += [names[0]] if set(names).isdisjoint(optional) else []
         elif weights[name].shape != tensor.shape:
             misshapen.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here")
     reports = ranks.gather((list(live), missing, misshapen))
@@ -42,12 +68,12 @@ def check_weights(
     )
     if misshapen:
         raise CheckpointError(
-            f"{saved.uri} is of another model: {_some(misshapen)}. Use the same model settings, or leave "
-            "those weights out with load_ignore_keys, as in ['state/model/*lm_head*']."
+            f"{saved.uri} is of another model: {_first_few(misshapen)}. Use the same model settings, or "
+            "leave those weights out with load_ignore_keys, as in ['state/model/*lm_head*']."
         )
     unexpected = sorted(set(weights) - set(known).union(*ties))
-    faults = [f"lacks {_some(missing)}"] * bool(missing)
-    faults += [f"has {_some(unexpected)}, which the model doesn't"] * bool(unexpected)
+    faults = [f"lacks {_first_few(missing)}"] * bool(missing)
+    faults += [f"has {_first_few(unexpected)}, which the model doesn't"] * bool(unexpected)
     if faults and strict:
         raise CheckpointError(
             f"{saved.uri} {' and '.join(faults)}. To load the rest, set load_strict_model_weights: false."
@@ -56,27 +82,27 @@ def check_weights(
         warnings.warn(f"{saved.uri} {' and '.join(faults)}.", stacklevel=2)
 
 
-def restore_weights(saved: Saved, live: dict[str, torch.Tensor], ties: Ties) -> None:
+def _restore_weights(saved: SavedState, live: dict[str, torch.Tensor], ties: Ties) -> None:
     weights = saved.state.get("model", {})
-    finish_pending_work(list(live.values()))
+    finish_pending_work(live.values())
     for tensor, names in names_by_tensor(live).items():
         if (name := find_name(names, ties, weights)) is not None:
             fill(tensor, partial(read_box, weights[name]))
-    finish_pending_work(list(live.values()))
+    finish_pending_work(live.values())
 
 
-def restore_optimizer(
-    saved: Saved,
+def _restore_optimizer(
+    saved: SavedState,
     optimizer: torch.optim.Optimizer,
     live: dict[str, torch.Tensor],
     ties: Ties,
-    shard_state: Callable[[torch.optim.Optimizer], None],
+    shard_state: ShardState,
 ) -> None:
     """The config's settings stay; the moments, the step counts and the schedule's progress are loaded."""
     by_class = saved.state.get("optimizers", {})
     own = by_class.get(type(optimizer).__qualname__)
     if own is None:
-        found = f"the state of {_some(by_class)}" if by_class else "no optimizer state"
+        found = f"the state of {_first_few(by_class)}" if by_class else "no optimizer state"
         warnings.warn(
             f"{saved.uri} has {found}, so {type(optimizer).__qualname__} starts anew.", stacklevel=2
         )
@@ -110,7 +136,7 @@ def restore_optimizer(
     finish_pending_work(targets)
 
 
-def restore_progress(saved: Saved, state: State, logger: Logger) -> None:
+def _restore_progress(saved: SavedState, state: State, logger: Logger) -> None:
     """Time, data position, and the state of schedulers, algorithms and callbacks."""
     if timestamp := saved.state.get("timestamp", {}).get("Timestamp"):
         state.timestamp = state.timestamp.copy()
@@ -118,12 +144,12 @@ def restore_progress(saved: Saved, state: State, logger: Logger) -> None:
         state.skipped_steps = saved.state.get("skipped_steps", 0)
         for scheduler in state.schedulers:
             counts = saved.state.get("schedulers", {}).get(type(scheduler).__qualname__, {})
-            # Its other entries are lists with one item for each of the saving rank's parameter groups.
+            # Only the counters: the rest is per parameter group, and groups differ between layouts.
             vars(scheduler).update(
                 {key: counts[key] for key in ("last_epoch", "_step_count") if key in counts}
             )
 
-    dataset: Any = getattr(train_loader(state), "dataset", None)
+    dataset: Any = getattr(live_run.train_loader(state), "dataset", None)
     position = saved.state.get("dataset_state", {}).get("train")
     if position and hasattr(dataset, "load_state_dict"):
         dataset.load_state_dict(_in_memory(position))
@@ -132,15 +158,15 @@ def restore_progress(saved: Saved, state: State, logger: Logger) -> None:
     _load_each([state.scaler] if state.scaler else [], saved.state.get("scaler", {}))
     _load_each(state.algorithms, saved.state.get("algorithms", {}))
     for callback in _load_each(state.callbacks, saved.state.get("callbacks", {})):
-        callback.after_load(state, logger)  # Composer sent this event before there was anything to see.
+        callback.after_load(state, logger)  # Composer fired this event before the state was loaded.
 
 
-def _was_loaded(name: str, saved: Saved, ties: Ties) -> bool:
+def _was_loaded(name: str, saved: SavedState, ties: Ties) -> bool:
     weights = saved.state.get("model", {})
     return not weights or find_name([name], ties, weights) is not None
 
 
-def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: Saved) -> None:
+def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: SavedState) -> None:
     if old is None:  # Every group follows the one schedule, so any other tells how far along it is.
         others = saved.state.get("optimizers", {}).values()
         groups = [each for other in others for each in other.get("param_groups", {}).values()]
@@ -184,6 +210,6 @@ def _in_memory(tree: Any) -> Any:
     return tree_map_only((StoredTensor, torch.Tensor), read_box, tree)
 
 
-def _some(items: Iterable[str]) -> str:
+def _first_few(items: Iterable[str]) -> str:
     items = list(dict.fromkeys(items))
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

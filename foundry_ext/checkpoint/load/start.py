@@ -4,19 +4,24 @@ import logging
 import uuid
 import warnings
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
 
 from composer.utils import get_file
 
-from foundry_ext.checkpoint.ignoring import drop_matching
-from foundry_ext.checkpoint.load import composer_format as stock
+from foundry_ext.checkpoint.load import composer_format
 from foundry_ext.checkpoint.load.changes import DATA_PATH, breaking_changes
-from foundry_ext.checkpoint.load.reader import Saved, open_entry
+from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.settings import Settings, expand
-from foundry_ext.checkpoint.storage.catalog import Entry, newest_run
-from foundry_ext.checkpoint.storage.folder import RemoteFolder
-from foundry_ext.checkpoint.storage.locating import first_whole, follow_link, is_file, locate
+from foundry_ext.checkpoint.state_tree import drop_matching
+from foundry_ext.checkpoint.storage.catalog import (
+    Checkpoint,
+    first_whole,
+    follow_link,
+    is_file,
+    locate,
+    newest_run,
+)
+from foundry_ext.checkpoint.storage.folder import RemoteFolder, SaveFolder, expand
 from foundry_ext.checkpoint.storage.manifest import METADATA
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
 from foundry_ext.config import RunConfig, without_secrets
@@ -30,7 +35,7 @@ log = logging.getLogger(__name__)
 class Start:
     run_id: str
     sequence: int  # the highest in the save folder
-    saved: Saved | None = None
+    saved: SavedState | None = None
     continues: bool = False  # whether `saved` is this run's own
     ignored_weights: set[str] = field(default_factory=set)
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
@@ -41,26 +46,26 @@ class Start:
         return timestamp.get("batch")
 
 
-def find_start(config: RunConfig, settings: Settings, ranks: Ranks) -> Start:
-    entries, unreadable = _own_entries(config, settings, ranks)
+def find_start(config: RunConfig, folder: SaveFolder, scratch: Path, ranks: Ranks) -> Start:
+    entries, unreadable = _own_checkpoints(config, folder, ranks)
     sequence = max((entry.manifest.sequence for entry in entries), default=0)
     start = Start(ranks.broadcast(uuid.uuid4().hex), sequence)
 
-    if settings.autoresume:
+    if _autoresume(config):
         candidates = newest_run(entries)
         if entry := first_whole(candidates, unreadable, ranks):
-            settings.folder.damaged = {other.name for other in candidates[: candidates.index(entry)]}
+            folder.damaged = {other.name for other in candidates[: candidates.index(entry)]}
             return _continuing(entry, config, start, ranks)
-        if (store := _stock_latest(config, settings, ranks)) is not None:
-            start.saved = _open_everywhere(store, config, ranks)
+        if (store := _composer_latest(config, folder, scratch, ranks)) is not None:
+            start.saved = ranks.each(lambda: _open(store, config.load_trust_pickle))
             return start
     if config.load_path:
-        _load_path(config, settings, start, ranks)
+        _load_path(config, expand(config.load_path, folder.settings.run_name), scratch, start, ranks)
 
     later = [entry for entry in entries if entry.manifest.step > (start.step or 0)]
-    if later and settings.saves and not config.save_overwrite:
+    if later and folder.accepts_saves and not config.save_overwrite:
         raise ConfigError(
-            f"{settings.folder.store.uri()} already has checkpoints, up to step "
+            f"{folder.store.uri()} already has checkpoints, up to step "
             f"{max(entry.manifest.step for entry in later)}. Set autoresume: true to continue that run, "
             "save_overwrite: true to replace them as this run goes, or choose another folder."
         )
@@ -69,31 +74,43 @@ def find_start(config: RunConfig, settings: Settings, ranks: Ranks) -> Start:
 
 def refusal(uri: str, changes: list[str]) -> ConfigError:
     return ConfigError(
-        f"This run can't continue from {uri}, because "
-        + "; ".join(changes)
-        + ". Undo that, or choose another "
+        f"This run can't continue from {uri}, because {'; '.join(changes)}. Undo that, or choose another "
         "run_dir and save_folder; there, load_path starts from this checkpoint with the new settings."
     )
 
 
-def _own_entries(config: RunConfig, settings: Settings, ranks: Ranks) -> tuple[list[Entry], list[str]]:
-    catalog = ranks.on_first(settings.folder.catalog)
-    entries = settings.folder.entries(catalog)
-    if isinstance(settings.folder, RemoteFolder):
-        entries += settings.unsent.entries(ranks.on_first(settings.unsent.catalog))
+def _autoresume(config: RunConfig) -> bool:
+    if config.autoresume and config.save_weights_only:
+        raise ConfigError(
+            "autoresume needs the optimizer and the data position, which save_weights_only leaves out. "
+            "Turn one of them off."
+        )
+    if config.autoresume is not None:
+        return config.autoresume
+    has_fixed_folder = any((config.run_name, config.run_dir, config.save_folder))
+    return has_fixed_folder and not config.save_overwrite and not config.save_weights_only
+
+
+def _own_checkpoints(
+    config: RunConfig, folder: SaveFolder, ranks: Ranks
+) -> tuple[list[Checkpoint], list[str]]:
+    catalog = ranks.on_first(folder.catalog)
+    entries = catalog.checkpoints(folder.store)
+    if isinstance(folder, RemoteFolder):
+        entries += ranks.on_first(folder.unsent.catalog).checkpoints(folder.unsent.store)
     if "{run_name}" in (config.save_filename or ""):  # several runs share the folder
         entries = [entry for entry in entries if entry.manifest.config.get("run_name") == config.run_name]
     return entries, catalog.unreadable
 
 
-def _continuing(entry: Entry, config: RunConfig, start: Start, ranks: Ranks) -> Start:
+def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks) -> Start:
     if not entry.manifest.complete:
         raise ConfigError(
             f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
             "To start from its weights, name it as load_path and choose another run_dir and save_folder."
         )
     changes = breaking_changes(entry.manifest.config, without_secrets(config))
-    saved = _open_everywhere(entry, config, ranks)
+    saved = ranks.each(lambda: _open(entry, config.load_trust_pickle))
     if saved.state.get("data_fingerprint"):
         start.data_moved = changes.pop(DATA_PATH, None)
     if changes:
@@ -104,11 +121,11 @@ def _continuing(entry: Entry, config: RunConfig, start: Start, ranks: Ranks) -> 
     return start
 
 
-def _load_path(config: RunConfig, settings: Settings, start: Start, ranks: Ranks) -> None:
-    location = expand(config.load_path or "", settings.run_name)
+def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ranks: Ranks) -> None:
     if location.startswith(("http://", "https://")):
-        location = _download(location, settings, ranks)
-    start.saved = saved = _open_everywhere(locate(location, settings.scratch, ranks), config, ranks)
+        location = _download(location, scratch, ranks)
+    source = locate(location, scratch, ranks)
+    start.saved = saved = ranks.each(lambda: _open(source, config.load_trust_pickle))
     weights = set(saved.state.get("model", {}))
     for glob in drop_matching(saved.state, config.load_ignore_keys or []):
         warnings.warn(f"load_ignore_keys: {glob} matches nothing in {saved.uri}.", stacklevel=2)
@@ -117,8 +134,8 @@ def _load_path(config: RunConfig, settings: Settings, start: Start, ranks: Ranks
         saved.state = {"model": saved.state.get("model", {})}
 
 
-def _download(url: str, settings: Settings, ranks: Ranks) -> str:
-    path = settings.scratch / f"rank{ranks.rank}" / url.partition("?")[0].rpartition("/")[2]
+def _download(url: str, scratch: Path, ranks: Ranks) -> str:
+    path = scratch / f"rank{ranks.rank}" / url.partition("?")[0].rpartition("/")[2]
 
     def download() -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -133,27 +150,21 @@ def _download(url: str, settings: Settings, ranks: Ranks) -> str:
     return str(path)
 
 
-def _stock_latest(config: RunConfig, settings: Settings, ranks: Ranks) -> Store | None:
-    """The checkpoint that stock Foundry would resume from, for a run that it began."""
-    names = [settings.latest] if config.save_latest_filename else ["latest-rank0.pt", "latest-sharded-rank0"]
-    for name in names:
-        store = follow_link(open_store(settings.folder.store.uri(name), settings.scratch), settings.scratch)
+def _composer_latest(config: RunConfig, folder: SaveFolder, scratch: Path, ranks: Ranks) -> Store | None:
+    """The checkpoint that Foundry itself would resume from, for a run that it began."""
+    defaults = ["latest-rank0.pt", "latest-sharded-rank0"]
+    for name in [folder.settings.latest] if config.save_latest_filename else defaults:
+        store = follow_link(open_store(folder.store.uri(name), scratch), scratch)
         if ranks.on_first(lambda: METADATA in store.files(0) or is_file(store)):  # noqa: B023
             return store
     return None
 
 
-def _open_everywhere(source: Entry | Store, config: RunConfig, ranks: Ranks) -> Saved:
-    opened: list[Any] = []
-    ranks.each(lambda: opened.append(_open(source, config.load_trust_pickle)))
-    return opened[0]
-
-
-def _open(source: Entry | Store, trust_pickle: bool) -> Saved:
-    if isinstance(source, Entry):
-        return open_entry(source, trust_pickle)
+def _open(source: Checkpoint | Store, trust_pickle: bool) -> SavedState:
+    if isinstance(source, Checkpoint):
+        return open_checkpoint(source, trust_pickle)
     if not is_file(source):
-        return stock.open_sharded(source.fetch, source.uri(), trust_pickle)
+        return composer_format.open_sharded(source.fetch, source.uri(), trust_pickle)
     # The target of a link tells by its name whether it is compressed.
     uri = str(source.root.resolve()) if isinstance(source, LocalStore) else source.uri()
-    return stock.open_file(source.fetch(""), uri, trust_pickle)
+    return composer_format.open_file(source.fetch(""), uri, trust_pickle)

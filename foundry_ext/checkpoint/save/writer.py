@@ -1,89 +1,70 @@
-"""Copy a rank's tensors aside, then write them in the layout of torch's distributed checkpoint.
+"""Copy a rank's shards to host memory, then write them in the format of torch's distributed checkpoint.
 
-`torch.distributed.checkpoint.async_save` isn't used because it copies replicas on every rank, allocates
-anew for each save and can't stage XLA's shards. Its writer and its index are.
+That format is each shard's `torch.save`, end to end in a file, and a pickled index. Torch's `async_save`
+isn't used: it copies replicas on every rank, allocates anew for each save and can't stage XLA's shards.
 """
 
-import contextlib
-import dataclasses
-import io
 import os
 import pickle
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 import torch
-from torch.distributed.checkpoint import DefaultSavePlanner, FileSystemWriter, SavePlan
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.filesystem import FileSystem, _StoragePrefix
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but every index names it
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from xxhash import xxh128
 
-from foundry_ext.checkpoint.encoding import TreePath, tensor_key
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.shards import Box, finish_pending_work, is_host_copy, local_boxes, local_data
+from foundry_ext.checkpoint.state_tree import TreePath, tensor_key
 from foundry_ext.checkpoint.storage.manifest import FileRecord
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel import local_shards
+from foundry_ext.parallel.local_shards import Box
 
-# Torch's writer calls torch's own deprecated API. `catch_warnings` can't be used from a thread.
-warnings.filterwarnings("ignore", "TypedStorage is deprecated", module="torch.distributed.checkpoint")
 
-
-@dataclasses.dataclass(frozen=True)
-class Piece:
+class Shard(NamedTuple):
     path: TreePath
     shape: torch.Size  # of the whole tensor
     box: Box
     data: torch.Tensor
 
 
-@dataclasses.dataclass(frozen=True)
-class Receipt:
-    """What one rank wrote."""
-
-    plan: SavePlan
-    paths: dict[str, TreePath]
-    results: list[WriteResult]
-    files: dict[str, FileRecord]
+class IndexEntry(NamedTuple):
+    path: TreePath
+    shape: torch.Size
+    box: Box
+    dtype: torch.dtype
+    location: _StorageInfo
 
 
-class Stage:
+class StagingBuffers:
     """Host memory for a snapshot. It is reused, since touching fresh pages costs more than the copy."""
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[TreePath, Box, torch.dtype], torch.Tensor] = {}
 
-    def copy(self, tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> list[Piece]:
-        """This rank's share of `tensors`, safe from later steps. The last call's pieces are overwritten."""
-        finish_pending_work(list(tensors.values()))
-        pieces = []
+    def copy(self, tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> list[Shard]:
+        """This rank's share of `tensors`, safe from later steps. The last call's shards are overwritten."""
+        local_shards.finish_pending_work(tensors.values())
+        shards = []
         spare, self._buffers = self._buffers, {}
         for path, boxes in assign_boxes(tensors, ranks).items():
-            tensor = tensors[path]
-            values = local_data(tensor)
+            values = local_shards.local_data(tensors[path])
             for box in boxes:
                 data = values[box]
-                if not is_host_copy(tensor):
+                if not local_shards.is_host_copy(tensors[path]):
                     key = (path, box, data.dtype)
-                    buffer = spare.get(key)
-                    if buffer is None:
-                        buffer = torch.empty(
-                            box.sizes, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda
-                        )
-                    data = self._buffers[key] = buffer.copy_(data, non_blocking=data.is_cuda)
-                pieces.append(Piece(path, tensor.shape, box, data))
-        if any(tensor.is_cuda for tensor in tensors.values()):
-            torch.cuda.synchronize()
-        return pieces
+                    data = self._buffers[key] = local_shards.copy_to_host(data, spare.get(key))
+                shards.append(Shard(path, tensors[path].shape, box, data))
+        local_shards.wait_for_copies(tensors.values())
+        return shards
 
 
 def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict[TreePath, list[Box]]:
-    """The boxes that this rank answers for. One that several ranks hold goes to the least loaded."""
-    held = {path: (tensor.numel(), local_boxes(tensor)) for path, tensor in tensors.items()}
+    """The boxes that this rank saves. One that several ranks hold goes to the least loaded."""
+    held = {path: (tensor.numel(), local_shards.local_boxes(tensor)) for path, tensor in tensors.items()}
     holders: dict[tuple[TreePath, Box], list[int]] = {}
     uncovered = {}
     for rank, theirs in enumerate(ranks.gather(held)):
@@ -105,91 +86,51 @@ def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict
     return own
 
 
-def first_non_finite(pieces: list[Piece]) -> str | None:
-    for piece in pieces:
-        if piece.data.is_floating_point() and piece.data.numel():
-            low, high = piece.data.aminmax()
-            if not (low.isfinite() and high.isfinite()):
-                return tensor_key(piece.path)
-    return None
+def write_shards(file: Path, shards: list[Shard]) -> tuple[FileRecord, list[IndexEntry]]:
+    entries = []
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with file.open("wb") as stream:
+        digesting = _DigestingStream(stream)
+        for path, shape, box, data in shards:
+            offset = stream.tell()
+            is_view = data.untyped_storage().nbytes() != data.nbytes  # torch.save would write all its base
+            try:
+                torch.save(data.clone() if is_view else data, cast(IO[bytes], digesting))
+            except RuntimeError as error:  # torch.save reports a full disk as "unexpected pos".
+                raise digesting.failure or error from None
+            location = _StorageInfo(file.name, offset, stream.tell() - offset)
+            entries.append(IndexEntry(path, shape, box, data.dtype, location))
+        stream.flush()
+        os.fsync(stream.fileno())
+        return FileRecord(stream.tell(), digesting.digest.hexdigest()), entries
 
 
-def write_pieces(folder: Path, pieces: list[Piece], rank: int) -> Receipt:
-    data = {MetadataIndex(tensor_key(piece.path), piece.box.offsets): piece for piece in pieces}
-    items = [_write_item(index, piece) for index, piece in data.items()]
-    plan = SavePlan(items, storage_data=_StoragePrefix(f"__{rank}_"))
-    # Copying ahead is for tensors on a GPU, and would start CUDA in this thread.
-    writer = FileSystemWriter(folder, per_thread_copy_ahead=0)
-    writer.fs = file_system = _DigestingFileSystem()
-    folder.mkdir(parents=True, exist_ok=True)
-    results = writer.write_data(plan, _StagedPlanner(data)).wait()
-    return Receipt(
-        plan, {index.fqn: piece.path for index, piece in data.items()}, results, file_system.records
-    )
+def tensor_index(entries: Iterable[IndexEntry]) -> bytes:
+    """The content of `.metadata`, from every rank's entries."""
+    tensors: dict[str, Any] = {}
+    index = Metadata(tensors, planner_data={}, storage_data={})
+    for path, shape, box, dtype, location in entries:
+        key = tensor_key(path)
+        tensors.setdefault(key, TensorStorageMetadata(TensorProperties(dtype=dtype), shape, chunks=[]))
+        tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+        index.planner_data[key] = path
+        index.storage_data[MetadataIndex(key, box.offsets)] = location
+    return pickle.dumps(index)
 
 
-def tensor_index(receipts: list[Receipt]) -> bytes:
-    """The content of torch's `.metadata`. Torch's own `finish` would record this machine's path in it."""
-    _, metadata = create_default_global_save_plan([receipt.plan for receipt in receipts])
-    metadata.planner_data = {key: path for receipt in receipts for key, path in receipt.paths.items()}
-    metadata.storage_data = {
-        result.index: result.storage_data for receipt in receipts for result in receipt.results
-    }
-    return pickle.dumps(metadata)
-
-
-def _write_item(index: MetadataIndex, piece: Piece) -> WriteItem:
-    chunk = ChunkStorageMetadata(torch.Size(piece.box.offsets), torch.Size(piece.box.sizes))
-    properties = TensorProperties(dtype=piece.data.dtype)
-    return WriteItem(index, WriteItemType.SHARD, TensorWriteData(chunk, properties, piece.shape))
-
-
-class _StagedPlanner(DefaultSavePlanner):
-    def __init__(self, pieces: dict[MetadataIndex, Piece]) -> None:
-        super().__init__()
-        self._pieces = pieces
-
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
-        return self._pieces[write_item.index].data
-
-
-class _DigestingFile:
+class _DigestingStream:
     """Digests what is written, which spares reading it back."""
 
-    def __init__(self, file: io.BufferedWriter) -> None:
-        self._file = file
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self.flush = stream.flush
         self.digest = xxh128()
         self.failure: OSError | None = None
 
-    def write(self, content: Any) -> int:
+    def write(self, content: bytes) -> int:
         self.digest.update(content)
         try:
-            return self._file.write(content)
+            return self._stream.write(content)
         except OSError as error:
             self.failure = self.failure or error
             raise
-
-    def flush(self) -> None:
-        if not self._file.closed:  # torch's stream adapter flushes again when it is collected
-            self._file.flush()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._file, name)
-
-
-class _DigestingFileSystem(FileSystem):
-    def __init__(self) -> None:
-        self.records: dict[str, FileRecord] = {}
-
-    @contextlib.contextmanager
-    def create_stream(self, path: str | os.PathLike, mode: str) -> Iterator[io.IOBase]:
-        with open(path, "wb") as file:
-            stream = _DigestingFile(file)
-            try:
-                yield cast(io.IOBase, stream)
-            except RuntimeError:
-                if stream.failure is None:
-                    raise
-                # torch.save reports a full disk as "unexpected pos".
-                raise stream.failure from None
-        self.records[Path(path).name] = FileRecord(os.path.getsize(path), stream.digest.hexdigest())

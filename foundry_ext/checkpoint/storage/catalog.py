@@ -1,6 +1,6 @@
-"""What a save folder holds, and whether a checkpoint in it is whole."""
+"""What a save folder holds, which checkpoint a path or URI means, and whether it is whole."""
 
-from collections.abc import Iterable
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -14,11 +14,12 @@ from foundry_ext.checkpoint.storage.manifest import (
     FileRecord,
     Manifest,
 )
-from foundry_ext.checkpoint.storage.stores import LocalStore, Store
+from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, open_store
+from foundry_ext.errors import CheckpointError, nearest_hint
 
 
 @dataclass(frozen=True)
-class Entry:
+class Checkpoint:
     """A checkpoint with a readable manifest. `name` is its folder within `store`."""
 
     store: Store
@@ -51,7 +52,7 @@ class Entry:
                     raise DamagedCheckpoint(f"{self.uri}/{file} was altered after it was saved")
 
         ranks.each(check_own_share)
-        if isinstance(self.store, LocalStore):
+        if isinstance(self.store, LocalStore):  # Every rank must see the files that others checked.
             ranks.each(lambda: all(self.fetch(file) for file in self.manifest.files))
 
 
@@ -61,6 +62,9 @@ class Catalog:
     unreadable: list[str] = field(default_factory=list)  # what is wrong with each
     unfinished: list[str] = field(default_factory=list)  # names of saves that were cut short
     taken: set[str] = field(default_factory=set)  # every file and folder
+
+    def checkpoints(self, store: Store) -> list[Checkpoint]:
+        return [Checkpoint(store, name, manifest) for name, manifest in self.manifests.items()]
 
 
 def scan(store: Store, depth: int, known: dict[str, Manifest] | None = None) -> Catalog:
@@ -88,9 +92,8 @@ def read_manifest(store: Store, name: str) -> Manifest:
     return Manifest.parse(store.read(join(name, MANIFEST)), store.uri(name))
 
 
-def newest_run(entries: Iterable[Entry]) -> list[Entry]:
-    """The checkpoints of the run that saved last, furthest first."""
-    entries = list(entries)
+def newest_run(entries: list[Checkpoint]) -> list[Checkpoint]:
+    """The checkpoints of the run that saved last, highest step first."""
     if not entries:
         return []
     run_id = max(entries, key=lambda entry: entry.manifest.sequence).manifest.run_id
@@ -100,3 +103,80 @@ def newest_run(entries: Iterable[Entry]) -> list[Entry]:
 
 def join(folder: str, file: str) -> str:
     return f"{folder}/{file}" if folder else file
+
+
+def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
+    """One of our checkpoints, verified, or else the store whose root is a checkpoint of Composer's.
+
+    `location` may also be a save folder or a run folder, which mean their newest whole checkpoint.
+    """
+    store = follow_link(open_store(location, scratch), scratch)
+    files = set(ranks.on_first(lambda: store.files(0)))
+    try:
+        if MANIFEST in files:
+            entry = Checkpoint(store, "", ranks.on_first(lambda: read_manifest(store, "")))
+            entry.verify(ranks)
+            return entry
+        if STARTED in files or {STATE, METADATA} <= files:
+            raise DamagedCheckpoint(f"{store.uri()}/{MANIFEST} is missing, so that save may be unfinished")
+    except DamagedCheckpoint as damage:
+        raise DamagedCheckpoint(
+            f"{damage}. Name an earlier checkpoint, or the folder that holds them."
+        ) from None
+    if METADATA in files or ranks.on_first(lambda: is_file(store)):
+        return store
+
+    for folder in (store, open_store(store.uri("checkpoints"), scratch)):
+        catalog = ranks.on_first(lambda: scan(folder, 1))  # noqa: B023
+        if newest := first_whole(newest_run(catalog.checkpoints(folder)), catalog.unreadable, ranks):
+            return newest
+    raise CheckpointError(f"There is no checkpoint at {store.uri()}.{_hint(store)}")
+
+
+def first_whole(entries: list[Checkpoint], unreadable: list[str], ranks: Ranks) -> Checkpoint | None:
+    """The first entry that verifies, with a warning for each that doesn't. Raises if all are damaged."""
+    damages = list(unreadable)
+    for entry in entries:
+        try:
+            entry.verify(ranks)
+        except DamagedCheckpoint as damage:
+            damages.append(str(damage))
+            continue
+        for description in damages if ranks.is_first else []:
+            warnings.warn(f"Skipping a damaged checkpoint: {description}. Using {entry.uri}.", stacklevel=2)
+        return entry
+    if damages:
+        raise DamagedCheckpoint(
+            f"No checkpoint is whole: {'; '.join(damages)}. "
+            "Restore one from a copy, or move them away to start from the beginning."
+        )
+    return None
+
+
+def follow_link(store: Store, scratch: Path) -> Store:
+    """In an object store, Composer's link `latest` is a file `latest.symlink` that holds a key."""
+    if not isinstance(store, RemoteStore):
+        return store
+    link = store.uri().removesuffix(".symlink") + ".symlink"
+    try:
+        key = RemoteStore(link, scratch).read("").decode().strip()
+    except FileNotFoundError:
+        return store
+    return RemoteStore(store.uri().removesuffix(store.key("")) + key, scratch)
+
+
+def is_file(store: Store) -> bool:
+    try:
+        return bool(isinstance(store, LocalStore) or store.key("")) and store.fetch("").is_file()
+    except FileNotFoundError:
+        return False
+
+
+def _hint(store: Store) -> str:
+    if not isinstance(store, LocalStore):
+        return ""
+    if (store.root / "config.json").exists():
+        return " It looks like a transformers model, which model.pretrained_model_name_or_path loads."
+    if store.root.exists() or not store.root.parent.is_dir():
+        return " Name a checkpoint, a save folder or a run folder."
+    return nearest_hint(store.root.name, [path.name for path in store.root.parent.iterdir()])

@@ -1,7 +1,7 @@
 """Keep a second live process away from a run's folders."""
 
+import contextlib
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -13,102 +13,115 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from foundry_ext.checkpoint.storage.stores import RemoteStore
-from foundry_ext.errors import CheckpointError
+from filelock import FileLock, Timeout
+
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.storage.stores import RemoteStore, Store
+from foundry_ext.errors import CheckpointError, ConfigError
 
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
-_held: set[int] = set()
 
 
-def _let_go_in_child() -> None:
-    """A forked data worker would otherwise keep the lock after the run was killed."""
-    while _held:
-        os.close(_held.pop())
+class RunLock:
+    """The first rank's hold on the run folder and the save folder. Every rank calls each method."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._held = contextlib.ExitStack()
+        self._lease: Lease | None = None
+        self.is_held = False
+
+    def acquire(self, run_dir: Path, store: Store, must_be_shared: bool) -> None:
+        token = self._ranks.broadcast(uuid.uuid4().hex)
+
+        def take() -> None:
+            self._held.callback(lock_folder(run_dir, token).release)
+            self.is_held = True
+            if isinstance(store, RemoteStore):
+                self._lease = Lease(store)
+                self._held.callback(self._lease.release)
+            elif store.root.resolve() != run_dir.resolve():
+                self._held.callback(lock_folder(store.root, token).release)
+
+        self._ranks.on_first(take)
+        if must_be_shared and not isinstance(store, RemoteStore):
+            seen = self._ranks.gather(self._ranks.is_first or _sees_lock(store.root, token))
+            if not all(seen):
+                raise ConfigError(
+                    f"Rank {seen.index(False)} doesn't share the folder {store.uri()} with rank 0, so no "
+                    "checkpoint there would be whole. Set save_folder to a shared disk, or to s3:// or gs://."
+                )
+
+    def check(self) -> None:
+        self._ranks.each(lambda: self._lease and self._lease.check())
+
+    def release(self) -> None:
+        self.is_held = False
+        self._held.close()
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+def lock_folder(folder: Path, token: str) -> FileLock:
+    """The kernel's lock, which ends with the process. filelock keeps it from forked loader workers."""
+    path, holder = folder / LOCK, _holder(token=token)
 
+    def record_holder(descriptor: int) -> None:
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, holder)
+        os.fsync(descriptor)
 
-class FolderLock:
-    """The kernel's lock on a local folder. It ends with the process, however that ends."""
-
-    def __init__(self, folder: Path) -> None:
-        self.token = uuid.uuid4().hex
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._descriptor = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-            _held.add(self._descriptor)
-            try:
-                self._lock(folder)
-                os.ftruncate(self._descriptor, 0)
-                os.write(self._descriptor, _note(token=self.token))
-                os.fsync(self._descriptor)
-            except BaseException:
-                self.release()
-                raise
-        except OSError as error:
+    lock = FileLock(path, thread_local=False, fallback_to_soft=False, on_acquired=record_holder)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise _in_use(str(folder), _parse(path.read_bytes())) from None
+    except OSError as error:
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
             raise CheckpointError(
                 f"Can't write to {folder}: {error.strerror}. "
                 "Fix that, or choose another run_dir or save_folder."
             ) from error
-
-    def _lock(self, folder: Path) -> None:
-        try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _in_use(str(folder), _parse(os.read(self._descriptor, 1000))) from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            warnings.warn(
-                f"{folder} can't be locked, so take care to start only one run on it.", stacklevel=2
-            )
-
-    def release(self) -> None:
-        if self._descriptor in _held:
-            _held.remove(self._descriptor)
-            os.close(self._descriptor)
+        warnings.warn(f"{folder} can't be locked, so take care to start only one run on it.", stacklevel=2)
+        path.write_bytes(holder)
+    return lock
 
 
-def sees_lock(folder: Path, token: str) -> bool:
+def _sees_lock(folder: Path, token: str) -> bool:
     """Whether this process's `folder` is the one that was locked with `token`, perhaps on another machine."""
     deadline = time.monotonic() + 5  # A network file system may show a new file late.
     while True:
-        try:
-            os.listdir(folder)
+        with contextlib.suppress(OSError):
+            os.listdir(folder)  # refreshes NFS's cache of the folder
             if _parse((folder / LOCK).read_bytes()).get("token") == token:
                 return True
-        except OSError:
-            pass
         if time.monotonic() > deadline:
             return False
         time.sleep(0.2)
 
 
 class Lease:
-    """An object store has no locks, so the holder keeps rewriting a note, and a newcomer watches it.
+    """An object store has no locks, so the holder rewrites `.lock` as a heartbeat, which others watch.
 
-    No clocks are compared: a note that stays the same for three beats is a dead process's.
+    No clocks are compared: if the file stays the same for three heartbeats, its holder is dead.
     """
 
-    BEAT_SECONDS = 10.0
+    HEARTBEAT_SECONDS = 10.0
 
     def __init__(self, store: RemoteStore) -> None:
         self._store = store
         self._token = uuid.uuid4().hex
-        self._usurper: dict[str, Any] | None = None
+        self._new_holder: dict[str, Any] | None = None
         self._stop = threading.Event()
-        self._wait_for_silence()
-        self._store.write(LOCK, _note(token=self._token, beat=0))
-        self._thread = threading.Thread(target=self._keep_beating, name="checkpoint-lease", daemon=True)
+        self._wait_for_expiry()
+        self._store.write(LOCK, _holder(token=self._token, beat=0))
+        self._thread = threading.Thread(target=self._renew, name="checkpoint-lease", daemon=True)
         self._thread.start()
 
     def check(self) -> None:
         """Raise if another process has taken over, as one may when this one was frozen or cut off."""
-        if self._usurper is not None:
-            raise _in_use(self._store.uri(), self._usurper)
+        if self._new_holder is not None:
+            raise _in_use(self._store.uri(), self._new_holder)
 
     def release(self) -> None:
         self._stop.set()
@@ -119,27 +132,27 @@ class Lease:
         except CheckpointError as error:
             log.info("The next run will wait for this one's lease to lapse: %s", error)
 
-    def _wait_for_silence(self) -> None:
-        note = self._read()
-        if note:
+    def _wait_for_expiry(self) -> None:
+        holder = self._read()
+        if holder:
             log.info("%s was not released. Watching whether its last user is alive.", self._store.uri())
-        deadline = time.monotonic() + 3 * self.BEAT_SECONDS
-        while note and time.monotonic() < deadline:
-            time.sleep(self.BEAT_SECONDS / 5)
-            note, earlier = self._read(), note
-            if note and note != earlier:
-                raise _in_use(self._store.uri(), note)
+        deadline = time.monotonic() + 3 * self.HEARTBEAT_SECONDS
+        while holder and time.monotonic() < deadline:
+            time.sleep(self.HEARTBEAT_SECONDS / 5)
+            holder, earlier = self._read(), holder
+            if holder and holder != earlier:
+                raise _in_use(self._store.uri(), holder)
 
-    def _keep_beating(self) -> None:
+    def _renew(self) -> None:
         beat = 0
-        while not self._stop.wait(self.BEAT_SECONDS):
+        while not self._stop.wait(self.HEARTBEAT_SECONDS):
             beat += 1
             try:
-                note = self._read()
-                if note and note.get("token") != self._token:
-                    self._usurper = note
+                holder = self._read()
+                if holder and holder.get("token") != self._token:
+                    self._new_holder = holder
                     return
-                self._store.write(LOCK, _note(token=self._token, beat=beat))
+                self._store.write(LOCK, _holder(token=self._token, beat=beat))
             except (CheckpointError, OSError) as error:
                 log.info("Could not renew the lease: %s", error)
 
@@ -150,20 +163,20 @@ class Lease:
             return {}
 
 
-def _note(**fields: Any) -> bytes:
+def _holder(**fields: Any) -> bytes:
     return json.dumps({"pid": os.getpid(), "host": socket.gethostname(), **fields}).encode()
 
 
 def _parse(content: bytes) -> dict[str, Any]:
     try:
-        note = json.loads(content)
+        holder = json.loads(content)
     except ValueError:
         return {}
-    return note if isinstance(note, dict) else {}
+    return holder if isinstance(holder, dict) else {}
 
 
-def _in_use(where: str, note: dict[str, Any]) -> CheckpointError:
-    holder = f" (process {note['pid']} on {note.get('host')})" if "pid" in note else ""
+def _in_use(where: str, holder: dict[str, Any]) -> CheckpointError:
+    holder = f" (process {holder['pid']} on {holder.get('host')})" if "pid" in holder else ""
     return CheckpointError(
         f"Another run is using {where}{holder}. "
         "Stop it first, or choose another run_name, run_dir or save_folder."

@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
@@ -41,7 +42,7 @@ class FileRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
-    name: str  # what it was saved as; a copy that someone made under another name is never deleted
+    name: str  # its folder's name when saved; a copy under another name is never deleted
     run_id: str  # shared by every checkpoint of one run, across resumes
     sequence: int  # counts the saves into one folder, so that the newest needs no clock
     step: int
@@ -87,7 +88,8 @@ def is_inside(name: str) -> bool:
 
 def is_our_file(name: str) -> bool:
     """Whether a save could have written `name`. Anything else in its folder was put there by someone."""
-    name = name.removesuffix(".tmp")
+    # A kill can leave a file under its temporary name: write_atomically's, or release 0.1.0's `.tmp`.
+    name = re.sub(r"^\.(.+)\.\w{8}\.partial$", r"\1", name).removesuffix(".tmp")
     fixed = (MANIFEST, METADATA, STATE, STARTED)
     return name in fixed or name.startswith(f"{ASSETS}/") or (name.endswith(".distcp") and "/" not in name)
 

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from composer.utils import maybe_create_object_store_from_uri
 from filelock import FileLock
 
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, FoundryExtError
+from foundry_ext.files import write_atomically
 
 
 class LocalStore:
@@ -45,12 +47,7 @@ class LocalStore:
         """Durably, and all or nothing."""
         path = self.root / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.tmp")
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_atomically(path, content)
         sync_folder(path.parent)
 
 
@@ -58,8 +55,6 @@ class RemoteStore:
     """Uses Composer's clients, so that credentials and endpoints are set as they are for Foundry."""
 
     def __init__(self, uri: str, scratch: Path) -> None:
-        from composer.utils import maybe_create_object_store_from_uri
-
         self._uri = uri.rstrip("/")
         self._prefix = urlparse(self._uri).path.lstrip("/")
         self._downloads = scratch / hashlib.sha256(self._uri.encode()).hexdigest()[:16]

@@ -1,12 +1,13 @@
-"""The state that isn't tensors, as JSON, so that reading it back can run no code."""
+"""A checkpoint's tree of state: stored as JSON, so that reading it runs no code, and pruned by globs."""
 
 import base64
 import dataclasses
 import datetime
 import math
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
+from fnmatch import fnmatchcase
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from composer.core import Time
+
+from foundry_ext.checkpoint.live_run import plain_name
 
 TreePath = tuple[str, ...]
 _TAG = "$"
@@ -114,3 +117,41 @@ _DECODERS: dict[str, Callable[[Any], Any]] = {
     "timedelta": lambda value: datetime.timedelta(seconds=value),
     "tuple": tuple,
 }
+
+
+def drop_matching(state: dict[str, Any], globs: Iterable[str]) -> list[str]:
+    """Remove from `state` what globs such as `state/optimizers` match. Returns those that match nothing."""
+    patterns = {
+        glob: plain_name(glob.replace("/model.base_model.model.", "/model.")).rstrip("/") for glob in globs
+    }
+    matched: set[str] = set()
+
+    def pruned(node: Any, path: TreePath) -> Any:
+        if not isinstance(node, dict):
+            return node
+        kept = {}
+        for key, child in node.items():
+            here = (*path, str(key))
+            hits = {g for g, own in patterns.items() if any(fnmatchcase(s, own) for s in _spellings(here))}
+            matched.update(hits)
+            child = pruned(child, here)  # A glob that matches only inside a dropped part has still matched.
+            if not hits:
+                kept[key] = child
+        return kept
+
+    if patterns:
+        kept = pruned(state, ())
+        state.clear()
+        state.update(kept)
+    return [glob for glob in patterns if glob not in matched]
+
+
+def _spellings(path: TreePath) -> list[str]:
+    """Composer's own paths have `model.` before each parameter's name, and `rng` outside `state`."""
+    spellings = ["/".join(("state", *path))]
+    if path[0] == "rng":
+        spellings.append("/".join(path))
+    name_at = {"model": 1, "optimizers": 3}.get(path[0], len(path))
+    if name_at < len(path):
+        spellings.append("/".join(("state", *path[:name_at], f"model.{path[name_at]}", *path[name_at + 1 :])))
+    return spellings

@@ -12,7 +12,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
-_ECHO_SECONDS = 2.0  # One key press can arrive several times, through a launcher and the terminal.
+_DEBOUNCE_SECONDS = 2.0  # One key press can arrive several times, through a launcher and the terminal.
 
 
 class StopRequest:
@@ -24,17 +24,17 @@ class StopRequest:
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread() and not self._previous:
-            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
 
     def stop_listening(self) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, handler if handler is not None else signal.SIG_DFL)
 
-    def _note(self, number: int, frame: FrameType | None) -> None:
+    def _handle(self, number: int, frame: FrameType | None) -> None:
         if not self.number:
             self.number, self._since = number, time.monotonic()
-        elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
+        elif number == signal.SIGINT and time.monotonic() - self._since > _DEBOUNCE_SECONDS:
             self.is_urgent = True  # Ctrl-C again: don't wait for the step or the save.
             raise SystemExit(128 + number)
 
@@ -45,23 +45,24 @@ def shield_workers(loader: Any) -> None:
     Terminals and cluster schedulers signal every process. Torch answers a worker's death by raising in
     the middle of the step, before the run can save.
     """
-    if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, _ShieldedStart):
-        loader.worker_init_fn = _ShieldedStart(loader.worker_init_fn)
+    if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, _ShieldedWorkerInit):
+        loader.worker_init_fn = _ShieldedWorkerInit(loader.worker_init_fn)
 
 
 @dataclass
-class _ShieldedStart:
-    then: Callable[[int], None] | None
+class _ShieldedWorkerInit:
+    original: Callable[[int], None] | None
 
     def __call__(self, worker: int) -> None:
         if hasattr(signal, "sigwaitinfo"):  # not on macOS
             signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            threading.Thread(target=_obey_only, args=(os.getppid(),), daemon=True).start()
-        if self.then is not None:
-            self.then(worker)
+            threading.Thread(target=_exit_on_signal_from, args=(os.getppid(),), daemon=True).start()
+        if self.original is not None:
+            self.original(worker)
 
 
-def _obey_only(parent: int) -> None:
+def _exit_on_signal_from(parent: int) -> None:
+    """End this worker when the run itself signals it, which is how a DataLoader shuts down."""
     while signal.sigwaitinfo(_SIGNALS).si_pid != parent:
         pass
     os._exit(0)

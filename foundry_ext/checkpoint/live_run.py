@@ -1,15 +1,25 @@
-"""Name a model's tensors as transformers does, whatever wraps, compiles or splits the model."""
+"""Look inside a live run, whatever wraps, compiles or splits it: its tensors, configs and loader."""
 
+import copy
 import re
+import tempfile
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
+from composer.core import State
+from composer.models import HuggingFaceModel
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
+from transformers.dynamic_module_utils import custom_object_save
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from foundry_ext.checkpoint.ranks import Ranks
 
+CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
 _WRAPPER_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "_orig_module"}
 _PEFT_PARTS = {"base_layer", "original_module"}
 
@@ -22,8 +32,6 @@ def plain_name(key: str) -> str:
 
 def inner_model(wrapper: nn.Module) -> Any:
     """The transformers or PEFT model inside a Composer `HuggingFaceModel`; any other model itself."""
-    from composer.models import HuggingFaceModel
-
     if isinstance(wrapper, nn.parallel.DistributedDataParallel):
         wrapper = wrapper.module
     return wrapper.model if isinstance(wrapper, HuggingFaceModel) else wrapper
@@ -32,6 +40,10 @@ def inner_model(wrapper: nn.Module) -> Any:
 def base_model(wrapper: nn.Module) -> Any:
     model = inner_model(wrapper)
     return model.get_base_model() if hasattr(model, "peft_config") else model
+
+
+def has_adapter(wrapper: nn.Module) -> bool:
+    return inner_model(wrapper) is not base_model(wrapper)
 
 
 def model_class(model: nn.Module) -> Any:
@@ -64,3 +76,43 @@ def find_name(names: Iterable[str], ties: Iterable[list[str]], available: Mappin
     wanted = list(names)
     wanted += [alias for group in ties if not set(group).isdisjoint(wanted) for alias in group]
     return next((name for name in wanted if name in available), None)
+
+
+def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
+    """The config and tokenizer files that go beside the weights. Empty unless it is a transformers model."""
+    model = base_model(wrapper)
+    if not isinstance(model, PreTrainedModel):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        config = config_for_inference(model.config)
+        config.architectures = [model_class(model).__name__]
+        config._attn_implementation_autoset = False  # or whoever loads it would get no choice of backend
+        if model_class(model).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME):
+            custom_object_save(model_class(model), folder)  # trust_remote_code: it can't load without
+        config.save_pretrained(folder)
+        if model.can_generate() and model.generation_config is not None:
+            # Not save_pretrained, which refuses the harmless inconsistencies of many published configs.
+            config_for_inference(model.generation_config).to_json_file(Path(folder, "generation_config.json"))
+        if (tokenizer := getattr(wrapper, "tokenizer", None)) is not None:
+            tokenizer.save_pretrained(folder)
+        if (adapted := inner_model(wrapper)) is not model:
+            adapted.peft_config[adapted.active_adapter].save_pretrained(folder)
+        files = (path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def config_for_inference(config: Any) -> Any:
+    """A copy with the key-value cache, which training turns off, turned on again."""
+    config = copy.deepcopy(config)
+    if hasattr(config, "use_cache"):
+        config.use_cache = True
+    return config
+
+
+def train_loader(state: State) -> Any:
+    """The training DataLoader, from inside torch_xla's prefetching wrapper if need be."""
+    return getattr(state.train_dataloader, "_loader", state.train_dataloader)
+
+
+def data_fingerprint(state: State) -> str | None:
+    return getattr(train_loader(state), "fingerprint", None)

@@ -1,19 +1,73 @@
-"""Gather what a checkpoint holds from a live run. The tensors are still the run's own."""
+"""Copy what a checkpoint holds out of a live run, so that training can go on while it is written."""
 
 import warnings
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from composer.core import State
+from torch import nn
 
-from foundry_ext.checkpoint.encoding import NotPlainData, encode
-from foundry_ext.checkpoint.names import named_tensors, names_by_tensor
+from foundry_ext.checkpoint import live_run
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
+from foundry_ext.checkpoint.state_tree import NotPlainData, TreePath, drop_matching, encode
 
 
-def collect(state: State, weights_only: bool, trainable_only: bool) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Snapshot:
+    """One rank's copy of everything to be saved."""
+
+    tree: dict[str, Any]
+    shards: list[Shard]
+    must_be_finite: list[Shard]
+    assets: dict[str, bytes]
+
+
+@dataclass
+class SnapshotTaker:
+    ranks: Ranks
+    weights_only: bool
+    adapter_only: bool  # leaves out the frozen weights of a model that has an adapter
+    ignore_keys: list[str]
+
+    def __post_init__(self) -> None:
+        self._buffers = StagingBuffers()
+        self._ties: list[list[str]] | None = None
+
+    def prepare(self, model: nn.Module) -> None:
+        """Gather what never changes. Done ahead, it spares the first save a longer stall than the others."""
+        if self._ties is None:
+            self._assets = live_run.model_assets(model) if self.ranks.is_first else {}
+            self._ties = live_run.tied_names(live_run.named_tensors(model), self.ranks)
+
+    def take(self, state: State) -> Snapshot:
+        """The last snapshot's memory is reused, so it must have been written by now."""
+        self.prepare(state.model)
+        tree = _collect(state, self.weights_only, self.adapter_only and live_run.has_adapter(state.model))
+        tree["data_fingerprint"] = live_run.data_fingerprint(state)
+        weights = list(tree["model"])
+        if self.ignore_keys:
+            unmatched = self.ranks.gather(drop_matching(tree, self.ignore_keys))  # differs between stages
+            for glob in sorted(set(self.ignore_keys).intersection(*unmatched)):
+                warnings.warn(f"save_ignore_keys: {glob} matches nothing.", stacklevel=2)
+        tree["ignored_weights"] = {name: True for name in weights if name not in tree.get("model", {})}
+        tensors: dict[TreePath, torch.Tensor] = {}
+        encoded = encode({**tree, "tied": self._ties}, (), tensors)
+        shards = self._buffers.copy(tensors, self.ranks)
+        # Buffers and callbacks may hold infinities on purpose.
+        trained = [s for s in shards if s.path[0] == "optimizers" or tensors[s.path].requires_grad]
+        return Snapshot(encoded, shards, trained, self._assets)
+
+    def free_memory(self) -> None:
+        self._buffers = StagingBuffers()
+
+
+def _collect(state: State, weights_only: bool, trainable_only: bool) -> dict[str, Any]:
     """Shaped like Composer's `state`, so that ignore keys mean the same, with a tied weight held once."""
-    names = {tensor: known[0] for tensor, known in names_by_tensor(named_tensors(state.model)).items()}
+    aliases = live_run.names_by_tensor(live_run.named_tensors(state.model))
+    names = {tensor: known[0] for tensor, known in aliases.items()}
     model = {name: tensor for tensor, name in names.items() if tensor.requires_grad or not trainable_only}
     if weights_only:
         return {"model": model}
@@ -32,23 +86,15 @@ def collect(state: State, weights_only: bool, trainable_only: bool) -> dict[str,
     }
 
 
-def train_loader(state: State) -> Any:
-    """The training DataLoader, from inside torch_xla's prefetching wrapper if need be."""
-    return getattr(state.train_dataloader, "_loader", state.train_dataloader)
-
-
 def _optimizer_state(optimizer: torch.optim.Optimizer, names: dict[torch.Tensor, str]) -> dict[str, Any]:
     groups = {}
     for group in optimizer.param_groups:
         if members := [names[parameter] for parameter in group["params"]]:
             # By first member and not by position, as each pipeline stage has groups of its own.
-            groups[members[0]] = {**_plain_items(group), "params": members}
+            plain = {key: own for key, own in group.items() if key != "params" and not _fault(own, key)}
+            groups[members[0]] = {**plain, "params": members}
     slots = {names[parameter]: dict(own) for parameter, own in optimizer.state.items() if own}
     return {"state": _if_plain(type(optimizer).__qualname__, slots), "param_groups": groups}
-
-
-def _plain_items(group: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in group.items() if key != "params" and _fault(value, key) is None}
 
 
 def _states(owners: Iterable[Any]) -> dict[str, Any]:
@@ -78,7 +124,7 @@ def _fault(value: Any, name: str) -> NotPlainData | None:
 
 def _dataset_position(state: State) -> Any:
     """Only a streaming dataset has one. Other loaders are positioned from the timestamp."""
-    dataset: Any = getattr(train_loader(state), "dataset", None)
+    dataset: Any = getattr(live_run.train_loader(state), "dataset", None)
     if not hasattr(dataset, "state_dict"):
         return None
     position = dataset.state_dict(int(state.timestamp.sample_in_epoch), True)

@@ -1,10 +1,9 @@
 """One view of plain tensors, DTensors and XLA's sharded tensors: the boxes that this process holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.checkpoint.planner_helpers import _create_chunk_from_dtensor
 from torch.distributed.tensor import DTensor
 
 
@@ -30,8 +29,7 @@ class Box(NamedTuple):
 def local_boxes(tensor: torch.Tensor) -> list[Box]:
     """The distinct, non-empty parts of `tensor` in this process. Reads no data."""
     if isinstance(tensor, DTensor):
-        chunk = _create_chunk_from_dtensor(tensor)
-        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes))]
+        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in tensor.__create_chunk_list__()]
     elif _is_xla_sharded(tensor):
         import torch_xla
 
@@ -58,6 +56,18 @@ def is_host_copy(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "xla"
 
 
+def copy_to_host(data: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
+    """Start a copy into `buffer`, or into new host memory. `wait_for_copies` ends it."""
+    if buffer is None:
+        buffer = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
+    return buffer.copy_(data, non_blocking=data.is_cuda)
+
+
+def wait_for_copies(sources: Iterable[torch.Tensor]) -> None:
+    if any(tensor.is_cuda for tensor in sources):
+        torch.cuda.synchronize()
+
+
 @torch.no_grad()
 def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
     """Overwrite this process's parts of `tensor`, keeping its sharding and its ties."""
@@ -75,7 +85,7 @@ def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
             target.copy_(read(box).to(tensor.dtype))
 
 
-def finish_pending_work(tensors: Sequence[torch.Tensor]) -> None:
+def finish_pending_work(tensors: Iterable[torch.Tensor]) -> None:
     """XLA's tensors have no shards to read or write until their lazy graph has run."""
     if any(tensor.device.type == "xla" for tensor in tensors):
         import torch_xla.core.xla_model as xm
