@@ -18,7 +18,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import foundry_ext.training.assembly  # noqa: F401  # imported once, for every restart
+import foundry_ext.training.fit  # noqa: F401  # imported once, for every restart
 from foundry_ext import train
 from foundry_ext.config import load_config
 

@@ -20,7 +20,7 @@ import yaml
 from foundry_ext.commands.check.command import choose_hardware
 from foundry_ext.commands.check.plan import make_plan
 from foundry_ext.config import load_config
-from foundry_ext.config.layout import resolve_layout
+from foundry_ext.config.hardware import Devices
 
 
 def _decoder(name: str, width: int, mlp: int, layers: int, heads: int, vocabulary: int) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             file = write_config(model, Path(folder))
             config = load_config(file, overrides.split())
-            plan = make_plan(config, choose_hardware("cpu"), resolve_layout(config.parallelism, ranks))
+            plan = make_plan(config, choose_hardware("cpu"), Devices("cpu", ranks, has_bf16=False))
             libraries = libraries or plan.process_bytes  # as in a fresh `check`; this process grows
             estimate = sum(dataclasses.replace(plan, process_bytes=libraries).memory.values())
             measured = peak_bytes(ranks, file, overrides.split())

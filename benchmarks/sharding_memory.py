@@ -15,9 +15,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig, parse_config
+from foundry_ext.config.placement import place_run
 from foundry_ext.models.weights import weightless
 from foundry_ext.ops.allocator import keeping_freed_memory
-from foundry_ext.parallel.start import start_runtime
+from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.spec import get_train_spec
 
 LAYOUTS = [
@@ -74,7 +75,10 @@ def process_bytes(field: str) -> int:
 def measure(config: RunConfig, environment: dict[str, str], results: Any) -> None:
     os.environ.update(environment)
     torch.set_num_threads(1)
-    runtime, spec = start_runtime(config), get_train_spec(config.model["name"])
+    runtime, spec = (
+        start_runtime(config, place_run(config, find_devices(config))),
+        get_train_spec(config.model["name"]),
+    )
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = process_bytes("VmRSS")
     with weightless() if config.model["init_device"] == "mixed" else contextlib.nullcontext():

@@ -6,6 +6,8 @@ Names load on first use, so importing the package loads no torch.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from foundry_ext import spec
+
 if TYPE_CHECKING:
     from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
     from foundry_ext.config.convert import convert_config_to_fsdp2
@@ -68,6 +70,15 @@ _HOMES = {
     "train": "training.run",
     "use_fsdp_v2": "parallel.hf_trainer",
 }
+
+
+def _load_built_ins() -> Any:
+    from foundry_ext.training import built_ins
+
+    return built_ins
+
+
+spec.built_ins = _load_built_ins
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,6 @@
 """TrainSpec, which names everything that a run needs to train one family of models, and its registry."""
 
 import copy
-import importlib
 import importlib.metadata
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -10,7 +9,9 @@ from typing import Any, Protocol, runtime_checkable
 from foundry_ext.errors import ConfigError, nearest_hint
 
 ENTRY_POINT_GROUP = "foundry_ext.train_specs"
-_BUILT_IN_MODULES = ("foundry_ext.models.t5", "foundry_ext.models.llama", "foundry_ext.models.gemma")
+# Gives the built-in specs and default functions. They depend on this module and take seconds to import, so
+# the package's __init__ supplies this.
+built_ins: Callable[[], Any]
 
 
 @dataclass
@@ -41,10 +42,9 @@ class ModelProtocol(Protocol):
     def from_model_args(cls, args: BaseModelArgs) -> Any: ...
 
 
-def _imported_on_use(module: str, name: str) -> Callable[..., Any]:
-    # The defaults sit downstream of this module, and some of them take seconds to import.
+def _built_in(name: str) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
-        return getattr(importlib.import_module(f"foundry_ext.{module}"), name)(*args, **kwargs)
+        return getattr(built_ins(), name)(*args, **kwargs)  # noqa: F821
 
     call.__name__ = call.__qualname__ = name
     return call
@@ -54,14 +54,6 @@ def build_loss(model: Any, config: Any) -> Callable[[Any, Any], Any]:
     return model.loss
 
 
-_parallelize = _imported_on_use("parallel.parallelize", "parallelize")
-_split_into_stages = _imported_on_use("parallel.pipeline.stages", "split_into_stages")
-_build_optimizer = _imported_on_use("optim.build", "build_optimizer")
-_build_scheduler = _imported_on_use("optim.build", "build_scheduler")
-_build_dataloader = _imported_on_use("data.loaders", "build_dataloader")
-_build_tokenizer = _imported_on_use("data.tokenizer", "build_tokenizer")
-
-
 @dataclass
 class TrainSpec:
     """How to train one family. docs/models.md gives each function's arguments."""
@@ -69,12 +61,12 @@ class TrainSpec:
     name: str
     cls: type[ModelProtocol]
     config: Mapping[str, BaseModelArgs] = field(default_factory=dict)
-    parallelize_fn: Callable[..., Any] = _parallelize
-    pipelining_fn: Callable[..., Any] | None = _split_into_stages
-    build_optimizers_fn: Callable[..., Any] = _build_optimizer
-    build_lr_schedulers_fn: Callable[..., Any] = _build_scheduler
-    build_dataloader_fn: Callable[..., Any] = _build_dataloader
-    build_tokenizer_fn: Callable[..., Any] | None = _build_tokenizer
+    parallelize_fn: Callable[..., Any] = _built_in("parallelize")  # noqa: RUF009
+    pipelining_fn: Callable[..., Any] | None = _built_in("split_into_stages")  # noqa: RUF009
+    build_optimizers_fn: Callable[..., Any] = _built_in("build_optimizer")  # noqa: RUF009
+    build_lr_schedulers_fn: Callable[..., Any] = _built_in("build_scheduler")  # noqa: RUF009
+    build_dataloader_fn: Callable[..., Any] = _built_in("build_dataloader")  # noqa: RUF009
+    build_tokenizer_fn: Callable[..., Any] | None = _built_in("build_tokenizer")  # noqa: RUF009
     build_loss_fn: Callable[..., Any] = build_loss
     build_metrics_processor_fn: Callable[..., Any] | None = None
 
@@ -87,8 +79,7 @@ def train_specs() -> dict[str, TrainSpec]:
     """Every spec by name: ours, those of installed packages, and those registered since."""
     global _installed_specs_loaded
     if not _installed_specs_loaded:
-        built_in = [importlib.import_module(module).SPEC for module in _BUILT_IN_MODULES]
-        _specs.update({spec.name: spec for spec in built_in})
+        _specs.update({spec.name: spec for spec in built_ins().SPECS})  # noqa: F821
         # Set before plugins load, since one may call register_train_spec as it is imported.
         _installed_specs_loaded = True
         for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):

@@ -17,6 +17,7 @@ from foundry_ext.spec import ENTRY_POINT_GROUP, train_specs
 REGISTRIES = {
     "model": ("models",),
     "loader": ("dataloaders",),
+    "tokenizer": ("tokenizers",),
     "optimizer": ("optimizers",),
     "scheduler": ("schedulers",),
     "algorithm": ("algorithms",),
@@ -31,7 +32,7 @@ class Component:
     name: str
     name_key: Key
     key: Key
-    options: dict[str, Any]  # the config's own block
+    block: Any  # a Section, or a dict under callbacks, loggers and algorithms
 
 
 def components(values: Mapping[str, Any], problems: Problems) -> Iterator[Component]:
@@ -70,7 +71,7 @@ def check_keys(component: Component, keys: str, types: Mapping[str, Any], proble
         if word != "*"
     }
     settings = ConfigDict(extra="allow" if "*" in words else "forbid", protected_namespaces=())
-    validate(create_model("Keys", __config__=settings, **fields), component.options, component.key, problems)
+    validate(create_model("Keys", __config__=settings, **fields), component.block, component.key, problems)
 
 
 def refuse_name(component: Component, valid: Iterable[str], problems: Problems) -> None:

@@ -7,9 +7,6 @@ import glob
 import importlib.util
 import os
 
-from foundry_ext.config.components import components
-from foundry_ext.config.interpolation import look_up
-from foundry_ext.config.loaders import loader_schema
 from foundry_ext.config.problems import Key, Problems
 from foundry_ext.config.schema import RunConfig
 from foundry_ext.errors import nearest_hint
@@ -22,7 +19,7 @@ def check_extras(config: RunConfig, problems: Problems) -> None:
     if config.device == "tpu" and "TPU_LIBRARY_PATH" not in os.environ:
         needs.append((("device",), "libtpu", "tpu"))
     for name in ("peft_config", "pretrained_lora_id_or_path"):
-        if config.model.get(name) is not None:
+        if getattr(config.model.options, name) is not None:
             needs.append((("model", name), "peft", "peft"))
     if "tensorboard" in (config.loggers or {}):
         needs.append((("loggers", "tensorboard"), "tensorboard", "tensorboard"))
@@ -42,15 +39,12 @@ def check_code_paths(config: RunConfig, problems: Problems) -> None:
 def check_data_paths(config: RunConfig, problems: Problems) -> None:
     if config.code_paths:
         return  # a plugin may read `path` in its own way, or make the files
-    for loader in components(config.to_dict(), problems):
-        if loader.kind != "loader" or loader_schema(loader.options) is None:
-            continue
-        paths = look_up(loader.options, ("dataset", "path")) or []
-        for path in map(str, paths if isinstance(paths, list) else [paths]):
+    for key, loader in config.loaders().items():
+        for path in (loader.options.dataset.path or ()) if loader.options else ():
             is_local = not path.startswith("builtin:") and "://" not in path
             if is_local and not os.path.exists(path) and not any(glob.iglob(path, recursive=True)):
                 problems.add(
-                    (*loader.key, "dataset", "path"),
+                    (*key, "dataset", "path"),
                     f"nothing matches '{path}' (looked from {os.getcwd()}).{_nearest_file(path)}",
                 )
 

@@ -1,4 +1,4 @@
-"""The accelerators that runs can be planned for, with their makers' figures. Imports no torch."""
+"""The kinds of device, and the accelerators that runs can be planned for, with their makers' figures."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,35 @@ from dataclasses import dataclass
 from foundry_ext.errors import ConfigError, nearest_hint
 
 GIB = 2**30
+
+
+@dataclass(frozen=True)
+class DeviceType:
+    """What differs between torch's device types, for code that has no runtime to ask."""
+
+    label: str
+    microbatch_tokens: int  # enough to keep its matrix units busy; more would only cost memory
+    utilisation: float  # the share of its peak that a plan assumes
+    is_spmd: bool = False  # one compiled program drives all the devices
+    lacks_precisions: tuple[str, ...] = ()
+
+
+DEVICE_TYPES = {
+    "cpu": DeviceType("a CPU", 4096, 0.6),
+    "cuda": DeviceType("a GPU", 8192, 0.4),
+    "xla": DeviceType("XLA", 8192, 0.4, is_spmd=True, lacks_precisions=("amp_fp16", "amp_fp8")),
+}
+# The values of a config's `device`, but for `auto`.
+DEVICE_TYPE_OF = {"cpu": "cpu", "gpu": "cuda", "xla": "xla", "tpu": "xla"}
+
+
+@dataclass(frozen=True)
+class Devices:
+    """Those that a run has, or is planned for."""
+
+    type: str
+    count: int
+    has_bf16: bool
 
 
 @dataclass(frozen=True)

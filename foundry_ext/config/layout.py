@@ -1,26 +1,13 @@
-"""How many devices each kind of parallelism gets, and whether that can work. Imports no torch."""
+"""How many devices each kind of parallelism gets, and whether that can work."""
 
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Protocol
 
+from foundry_ext.config.schema import ParallelismConfig
 from foundry_ext.errors import ConfigError
 
 REMAINING = -1
-
-
-class Degrees(Protocol):
-    """The sizes under `parallelism`, as the user wrote them."""
-
-    @property
-    def replicate(self) -> int: ...
-    @property
-    def shard(self) -> int: ...
-    @property
-    def tensor(self) -> int: ...
-    @property
-    def pipeline(self) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -45,7 +32,7 @@ class Layout:
         return " × ".join(f"{axis} {size}" for axis, size in asdict(self).items() if size > 1) or "one device"
 
 
-def resolve_layout(parallelism: Degrees, device_count: int) -> Layout:
+def resolve_layout(parallelism: ParallelismConfig, device_count: int) -> Layout:
     """Give the axis set to -1 the remaining devices, and refuse sizes that don't use exactly all of them."""
     sizes = {axis: getattr(parallelism, axis) for axis in asdict(Layout())}
     for axis, size in sizes.items():
@@ -81,19 +68,43 @@ def resolve_layout(parallelism: Degrees, device_count: int) -> Layout:
     )
 
 
-def check_layout(
-    layout: Layout,
-    *,
-    head_counts: Mapping[str, int],
-    block_count: int,
-    global_batch_size: int,
-    microbatch_size: int | str | None,
-) -> None:
-    """Refuse a layout that doesn't fit the model or the batch, naming values that would work.
+@dataclass(frozen=True)
+class SplitLimits:
+    """What decides how far tensor and pipeline parallelism can split a model."""
 
-    `head_counts` maps config keys to the numbers of heads that tensor parallelism has to divide.
-    `microbatch_size` is checked only when it is a number.
-    """
+    name: str
+    can_split: bool
+    has_pipelining_fn: bool
+    head_counts: Mapping[str, int]  # by config key, the numbers that tensor parallelism has to divide
+    block_count: int
+
+
+def check_layout(
+    layout: Layout, model: SplitLimits | None, global_batch_size: int, microbatch_size: int | str | None
+) -> None:
+    """Refuse a layout that doesn't fit the model or the batch, naming values that would work."""
+    if model is not None:
+        _check_model_splits(layout, model)
+    if global_batch_size % layout.data_size:
+        below = global_batch_size - global_batch_size % layout.data_size
+        raise ConfigError(
+            f"global_train_batch_size ({global_batch_size}) can't be split evenly between "
+            f"{layout.data_size} data-parallel devices (replicate {layout.replicate} × shard {layout.shard})."
+            f" Use {_either(size for size in (below, below + layout.data_size) if size)}."
+        )
+    if layout.pipeline > 1:
+        _check_pipeline_is_filled(layout, global_batch_size // layout.data_size, microbatch_size)
+
+
+def _check_model_splits(layout: Layout, model: SplitLimits) -> None:
+    head_counts, block_count = model.head_counts, model.block_count
+    if layout.pipeline > 1 and not model.has_pipelining_fn:
+        raise ConfigError(f"{model.name} has no pipelining_fn. Set parallelism.pipeline to 1.")
+    if layout.tensor * layout.pipeline > 1 and not model.can_split:
+        raise ConfigError(
+            f"Tensor and pipeline parallelism need one of our wrappers with a plain linear head, which "
+            f"this {model.name} lacks. Use parallelism.replicate or parallelism.shard."
+        )
     undivided = {key: count for key, count in head_counts.items() if count % layout.tensor}
     if undivided:
         counts = " or ".join(f"{key} ({count})" for key, count in undivided.items())
@@ -106,15 +117,6 @@ def check_layout(
             f"parallelism.pipeline ({layout.pipeline}) is more than the model's {block_count} blocks, and "
             f"each stage needs one. Use at most {max(block_count, 1)}."
         )
-    if global_batch_size % layout.data_size:
-        below = global_batch_size - global_batch_size % layout.data_size
-        raise ConfigError(
-            f"global_train_batch_size ({global_batch_size}) can't be split evenly between "
-            f"{layout.data_size} data-parallel devices (replicate {layout.replicate} × shard {layout.shard})."
-            f" Use {_either(size for size in (below, below + layout.data_size) if size)}."
-        )
-    if layout.pipeline > 1:
-        _check_pipeline_is_filled(layout, global_batch_size // layout.data_size, microbatch_size)
 
 
 def _check_pipeline_is_filled(layout: Layout, rows: int, microbatch_size: int | str | None) -> None:

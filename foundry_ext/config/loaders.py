@@ -4,11 +4,8 @@ import codecs
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from foundry_ext.config.problems import Origins, Problems
-from foundry_ext.config.schema import Strict
-from foundry_ext.config.validation import validate
 from foundry_ext.config.values import AnyCase, Count, NonNegative, Number, Whole
 from foundry_ext.errors import nearest_hint
 
@@ -45,6 +42,12 @@ def _listed(value: Any) -> Any:
 def _listed_pairs(value: Any) -> Any:
     is_one_pair = isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple)
     return [value] if is_one_pair else value
+
+
+class Strict(BaseModel):
+    """A block of settings that refuses keys it doesn't know."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
 
 class ShardOptions(Strict):
@@ -277,13 +280,3 @@ def loader_schema(loader: Mapping[str, Any]) -> type[TextLoaderOptions] | None:
     given = {key for key, value in dataset.items() if value} if isinstance(dataset, Mapping) else set()
     is_foundrys = given & {"local", "remote", "streams"} and not given & {"path", "hf_name"}
     return None if is_foundrys else TextLoaderOptions
-
-
-def parse_loader(loader: dict[str, Any]) -> TextLoaderOptions | None:
-    """The checked settings of a loader of ours, or None for another."""
-    if (schema := loader_schema(loader)) is None:
-        return None
-    problems = Problems(Origins())
-    options = validate(schema, loader, (), problems)
-    problems.raise_if_any()
-    return options

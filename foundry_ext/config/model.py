@@ -42,7 +42,7 @@ class ModelOptions(BaseModel):
     allow_embedding_resizing: bool = False
     peft_config: dict[str, Any] | None = None
     pretrained_lora_id_or_path: str | None = None
-    should_save_peft_only: bool = True
+    should_save_peft_only: bool = False
     use_train_metrics: bool = True
     additional_train_metrics: list[str] | None = None
     additional_eval_metrics: list[str] | None = None
@@ -99,6 +99,11 @@ class ModelOptions(BaseModel):
     @property
     def loads_weights(self) -> bool:
         return self.pretrained_model_name_or_path is not None and self.pretrained is not False
+
+    @property
+    def state_dict_is_adapter_only(self) -> bool:
+        """Under a plain Composer Trainer, which saves the `state_dict`, Composer's default of true holds."""
+        return self.should_save_peft_only or "should_save_peft_only" not in self.model_fields_set
 
     @property
     def hub_token(self) -> bool | str | None:

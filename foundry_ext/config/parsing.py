@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-
 from foundry_ext.config import fsdp
+from foundry_ext.config.checks import parse_sections
 from foundry_ext.config.interpolation import resolve, walk
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_mapping, read_text
 from foundry_ext.config.schema import RunConfig
-from foundry_ext.config.sections import check_sections
+from foundry_ext.config.sections import plain_copy
 from foundry_ext.config.validation import validate
 from foundry_ext.errors import ConfigError
 
@@ -33,19 +32,21 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
 def parse_config(config: RunConfig | Mapping[str, Any]) -> RunConfig:
     """Validate a mapping, which may be OmegaConf's and may hold `${...}`. The mapping is left as it is."""
     if isinstance(config, RunConfig):
-        return config
+        if config.to_dict() == config._validated:
+            return config
+        config = config.to_dict()  # built or edited by hand, so its typed sections can't be trusted
     if not isinstance(config, Mapping):
         raise ConfigError(
             f"Expected a mapping of settings, not a {type(config).__name__}. "
             "To read a file, use foundry_ext.config.load_config."
         )
-    return _parse(_plain_copy(config), Problems(Origins()))
+    return _parse(plain_copy(config, resolve=False), Problems(Origins()))
 
 
 def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
     resolve(values, problems)
     _expand_home_folders(values)
-    check_sections(values, problems)
+    parse_sections(values, problems)
 
     translation = fsdp.translate(values, problems)
     values, notes = fsdp.with_translation(values, translation), translation.notes
@@ -63,20 +64,10 @@ def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
     config = validate(RunConfig, values, (), problems)
     problems.raise_if_any()
     assert config is not None
-    config._origins = problems.origins
+    config._origins, config._validated = problems.origins, config.to_dict()
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return config
-
-
-def _plain_copy(value: Any) -> Any:
-    if OmegaConf.is_config(value):
-        value = OmegaConf.to_container(value, resolve=False)
-    if isinstance(value, Mapping):
-        return {name: _plain_copy(child) for name, child in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain_copy(child) for child in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _expand_home_folders(values: dict[str, Any]) -> None:

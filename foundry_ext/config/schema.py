@@ -1,12 +1,20 @@
 """The top-level keys of a run: all of Foundry's `TrainConfig`, and ours."""
 
-import copy
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, model_validator
+from pydantic import Field, PrivateAttr, model_validator
 
 from foundry_ext.config.interpolation import escape
-from foundry_ext.config.problems import Origins
+from foundry_ext.config.loaders import Strict
+from foundry_ext.config.problems import Key, Origins
+from foundry_ext.config.sections import (
+    LoaderSection,
+    ModelSection,
+    OptimizerSection,
+    Section,
+    TokenizerSection,
+    plain_copy,
+)
 from foundry_ext.config.values import (
     AnyCase,
     Count,
@@ -19,13 +27,7 @@ from foundry_ext.config.values import (
     Whole,
 )
 
-Section = dict[str, Any]
-
-
-class Strict(BaseModel):
-    """A block of settings that refuses keys it doesn't know."""
-
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
+Block = dict[str, Any]
 
 
 class ParallelismConfig(Strict):
@@ -47,12 +49,12 @@ class ParallelismConfig(Strict):
 
 
 class RunConfig(Strict):
-    """A validated run. Sections are plain mappings, and a default that depends on the device is None."""
+    """A validated run. A default that depends on the device is None."""
 
-    model: Section
-    tokenizer: Section
-    train_loader: Section
-    optimizer: Section
+    model: ModelSection
+    tokenizer: TokenizerSection
+    train_loader: LoaderSection
+    optimizer: OptimizerSection
     scheduler: Section
     max_seq_len: Count
     max_duration: RunLength
@@ -68,9 +70,9 @@ class RunConfig(Strict):
 
     run_name: str | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 17
-    variables: Section | None = None
+    variables: Block | None = None
     code_paths: list[str] | None = None
-    metadata: Section | None = None
+    metadata: Block | None = None
     flatten_metadata: bool = True
 
     precision: Annotated[Literal["fp32", "amp_bf16", "amp_fp16", "amp_fp8"] | None, AnyCase] = None
@@ -78,30 +80,30 @@ class RunConfig(Strict):
     accumulate_train_batch_on_tokens: bool = True
     train_subset_num_batches: CountOrAll = -1
     spin_dataloaders: bool = True
-    compile_config: Section | None = None
+    compile_config: Block | None = None
     algorithms: Section | None = None
-    callbacks: Section | None = None
-    profiler: Section | None = None
+    callbacks: Block | None = None
+    profiler: Block | None = None
 
     dist_timeout: Annotated[Number, Field(gt=0)] = 600.0
     max_split_size_mb: Count | None = None
     expandable_segments: bool = True
     cuda_load_lazy: bool = False
 
-    eval_loader: Section | None = None  # a list under this key is moved to eval_loaders
-    eval_loaders: list[Section] | None = None
+    eval_loader: LoaderSection | None = None  # a list under this key is moved to eval_loaders
+    eval_loaders: list[LoaderSection] | None = None
     eval_interval: Time = 1
     eval_first: bool = False
     eval_subset_num_batches: Annotated[Whole, Field(ge=-1)] = -1
     device_eval_batch_size: Count | None = None
-    icl_tasks: list[Section] | str | None = None
+    icl_tasks: list[Block] | str | None = None
     icl_tasks_str: str | None = None
     icl_subset_num_batches: CountOrAll | None = None
     icl_seq_len: Count | None = None
-    eval_gauntlet: Section | str | None = None
+    eval_gauntlet: Block | str | None = None
     eval_gauntlet_str: str | None = None
 
-    loggers: Section | None = None
+    loggers: Block | None = None
     progress_bar: bool = False
     log_to_console: bool = True
     console_log_interval: Time = "1ba"
@@ -127,21 +129,28 @@ class RunConfig(Strict):
     only_composer_checkpoint: bool = False
 
     # Always None after parsing: the first two become `parallelism`, and the others are computed by the run.
-    fsdp_config: Section | None = None
-    tp_config: Section | None = None
+    fsdp_config: Block | None = None
+    tp_config: Block | None = None
     n_gpus: Count | None = None
     device_train_batch_size: Number | None = None
     device_train_grad_accum: RowsOrAuto | None = None
 
     _origins: Origins = PrivateAttr(default_factory=Origins)
+    _validated: Block | None = PrivateAttr(default=None)
 
     @property
     def origins(self) -> Origins:
         """Where each key was written, for the messages of checks that run later."""
         return self._origins
 
+    def loaders(self) -> dict[Key, LoaderSection]:
+        """Every loader, by its key in the config."""
+        single: dict[Key, Any] = {("train_loader",): self.train_loader, ("eval_loader",): self.eval_loader}
+        listed = {("eval_loaders", index): loader for index, loader in enumerate(self.eval_loaders or ())}
+        return {key: loader for key, loader in {**single, **listed}.items() if loader is not None}
+
     def to_dict(self) -> dict[str, Any]:
         """The keys that were set, as plain values that parse to an equal config."""
         values = {name: getattr(self, name) for name in type(self).model_fields}
         values["parallelism"] = self.parallelism.model_dump(exclude_unset=True)
-        return escape(copy.deepcopy({name: values[name] for name in values if name in self.model_fields_set}))
+        return escape(plain_copy({name: values[name] for name in values if name in self.model_fields_set}))

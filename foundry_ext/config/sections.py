@@ -1,102 +1,103 @@
-"""Check the inside of each section, as far as that is possible without importing torch."""
+"""The sections of a run's config that each describe one part: model, tokenizer, loader, optimizer."""
 
-from collections.abc import Collection
-from dataclasses import replace
-from typing import Any
+import os
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, Self
 
-from foundry_ext.config import built_in
-from foundry_ext.config.components import (
-    Component,
-    check_keys,
-    components,
-    may_come_from_a_plugin,
-    refuse_name,
-)
-from foundry_ext.config.flavors import FLAVORS
-from foundry_ext.config.interpolation import look_up, walk
-from foundry_ext.config.loaders import DatasetOptions, loader_schema
+from omegaconf import OmegaConf
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import CoreSchema, core_schema
+
+from foundry_ext.config.loaders import TextLoaderOptions
 from foundry_ext.config.model import ModelOptions
-from foundry_ext.config.problems import Problems
-from foundry_ext.config.schema import Section, Strict
-from foundry_ext.config.validation import choices, validate
-from foundry_ext.config.values import as_number
-
-# Model names whose options are ModelOptions, each with its flavors.
-_FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_causal_lm": {}}
-_NUMERIC_KINDS = ("optimizer", "scheduler", "algorithm")
-_PATTERN_KEYS = {"disable_grad", "param_str_match"}  # regular expressions, which may be all digits
 
 
-class TokenizerOptions(Strict):
-    name: str
-    kwargs: Section | None = None
+def plain_copy(value: Any, resolve: bool = True) -> Any:
+    """Dicts, lists and text all the way down, from OmegaConf's containers, tuples and paths too."""
+    if OmegaConf.is_config(value):
+        value = OmegaConf.to_container(value, resolve=resolve)
+    if isinstance(value, Mapping):
+        return {key: plain_copy(item, resolve) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain_copy(item, resolve) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def check_sections(values: dict[str, Any], problems: Problems) -> None:
-    """Report the mistakes inside sections, and turn their quoted numbers into numbers."""
-    if isinstance(values.get("tokenizer"), dict):
-        validate(TokenizerOptions, values["tokenizer"], ("tokenizer",), problems)
-    for component in components(values, problems):
-        known = built_in.KEYS[component.kind]
-        if component.kind in _NUMERIC_KINDS:
-            _unquote_numbers(component.options)
-        if component.name not in known:
-            if not may_come_from_a_plugin(component, values):
-                refuse_name(component, known, problems)
-        elif component.kind == "model":
-            _check_model(component, problems)
-        elif component.kind == "loader":
-            _check_loader(component, problems)
-        else:
-            types = built_in.TYPES if component.kind in _NUMERIC_KINDS else {}
-            check_keys(component, known[component.name], types, problems)
-    _check_combinations(values, problems)
+class Section(dict[str, Any]):
+    """As a dict, the block as it was written: plugins and config.yaml get that. We read the attributes."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # What the keys that are left out amount to, nested like the block. Filled in as it is validated.
+        self.defaults: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, block: Mapping[str, Any]) -> Self:
+        return block if isinstance(block, cls) else cls(plain_copy(block))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, _: type, handler: GetCoreSchemaHandler) -> CoreSchema:
+        def keep_or_wrap(value: Any, as_dict: Any) -> Self:
+            return value if isinstance(value, cls) else cls(as_dict(value))
+
+        return core_schema.no_info_wrap_validator_function(keep_or_wrap, handler(dict[str, Any]))
+
+    @property
+    def name(self) -> str:
+        return self.get("name")  # type: ignore[return-value]
+
+    def without(self, *keys: str) -> dict[str, Any]:
+        """A plain copy, which its receiver is free to change."""
+        return {key: plain_copy(value) for key, value in self.items() if key not in keys}
 
 
-def _unquote_numbers(block: Any) -> None:
-    for key, value in walk(block):
-        if isinstance(value, str) and key and not _PATTERN_KEYS.intersection(key):
-            look_up(block, key[:-1])[key[-1]] = as_number(value)
+class ModelSection(Section):
+    @cached_property
+    def options(self) -> ModelOptions:
+        """Validation sets this for our wrappers. Another class checks its own keys, so here they aren't."""
+        return ModelOptions.model_construct(
+            **{k: v for k, v in self.items() if k in ModelOptions.model_fields}
+        )
+
+    @property
+    def source(self) -> str:
+        return self.options.flavor or self.options.pretrained_model_name_or_path or ""
 
 
-def check_model_options(model: Component, flavors: Collection[str], problems: Problems) -> None:
-    """Check the section of a model whose options are ModelOptions."""
-    flavor = model.options.get("flavor")
-    if isinstance(flavor, str) and flavor not in flavors:
-        hint = choices(flavor, flavors) or " `foundry-ext list` shows the models that have flavors."
-        problems.add((*model.key, "flavor"), f"{model.name} has no flavor '{flavor}'.{hint}")
-    options = validate(ModelOptions, model.options, model.key, problems)
-    if options and not options.flavor and not options.pretrained_model_name_or_path:
-        either = f", or a flavor ({', '.join(flavors)})" if flavors else ""
-        problems.add(model.key, f"give pretrained_model_name_or_path{either}.")
+class TokenizerSection(Section):
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return plain_copy(self.get("kwargs") or {})
 
 
-def _check_model(model: Component, problems: Problems) -> None:
-    _unquote_numbers(model.options.get("config_overrides"))
-    if model.name in _FLAVORS_BY_MODEL:
-        check_model_options(model, _FLAVORS_BY_MODEL[model.name], problems)
+class LoaderSection(Section):
+    options: TextLoaderOptions | None = None  # validation sets this for a loader of ours
+
+    @property
+    def label(self) -> str | None:
+        return self.get("label")
+
+    @property
+    def dataset(self) -> Mapping[str, Any]:
+        return block if isinstance(block := self.get("dataset"), Mapping) else {}
+
+    def unlabelled(self) -> "LoaderSection":
+        section = LoaderSection(self.without("label"))
+        section.options = self.options
+        return section
 
 
-def _check_loader(loader: Component, problems: Problems) -> None:
-    if isinstance(loader.key[-1], int) and not loader.options.get("label"):
-        problems.add((*loader.key, "label"), "required: each loader in a list needs a name for its metrics.")
-    if schema := loader_schema(loader.options):
-        validate(schema, loader.options, loader.key, problems)
-        return
-    check_keys(loader, built_in.KEYS["loader"][loader.name], {"dataset": Section}, problems)
-    dataset = loader.options.get("dataset")
-    if loader.name in built_in.DATASET_KEYS and isinstance(dataset, dict):
-        block = replace(loader, kind="dataset", key=(*loader.key, "dataset"), options=dataset)
-        # Our keys are known too: the loader says which of them it can honour for Foundry's shards.
-        ours = " ".join(DatasetOptions.model_fields) if loader.name == "text" else ""
-        check_keys(block, f"{built_in.DATASET_KEYS[loader.name]} {ours}", {"shuffle": bool}, problems)
+class OptimizerSection(Section):
+    @property
+    def disable_grad(self) -> list[str]:
+        patterns = self.get("disable_grad") or []
+        return [patterns] if isinstance(patterns, str) else patterns
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]] | None:
+        return self.get("param_groups")
 
-def _check_combinations(values: dict[str, Any], problems: Problems) -> None:
-    for key, other in (
-        ("eval_loader", "eval_loaders"),
-        ("icl_tasks", "icl_tasks_str"),
-        ("eval_gauntlet", "eval_gauntlet_str"),
-    ):
-        if values.get(key) is not None and values.get(other) is not None:
-            problems.add((other,), f"can't be set together with {key}. Keep only {key}.")
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        return self.without("name", "disable_grad", "param_groups")

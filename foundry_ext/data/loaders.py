@@ -1,47 +1,60 @@
-"""Build a loader from its YAML block: `text` and `text_denoising` here, any other through Foundry."""
+"""Build the `text` and `text_denoising` loaders."""
 
 import functools
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from composer import DataSpec
 from composer.utils import dist
-from omegaconf import OmegaConf
 from transformers import PreTrainedTokenizerBase
 
+from foundry_ext.config.checks import parse_loader
 from foundry_ext.config.loaders import (
     DenoiserOptions,
     DenoisingLoaderOptions,
     TextLoaderOptions,
-    parse_loader,
 )
+from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
-from foundry_ext.data.context import LoaderContext
 from foundry_ext.data.examples import Examples
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
 from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
 from foundry_ext.data.tokens.corpus import load_corpus
 from foundry_ext.errors import ConfigError, DataError
-
-__all__ = ["LoaderContext", "build_dataloader", "build_text_denoising_dataloader", "held_out_config"]
+from foundry_ext.spec import TrainSpec
 
 _EVAL_SEED = 0  # not the run's, so that runs with different seeds are scored on the same examples
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class LoaderContext:
+    """`batch_size` rows go to each of `data_size` readers, of which this process is number `data_rank`."""
+
+    batch_size: int
+    data_rank: int = 0
+    data_size: int = 1
+    seed: int = 17
+    is_train: bool = True
+    is_encoder_decoder: bool = False
+    pin_memory: bool = False
+    max_seq_len: int | None = None  # the run's, for a dataset that doesn't give its own
+
+
 def build_dataloader(
     loader_config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, context: LoaderContext
 ) -> DataSpec:
-    config = plain_copy(loader_config)
-    options = parse_loader(config)
-    if options is None:
-        from foundry_ext.foundry.loaders import build_foundry_dataloader
+    """Any loader, as a TrainSpec builds it by default."""
+    return TrainSpec.build_dataloader_fn(loader_config, tokenizer, context)
 
-        return build_foundry_dataloader(config, tokenizer, context)
 
+def build_text_loader(
+    options: TextLoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
+) -> DataSpec:
     for key, reason in options.unneeded_settings():
         log.info("%s isn't needed: %s.", key, reason)
     examples = _build_examples(options, tokenizer, context)
@@ -64,25 +77,23 @@ def build_dataloader(
     )
 
 
-def held_out_config(train_loader_config: Mapping[str, Any]) -> dict[str, Any] | None:
+def held_out_section(train: LoaderSection) -> LoaderSection | None:
     """The loader for the text that a training loader holds out, or None when it holds none out."""
-    config = plain_copy(train_loader_config)
-    options = parse_loader(config)
-    if options is None or not options.dataset.held_out_fraction:
+    if train.options is None or not train.options.dataset.held_out_fraction:
         return None
-    dataset = {**config["dataset"], "use_held_out": True, "shuffle": False, "epoch_size": None}
-    return {**config, "dataset": dataset, "drop_last": False}
+    dataset = {**train.dataset, "use_held_out": True, "shuffle": False, "epoch_size": None}
+    return parse_loader({**train, "dataset": dataset, "drop_last": False})
 
 
 def build_text_denoising_dataloader(
     tokenizer: PreTrainedTokenizerBase, device_batch_size: int, **loader_config: Any
 ) -> DataSpec:
     """`text_denoising` as Foundry's registry calls it, for runs that Foundry's own script assembles."""
-    config = plain_copy({**loader_config, "name": "text_denoising"})
+    config = parse_loader({**loader_config, "name": "text_denoising"})
     # As in Foundry 0.6. That script builds the model afterwards, and sizes it for the tokenizer.
     adapt_tokenizer_for_denoising(tokenizer)
     # Foundry doesn't say what a loader is for. Its YAMLs keep the last batch, unshuffled, only to evaluate.
-    is_eval = config.get("drop_last") is False and not (config.get("dataset") or {}).get("shuffle")
+    is_eval = config.get("drop_last") is False and not config.dataset.get("shuffle")
     context = LoaderContext(
         batch_size=int(device_batch_size),
         data_rank=dist.get_global_rank(),
@@ -92,15 +103,6 @@ def build_text_denoising_dataloader(
         pin_memory=bool(config.get("pin_memory")),
     )
     return build_dataloader(config, tokenizer, context)
-
-
-def plain_copy(value: Any) -> Any:
-    """Plain dicts and lists all the way down, which builders are free to change."""
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, Mapping):
-        return {key: plain_copy(item) for key, item in value.items()}
-    return [plain_copy(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def build_objective(

@@ -2,12 +2,15 @@
 
 import functools
 import inspect
+import itertools
+import warnings
 from typing import Any
 
-from composer import DataSpec
+from composer import DataSpec, State
 from composer.core import ensure_data_spec
 from composer.utils import dist
 from llmfoundry import registry
+from llmfoundry.data.packing import BinPackCollator
 from llmfoundry.utils.exceptions import BaseContextualError
 from streaming import StreamingDataset
 from streaming.base.world import World
@@ -15,7 +18,7 @@ from torch.utils.data import DistributedSampler
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.batches import count_tokens
-from foundry_ext.data.context import LoaderContext
+from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.data.sources.hub import without_download_counts
 from foundry_ext.errors import ConfigError, DataError, nearest_hint
 
@@ -100,3 +103,33 @@ def _complete_dataset(
             )
     if dataset.pop("mask_documents", False) and dataset.get("bos_token_id") is None:
         dataset.setdefault("eos_token_id", tokenizer.eos_token_id)
+
+
+def resume_packing(state: State) -> bool:
+    """Bring a loader that packs to the state's epoch, or return False if it isn't one.
+
+    The collator keeps the examples that didn't fit for later batches. They are in no checkpoint, so it has
+    to see the same batches again.
+    """
+    loader = state.dataloader
+    collator = getattr(loader, "collate_fn", None)
+    while collator is not None and not isinstance(collator, BinPackCollator):
+        collator = getattr(collator, "base_collator", None)
+    if collator is None or collator.max_leftover_bins_to_keep == 0:
+        return False
+    if "train" in state.dataset_resumption:
+        warnings.warn(
+            "The examples that packing_ratio had held back for later batches are left out of this epoch, "
+            "because a streamed dataset resumes after them. With dataset.max_leftover_bins_to_keep: 0 "
+            "none are held back, and a run resumes exactly.",
+            stacklevel=1,
+        )
+        return True
+    for epoch in range(int(state.timestamp.epoch)):
+        if isinstance(loader.sampler, DistributedSampler):
+            loader.sampler.set_epoch(epoch)
+        for _ in itertools.islice(
+            loader, None if state.dataloader_len is None else int(state.dataloader_len)
+        ):
+            pass
+    return True

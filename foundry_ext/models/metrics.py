@@ -7,7 +7,7 @@ import composer.metrics
 from torch import Tensor
 from torchmetrics import Metric
 
-from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext import spec
 
 Number = Tensor | float
 _IN_CONTEXT_METRICS = (
@@ -60,7 +60,7 @@ def build_metrics(is_causal: bool, additional: Sequence[str] | None) -> list[Met
 
 def in_context_metrics() -> list[Metric]:
     # Their tasks are Foundry's, so without it loaded there are none, and importing it takes seconds.
-    return foundry_metrics(_IN_CONTEXT_METRICS) if "llmfoundry" in sys.modules else []
+    return foundry_metrics(_IN_CONTEXT_METRICS) if sys.modules.get("llmfoundry") else []
 
 
 def is_in_context(metric: Metric) -> bool:
@@ -68,13 +68,4 @@ def is_in_context(metric: Metric) -> bool:
 
 
 def foundry_metrics(names: Sequence[str]) -> list[Metric]:
-    if not names:
-        return []
-    from llmfoundry import registry
-    from llmfoundry.utils.builders import build_metric
-
-    known = registry.metrics.get_all()
-    for name in names:
-        if name not in known:
-            raise ConfigError(f"'{name}' is not in Foundry's metrics registry.{nearest_hint(name, known)}")
-    return [build_metric(name, {}) for name in names]
+    return spec.built_ins().build_foundry_metrics(names) if names else []

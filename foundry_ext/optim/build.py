@@ -1,6 +1,5 @@
-"""Build an optimizer and a scheduler from their YAML sections: our classes first, then Foundry's."""
+"""Build an optimizer or a scheduler from its section of the config."""
 
-import copy
 import inspect
 import re
 import warnings
@@ -9,64 +8,60 @@ from typing import Any
 
 import torch
 from composer.optim import ComposerScheduler
-from llmfoundry import registry
-from llmfoundry.utils import builders
+from torch import nn
 from torch.distributed.tensor import DTensor
 
+from foundry_ext.config.hardware import DEVICE_TYPES
+from foundry_ext.config.sections import OptimizerSection, plain_copy
 from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.optim.adafactor import Adafactor
 from foundry_ext.optim.adamw import DecoupledAdamW, ScaledAdamW
-from foundry_ext.optim.lion import DecoupledLionW
+from foundry_ext.optim.base import HostCountedOptimizer
 from foundry_ext.optim.schedule import InverseSquareRootScheduler
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adafactor": Adafactor,
     "adamw_scaled": ScaledAdamW,
     "decoupled_adamw": DecoupledAdamW,
-    "decoupled_lionw": DecoupledLionW,
 }
 SCHEDULERS: dict[str, Callable[..., ComposerScheduler]] = {"inv_sqrt": InverseSquareRootScheduler}
 # These decide on the host from each parameter's norm, which they add up over all ranks as if FSDP1 held it.
 _UNSHARDED_ONLY = ("adalr_lion", "clip_lion")
 
 
-def build_optimizer(model: torch.nn.Module, optimizer_config: Mapping[str, Any]) -> torch.optim.Optimizer:
+def build_optimizer(
+    constructor: Callable[..., torch.optim.Optimizer], model: nn.Module, section: OptimizerSection
+) -> torch.optim.Optimizer:
     """Call this once the model is on its device and sharded. `disable_grad` freezes parameters."""
-    options = copy.deepcopy(dict(optimizer_config))
-    name = options.pop("name", None)
-    options["disable_grad"] = options.get("disable_grad") or []  # Foundry fails on null.
-    constructor = _look_up("optimizer", name, {**registry.optimizers.get_all(), **OPTIMIZERS})
-    _check_placement(name, model)
-    _check_patterns(model, options)
-    # Foundry's public builder takes only registered names, and registering ours would change stock runs.
-    groups = builders._extract_param_groups(model, options)
+    is_ours = isinstance(constructor, type) and issubclass(constructor, HostCountedOptimizer)
+    _check_placement(section.name, is_ours, model)
+    _check_patterns(model, section)
+    for name, parameter in model.named_parameters():
+        if any(re.search(pattern, name) for pattern in section.disable_grad):
+            parameter.requires_grad = False
     if not any(parameter.requires_grad for parameter in model.parameters()):
         warnings.warn("Every parameter here is frozen; check optimizer.disable_grad.", stacklevel=2)
-    optimizer = _construct("optimizer", name, constructor, options, groups)
-    if name in OPTIMIZERS:  # torch keeps any key in a group, and never looks at those it doesn't know.
+    optimizer = construct("optimizer", section.name, constructor, section.kwargs, _groups(model, section))
+    if is_ours:  # torch keeps any key in a group, and never looks at those it doesn't know.
         per_group = [key for key in inspect.signature(constructor).parameters if key in optimizer.defaults]
-        for group in optimizer_config.get("param_groups") or []:
-            _check_keys("optimizer.param_groups", name, group, ["param_str_match", *per_group])
+        for group in section.param_groups or []:
+            _check_keys("optimizer.param_groups", section.name, group, ["param_str_match", *per_group])
     return optimizer
 
 
-def build_scheduler(scheduler_config: Mapping[str, Any]) -> ComposerScheduler:
-    options = copy.deepcopy(dict(scheduler_config))
-    name = options.pop("name", None)
-    constructor = _look_up("scheduler", name, {**registry.schedulers.get_all(), **SCHEDULERS})
-    return _construct("scheduler", name, constructor, options)
+def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
+    """As in Foundry, a parameter joins the first group that matches, and the rest form group 0."""
+    if section.param_groups is None:
+        return model.parameters()
+    groups = [{**group, "params": []} for group in ({}, *plain_copy(section.param_groups))]
+    patterns = [(group.pop("param_str_match"), group) for group in groups[1:]]
+    for name, parameter in model.named_parameters():
+        group = next((group for pattern, group in patterns if re.search(pattern, name)), groups[0])
+        group["params"].append(parameter)
+    return groups
 
 
-def _look_up(section: str, name: Any, known: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    if not isinstance(name, str) or name not in known:
-        raise ConfigError(
-            f"{section}.name: there is no {section} called {name!r}.{nearest_hint(name, known)} "
-            f"Choose from {', '.join(sorted(known))}."
-        )
-    return known[name]
-
-
-def _construct(
+def construct(
     section: str, name: str, constructor: Callable[..., Any], options: dict[str, Any], *leading: Any
 ) -> Any:
     accepted = list(inspect.signature(constructor).parameters.values())[len(leading) :]
@@ -90,17 +85,18 @@ def _check_keys(section: str, name: str, keys: Iterable[str], known: list[str]) 
             )
 
 
-def _check_placement(name: str, model: torch.nn.Module) -> None:
-    on_xla = any(parameter.device.type == "xla" for parameter in model.parameters())
+def _check_placement(name: str, is_ours: bool, model: nn.Module) -> None:
+    kinds = (DEVICE_TYPES.get(parameter.device.type) for parameter in model.parameters())
+    on_xla = any(kind and kind.is_spmd for kind in kinds)
     sharded = any(isinstance(parameter, DTensor) for parameter in model.parameters())
-    ours = ", ".join(OPTIMIZERS)
+    ours = ", ".join([*OPTIMIZERS, "decoupled_lionw"])
     if name in _UNSHARDED_ONLY and (on_xla or sharded):
         place = "on XLA" if on_xla else "on a sharded model"
         raise ConfigError(
             f"optimizer.name: {name} reads each parameter's norm on the host and doesn't work {place}. "
             f"Use one of {ours}."
         )
-    if on_xla and name not in (*OPTIMIZERS, "no_op"):
+    if on_xla and not is_ours and name != "no_op":
         warnings.warn(
             f"The optimizer {name} may read from the device or recompile at every step on XLA. "
             f"These don't: {ours}.",
@@ -108,10 +104,9 @@ def _check_placement(name: str, model: torch.nn.Module) -> None:
         )
 
 
-def _check_patterns(model: torch.nn.Module, options: Mapping[str, Any]) -> None:
-    frozen = options["disable_grad"]
-    patterns = [("disable_grad", pattern) for pattern in ([frozen] if isinstance(frozen, str) else frozen)]
-    for group in options.get("param_groups") or []:
+def _check_patterns(model: nn.Module, section: OptimizerSection) -> None:
+    patterns = [("disable_grad", pattern) for pattern in section.disable_grad]
+    for group in section.param_groups or []:
         if not isinstance(group, Mapping) or "param_str_match" not in group:
             raise ConfigError(
                 "Each of optimizer.param_groups needs a param_str_match, as in "

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig
-from foundry_ext.config.layout import Layout
+from foundry_ext.config.placement import Placement
+from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
 from foundry_ext.parallel.recompute import recompute_in_backward
 
@@ -46,21 +47,20 @@ class Microbatches(Protocol):
 class Runtime:
     """One process on one CPU or GPU. Subclasses spread the same run over several devices."""
 
-    def __init__(self, config: RunConfig, layout: Layout, device_type: str) -> None:
+    # Whether each process can work on a batch of its own, with no regard to the others.
+    ranks_take_own_batches = True
+
+    def __init__(self, config: RunConfig, placement: Placement) -> None:
         self.config = config
-        self.layout = layout
-        self.device_type = device_type
+        self.layout, self.precision = placement.layout, placement.precision
+        self.device_type = device_type = placement.device_type
         self.composer_device: Device = CudaDevice() if device_type == "cuda" else HostDevice()
         self.device: torch.device = self.composer_device._device
-        self.precision: str = config.precision or self._default_precision()
         # Which of how many distinct slices of the global batch this process loads.
         self.data_rank = 0
         self.data_size = 1
         # Processes that hold the same activations must draw the same dropout, so they share a stream.
         self.random_stream = 0
-
-    def _default_precision(self) -> str:
-        return "amp_bf16" if self.device_type == "cuda" and torch.cuda.is_bf16_supported() else "fp32"
 
     @property
     def is_main(self) -> bool:
@@ -81,6 +81,10 @@ class Runtime:
     def supervise(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the run, so that all ranks end when one of them fails."""
         return contextlib.nullcontext()
+
+    def tuned(self) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the run, with the process's settings that suit this device."""
+        return tuned_cpu() if self.device_type == "cpu" else contextlib.nullcontext()
 
     # Laying the model out. Blocks come one at a time, so that no rank need hold the whole model.
 
@@ -116,6 +120,10 @@ class Runtime:
     def sum_over_data(self, counts: Sequence[float]) -> list[float]:
         """Add up host numbers over the distinct slices of the global batch."""
         return list(counts)
+
+    def loss_sizes(self, sizes: Sequence[float]) -> Sequence[float]:
+        """From the sizes of this process's microbatches, those over which each one's loss is a mean."""
+        return sizes
 
     def autocast(self) -> contextlib.AbstractContextManager[Any]:
         dtype = AUTOCAST_DTYPES.get(self.precision)

@@ -2,53 +2,53 @@
 
 import importlib.util
 import logging
-import os
 
 import torch
 from composer.utils import dist
 
 from foundry_ext.config import RunConfig
-from foundry_ext.config.layout import resolve_layout
+from foundry_ext.config.hardware import DEVICE_TYPE_OF, Devices
+from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.runtime import Runtime
+from foundry_ext.parallel.xla import has_tpu
 
 log = logging.getLogger(__name__)
 
 
-def start_runtime(config: RunConfig) -> Runtime:
-    device_type = _device_type(config.device)
-    if config.precision == "amp_fp8" and importlib.util.find_spec("transformer_engine") is None:
-        raise ConfigError("precision: amp_fp8 needs a GPU and Transformer Engine. Use amp_bf16.")
-    if device_type == "xla":
-        from foundry_ext.parallel.xla.runtime import XlaRuntime
-
-        return XlaRuntime(config)
-    layout = resolve_layout(config.parallelism, dist.get_world_size())
-    if dist.get_world_size() == 1 and not (config.parallelism.cpu_offload and device_type == "cuda"):
-        if config.parallelism.cpu_offload:
-            log.info("parallelism.cpu_offload saves nothing in a CPU run.")
-        return Runtime(config, layout, device_type)
-    from foundry_ext.parallel.distributed import DistributedRuntime
-
-    return DistributedRuntime(config, layout, device_type)
-
-
-def has_tpu() -> bool:
-    # torch_xla sets this as Composer imports it, if it finds libtpu and a chip.
-    return (
-        os.environ.get("PJRT_DEVICE", "").startswith("TPU")
-        and importlib.util.find_spec("torch_xla") is not None
-    )
-
-
-def _device_type(device: str) -> str:
-    if device == "auto":
-        return "xla" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "gpu" and not torch.cuda.is_available():
+def find_devices(config: RunConfig) -> Devices:
+    """Those that `device` means on this machine. On XLA, this starts the runtime."""
+    if config.device == "gpu" and not torch.cuda.is_available():
         raise ConfigError("device: gpu, but torch sees no CUDA GPU. Check the driver, or use device: auto.")
-    if device == "tpu" and not has_tpu():
+    if config.device == "tpu" and not has_tpu():
         raise ConfigError(
             "device: tpu, but there is none (or PJRT_DEVICE names another device). "
             "device: xla runs the same code on XLA's CPU devices."
         )
-    return {"gpu": "cuda", "tpu": "xla"}.get(device, device)
+    found = "xla" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu"
+    device_type = DEVICE_TYPE_OF.get(config.device, found)
+    if device_type == "xla":
+        from foundry_ext.parallel.xla.runtime import start_spmd
+
+        return Devices("xla", start_spmd(config.parallelism), has_bf16=has_tpu())
+    return Devices(
+        device_type, dist.get_world_size(), device_type == "cuda" and torch.cuda.is_bf16_supported()
+    )
+
+
+def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
+    if placement.precision == "amp_fp8" and importlib.util.find_spec("transformer_engine") is None:
+        raise ConfigError("precision: amp_fp8 needs a GPU and Transformer Engine. Use amp_bf16.")
+    if placement.device_type == "xla":
+        from foundry_ext.parallel.xla.runtime import XlaRuntime
+
+        return XlaRuntime(config, placement)
+    if dist.get_world_size() == 1 and not (
+        config.parallelism.cpu_offload and placement.device_type == "cuda"
+    ):
+        if config.parallelism.cpu_offload:
+            log.info("parallelism.cpu_offload saves nothing in a CPU run.")
+        return Runtime(config, placement)
+    from foundry_ext.parallel.distributed import DistributedRuntime
+
+    return DistributedRuntime(config, placement)

@@ -1,28 +1,34 @@
-"""Loggers, callbacks, algorithms and the profiler, made by Foundry's builders."""
+"""A run's loggers, callbacks, algorithms and profiler."""
 
-import copy
-import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
+from unittest.mock import patch
 
-from composer.core import Algorithm, Callback
-from composer.loggers import LoggerDestination
+import torch
+from composer import Logger, State
+from composer.callbacks import Generate
+from composer.core import Callback
 from composer.profiler import JSONTraceHandler, Profiler, cyclic_schedule
-from llmfoundry.utils import builders
 
+from foundry_ext import foundry
 from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.config.placement import Placement
+from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
-from foundry_ext.training.generate import GenerateWithAnyModel
+from foundry_ext.training import registry
 
 
-def set_log_level(config: RunConfig) -> None:
-    if config.python_log_level is not None:
-        for library in ("foundry_ext", "llmfoundry", "streaming"):  # the Trainer sets Composer's
-            logging.getLogger(library).setLevel(config.python_log_level.upper())
-
-
-def logged_config(config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
+def logged_config(config: RunConfig, placement: Placement, parameters: int) -> dict[str, Any]:
     """The run's settings as Foundry shows them to loggers and callbacks."""
-    logged = without_secrets(config) | derived
+    logged = without_secrets(config) | {
+        "n_gpus": placement.layout.devices,
+        "n_params": parameters,
+        "precision": placement.precision,
+        "device_train_batch_size": placement.batch_size,
+        "device_train_microbatch_size": placement.microbatch_size,
+        "device_train_grad_accum": placement.microbatches,
+        "device_eval_batch_size": placement.eval_batch_size,
+    }
     if config.metadata and config.flatten_metadata:
         metadata = logged.pop("metadata")
         if clashes := sorted(logged.keys() & metadata.keys()):
@@ -33,15 +39,14 @@ def logged_config(config: RunConfig, derived: dict[str, Any]) -> dict[str, Any]:
     return logged
 
 
-def build_loggers(config: RunConfig) -> list[LoggerDestination]:
-    return [builders.build_logger(name, settings) for name, settings in _entries(config.loggers)]
+def build_all(kind: str, section: Mapping[str, Any] | None) -> list[Any]:
+    return [_build(kind, name, settings, {}) for name, settings in _entries(section)]
 
 
-def build_algorithms(config: RunConfig) -> list[Algorithm]:
-    return [builders.build_algorithm(name, settings) for name, settings in _entries(config.algorithms)]
-
-
-def build_callbacks(config: RunConfig, logged: dict[str, Any], device_type: str) -> list[Callback]:
+def build_callbacks(
+    config: RunConfig, logged: dict[str, Any], device_type: str
+) -> tuple[list[Callback], list[Callback]]:
+    """The callbacks, and apart from them those that export the model."""
     callbacks = []
     for name, settings in _entries(config.callbacks):
         if name == "speed_monitor" and device_type != "cuda":
@@ -54,14 +59,29 @@ def build_callbacks(config: RunConfig, logged: dict[str, Any], device_type: str)
         elif name == "generate_callback":
             callbacks.append(GenerateWithAnyModel(**settings))
         else:
-            callbacks.append(builders.build_callback(name, settings, train_config=logged))
-    return callbacks
+            callbacks.append(_build("callback", name, settings, logged))
+    exporters = hf_checkpointers(callbacks)
+    if config.only_hf_checkpoint and len(exporters) != 1:
+        raise ConfigError("only_hf_checkpoint needs the hf_checkpointer callback. Add it under callbacks.")
+    return [callback for callback in callbacks if callback not in exporters], exporters
 
 
-def build_profiler(config: RunConfig) -> Profiler | None:
-    if not config.profiler:
+def hf_checkpointers(callbacks: Sequence[Callback]) -> list[Any]:
+    return [each for each in callbacks if foundry.is_instance(each, "HuggingFaceCheckpointer")]
+
+
+def _build(kind: str, name: str, settings: dict[str, Any], logged: Mapping[str, Any]) -> Any:
+    if constructor := registry.find_without_foundry(kind, name):
+        return constructor(**settings)
+    from foundry_ext.foundry.registry import build
+
+    return build(kind, name, settings, logged)
+
+
+def build_profiler(section: Mapping[str, Any] | None) -> Profiler | None:
+    if not section:
         return None
-    settings = copy.deepcopy(config.profiler)
+    settings = plain_copy(section)
     if "schedule" not in settings:
         raise ConfigError(
             "profiler needs a schedule, such as {skip_first: 1, wait: 0, warmup: 1, active: 4}."
@@ -74,5 +94,24 @@ def build_profiler(config: RunConfig) -> Profiler | None:
         raise ConfigError(f"profiler: {error}") from None
 
 
-def _entries(section: dict[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:
-    return [(name, copy.deepcopy(settings) or {}) for name, settings in (section or {}).items()]
+def _entries(section: Mapping[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:
+    return [(name, plain_copy(settings) or {}) for name, settings in (section or {}).items()]
+
+
+class GenerateWithAnyModel(Generate):
+    """Composer cuts the prompt's length off every output, but only a decoder-only model repeats it."""
+
+    def generate(self, state: State, logger: Logger) -> None:
+        model = state.model
+        if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+            super().generate(state, logger)
+            return
+        generate = model.generate
+
+        def after_the_prompt(input_ids: torch.Tensor, **settings: Any) -> torch.Tensor:
+            made = generate(input_ids, **settings)[:, 1:]  # without the decoder's start token
+            prompts = input_ids.repeat_interleave(len(made) // len(input_ids), dim=0)
+            return torch.cat([prompts.to(made.device), made], dim=1)
+
+        with patch.object(model, "generate", after_the_prompt):
+            super().generate(state, logger)

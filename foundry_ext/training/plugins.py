@@ -1,23 +1,23 @@
 """Import a run's own code, then check every name and key against what is really registered."""
 
+import importlib.util
 import inspect
 import os
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from composer import Callback
-from llmfoundry import registry
-from llmfoundry.utils.registry_utils import import_file
 
+from foundry_ext import foundry
 from foundry_ext.config import RunConfig, built_in
-from foundry_ext.config.components import REGISTRIES, Component, check_keys, components, refuse_name
+from foundry_ext.config.checks import check_model_options
+from foundry_ext.config.components import Component, check_keys, components, refuse_name
 from foundry_ext.config.environment import check_code_paths, check_extras
 from foundry_ext.config.problems import Problems
-from foundry_ext.config.sections import check_model_options
 from foundry_ext.errors import FoundryExtError
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec, train_specs
+from foundry_ext.training import registry
 
 # Constructor arguments that the run supplies.
 SUPPLIED = {
@@ -42,17 +42,22 @@ def load_plugins(config: RunConfig, *, to_train: bool = True) -> None:
     for path in config.code_paths or ():
         _import_once(path)
 
-    for name, transform in registry.config_transforms.get_all().items():
-        if not transform.__module__.startswith("llmfoundry."):
-            warnings.warn(
-                f"The config transform '{name}' is not applied. Put its changes in the config.", stacklevel=2
-            )
+    spec = train_specs().get(config.model.name)
+    if foundry.may_have_plugin("config_transforms"):
+        from foundry_ext.foundry.registry import warn_about_config_transforms
+
+        warn_about_config_transforms()
     if to_train:
         check_extras(config, problems)
-    spec = train_specs().get(config.model["name"])
-    for component in components(config.to_dict(), problems):
+    for component in components(dict(config), problems):
+        builder = _SPEC_BUILDERS.get(component.kind)
+        if spec and builder and getattr(spec, builder) is not getattr(TrainSpec, builder):
+            continue  # the spec's own builder decides what its names mean
         if component.name not in built_in.KEYS[component.kind]:
             _check_plugin(component, spec, problems)
+        if component.kind in ("optimizer", "scheduler") and not problems.covers(component.name_key):
+            parameters = _parameters(registry.require(component.kind, component.name))
+            component.block.defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     problems.raise_if_any()
 
 
@@ -83,12 +88,11 @@ def _import_once(path: str) -> None:
     """A second run in the same process must not register the file's TrainSpecs again."""
     version = (os.path.realpath(path), os.stat(path).st_mtime_ns)
     if version not in _imported:
+        source: Any = importlib.util.spec_from_file_location("python_code", path)  # Foundry's name for it
         try:
-            import_file(path)
-        except RuntimeError as error:
-            if isinstance(error.__cause__, FoundryExtError):
-                raise type(error.__cause__)(f"{path}: {error.__cause__}") from error
-            raise  # a bug in the user's code, for which the traceback is the best message
+            source.loader.exec_module(importlib.util.module_from_spec(source))
+        except FoundryExtError as error:  # for a bug in the user's code, the traceback is the best message
+            raise type(error)(f"{path}: {error}") from error
         _imported.add(version)
 
 
@@ -98,15 +102,8 @@ def _check_plugin(component: Component, spec: TrainSpec | None, problems: Proble
         if spec.cls.__init__ is HuggingFaceModelWithZLoss.__init__:
             check_model_options(component, spec.config, problems)
         return
-    builder = _SPEC_BUILDERS.get(component.kind)
-    if spec and builder and getattr(spec, builder) is not getattr(TrainSpec, builder):
-        return  # the spec's own builder decides what its names mean
-
-    registries = [getattr(registry, name) for name in REGISTRIES[component.kind]]
-    for candidates in registries:
-        if component.name in candidates:
-            keys = constructor_keys(candidates.get(component.name), component.kind)
-            check_keys(component, keys, {}, problems)
-            return
-    names = {*built_in.KEYS[component.kind], *(name for each in registries for name in each.get_all())}
+    if constructor := registry.find(component.kind, component.name):
+        check_keys(component, constructor_keys(constructor, component.kind), {}, problems)
+        return
+    names = {*built_in.KEYS[component.kind], *registry.names(component.kind)}
     refuse_name(component, {*names, *train_specs()} if component.kind == "model" else names, problems)

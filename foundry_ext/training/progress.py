@@ -13,10 +13,6 @@ from composer.utils import create_interval_scheduler, dist
 from tqdm import tqdm
 
 from foundry_ext import quantities
-from foundry_ext.config import RunConfig
-from foundry_ext.training.library_noise import quiet_libraries
-
-__all__ = ["Progress", "quiet_libraries"]
 
 _STEPS_AVERAGED = 20
 _SECONDS_BETWEEN_LINES = 10
@@ -40,15 +36,19 @@ class Progress(LoggerDestination):
     """
 
     def __init__(
-        self, header: Mapping[str, str], peak_flops: float | None, config: RunConfig | None = None
+        self,
+        header: Mapping[str, str],
+        peak_flops: float | None,
+        progress_bar: bool = True,
+        log_to_console: bool = True,
+        console_log_interval: int | str | None = None,
     ) -> None:
-        chosen = config.to_dict() if config else {}
         is_main = dist.get_global_rank() == 0
         self._header = dict(header)
         self._peak_flops = peak_flops
-        self._wants_bar = is_main and chosen.get("progress_bar", True) and sys.stdout.isatty()
-        self._wants_lines = is_main and chosen.get("log_to_console", True) and not self._wants_bar
-        interval = chosen.get("console_log_interval")
+        self._wants_bar = is_main and progress_bar and sys.stdout.isatty()
+        self._wants_lines = is_main and log_to_console and not self._wants_bar
+        interval = console_log_interval
         self._at_interval = None if interval is None else create_interval_scheduler(interval)
         self._bar: tqdm | None = None
         self._steps: deque[_Step] = deque(maxlen=_STEPS_AVERAGED)

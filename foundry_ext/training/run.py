@@ -17,9 +17,9 @@ def train(config: RunConfig | Mapping[str, Any]) -> "RuntimeTrainer":
     _set_library_environment(checked)
 
     # Imported only now, so that a mistake is reported at once and the libraries see their environment.
-    from foundry_ext.training.assembly import run
+    from foundry_ext.training.fit import fit
 
-    return run(checked)
+    return fit(checked)
 
 
 def _set_library_environment(config: RunConfig) -> None:

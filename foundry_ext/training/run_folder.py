@@ -31,7 +31,7 @@ def with_run_name(config: RunConfig) -> RunConfig:
     name = config.run_name or os.environ.get("COMPOSER_RUN_NAME") or os.environ.get("RUN_NAME")
     if name is None and config.run_dir:
         name = Path(config.run_dir).resolve().name
-    names = [name or f"{config.model['name']}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]]
+    names = [name or f"{config.model.name}-{datetime.datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]]
     dist.broadcast_object_list(names)
     return config.model_copy(update={"run_name": names[0]})
 

@@ -1,34 +1,43 @@
 """The forward and backward passes of one training step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from composer.core import Event, get_precision_context
+from composer.core import DataSpec, Engine, Event, State, get_precision_context
 from composer.utils import ensure_tuple
 from torch import Tensor
 
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
-
-if TYPE_CHECKING:
-    from foundry_ext.training.trainer import RuntimeTrainer
+from foundry_ext.parallel.runtime import Runtime
 
 # Recorded beside the loss terms, so that the train metrics need no device read of their own.
 METRIC_SUMS = ("metric/cross_entropy", "metric/correct", "metric/count")
 
 
+@dataclass(frozen=True)
+class StepContext:
+    """What a step needs of the run."""
+
+    state: State
+    engine: Engine
+    runtime: Runtime
+    data: DataSpec
+    loss_fn: Callable[[Any, Any], Any]
+    weighs_by_tokens: bool
+    create_graph: bool
+
+
 class StepMicrobatches:
     """This process's microbatches, each weighted by its share of the global batch's label tokens."""
 
-    def __init__(
-        self, trainer: "RuntimeTrainer", loss_fn: Callable[[Any, Any], Any], loss_scale: float
-    ) -> None:
-        self._trainer, self._state, self._runtime = trainer, trainer.state, trainer.runtime
-        self._data = trainer._train_data_spec
-        self._loss_fn = loss_fn
-        self._loss_scale = loss_scale
+    def __init__(self, context: StepContext) -> None:
+        self._context, self._state, self._runtime = context, context.state, context.runtime
+        self._data = context.data
+        self._loss_scale = self._state.scaler.get_scale()
         batch = self._state.batch
         rows = self._state.device_train_microbatch_size * self._runtime.devices_per_slice
         rows = min(rows, self._data.get_num_samples_in_batch(batch))
@@ -40,14 +49,10 @@ class StepMicrobatches:
         flops = model.flops_per_batch(batch) if hasattr(model, "flops_per_batch") else 0
         local = [sum(sizes), self._data.get_num_tokens_in_batch(batch), flops]
         whole, self.tokens, self.flops = self._runtime.sum_over_data(local)
-        self._shares = [size / max(whole, 1) for size in self._loss_sizes(sizes)]
-
-    def _loss_sizes(self, sizes: list[int]) -> Sequence[float]:
-        """On a pod, one program computes a microbatch's loss over the rows that all the hosts loaded."""
-        return self._runtime.sum_over_data(sizes) if self._runtime.device_type == "xla" else sizes
+        self._shares = [size / max(whole, 1) for size in self._runtime.loss_sizes(sizes)]
 
     def _size(self, batch: Any) -> int:
-        if not self._trainer.accumulate_train_batch_on_tokens:
+        if not self._context.weighs_by_tokens:
             return self._data.get_num_samples_in_batch(batch)
         # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
         if hasattr(self._state.model, "targets"):
@@ -59,29 +64,29 @@ class StepMicrobatches:
 
     def run(self, index: int) -> None:
         loss = self.score(index, self.forward(index, self._state.model))
-        self.backward(lambda: loss.backward(create_graph=self._trainer._backwards_create_graph))
+        self.backward(lambda: loss.backward(create_graph=self._context.create_graph))
 
     def forward(self, index: int, call: Callable[[Any], Any]) -> Any:
         state = self._state
         state.batch = self.place(index)
-        self._trainer.engine.run_event(Event.BEFORE_FORWARD)
+        self._context.engine.run_event(Event.BEFORE_FORWARD)
         with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
             state.outputs = call(state.batch)
-        self._trainer.engine.run_event(Event.AFTER_FORWARD)
+        self._context.engine.run_event(Event.AFTER_FORWARD)
         return state.outputs
 
     def backward(self, call: Callable[[], None]) -> None:
-        self._trainer.engine.run_event(Event.BEFORE_BACKWARD)
+        self._context.engine.run_event(Event.BEFORE_BACKWARD)
         call()
-        self._trainer.engine.run_event(Event.AFTER_BACKWARD)
+        self._context.engine.run_event(Event.AFTER_BACKWARD)
 
     def score(self, index: int, outputs: Any) -> Tensor:
         state = self._state
         batch = state.batch
-        self._trainer.engine.run_event(Event.BEFORE_LOSS)
+        self._context.engine.run_event(Event.BEFORE_LOSS)
         with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
-            state.loss = self._loss_fn(state.outputs, state.batch)
-        self._trainer.engine.run_event(Event.AFTER_LOSS)
+            state.loss = self._context.loss_fn(state.outputs, state.batch)
+        self._context.engine.run_event(Event.AFTER_LOSS)
 
         terms, share = _loss_terms(state.loss), self._runtime.scalar(self._shares[index])
         for name, term in terms.items():

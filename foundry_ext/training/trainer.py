@@ -13,12 +13,12 @@ from composer import Trainer
 from composer.core import Algorithm, Event, State, TrainerMode
 from composer.utils import dist
 
+from foundry_ext import foundry
 from foundry_ext.errors import TrainingError
-from foundry_ext.foundry.packing import carries_examples_over, replay_epochs
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.clipping import Clipping
-from foundry_ext.training.step import METRIC_SUMS, StepMicrobatches
+from foundry_ext.training.step import METRIC_SUMS, StepContext, StepMicrobatches
 
 
 class _AlreadyParallel(State):
@@ -52,10 +52,12 @@ class RuntimeTrainer(Trainer):
         runtime: Runtime,
         loss_fn: Callable[[Any, Any], Any],
         algorithms: Sequence[Algorithm],
+        max_skipped_steps: int,
         **settings: Any,
     ) -> None:
         self.runtime = runtime
         self._loss_fn = loss_fn
+        self._max_skipped_steps = max_skipped_steps
         self._clipping = Clipping(algorithms, runtime)
         super().__init__(
             device=runtime.composer_device,
@@ -79,19 +81,12 @@ class RuntimeTrainer(Trainer):
         return False
 
     def _spin_dataloaders_to_cur_epoch(self) -> None:
-        state = self.state
-        if not carries_examples_over(state.dataloader):
-            super()._spin_dataloaders_to_cur_epoch()
-        elif "train" in state.dataset_resumption:
-            warnings.warn(
-                "The examples that packing_ratio had held back for later batches are left out of this epoch, "
-                "because a streamed dataset resumes after them. With dataset.max_leftover_bins_to_keep: 0 "
-                "none are held back, and a run resumes exactly.",
-                stacklevel=1,
-            )
-        else:
-            length = None if state.dataloader_len is None else int(state.dataloader_len)
-            replay_epochs(state.dataloader, int(state.timestamp.epoch), length)
+        if foundry.is_loaded():
+            from foundry_ext.foundry.loaders import resume_packing
+
+            if resume_packing(self.state):
+                return
+        super()._spin_dataloaders_to_cur_epoch()
 
     def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
         batches = super()._iter_dataloader(trainer_mode)
@@ -131,7 +126,17 @@ class RuntimeTrainer(Trainer):
         self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
         optimizer.zero_grad(set_to_none=True)
 
-        microbatches = StepMicrobatches(self, self._loss_fn, state.scaler.get_scale())
+        microbatches = StepMicrobatches(
+            StepContext(
+                state,
+                self.engine,
+                runtime,
+                self._train_data_spec,
+                self._loss_fn,
+                self.accumulate_train_batch_on_tokens,
+                self._backwards_create_graph,
+            )
+        )
         try:
             runtime.forward_backward(state.model, microbatches)
         except torch.OutOfMemoryError as error:
@@ -166,7 +171,7 @@ class RuntimeTrainer(Trainer):
         scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {device: found}
 
     def _count_skipped_step(self, step: int, loss: float, norm: float) -> None:
-        allowed = self.runtime.config.max_skipped_steps
+        allowed = self._max_skipped_steps
         fault = f"Step {step} is not finite (loss {loss:.4g}, gradient norm {norm:.4g})"
         if self.state.skipped_steps >= allowed:
             raise TrainingError(

@@ -10,6 +10,7 @@ from streaming import MDSWriter
 
 from foundry_ext import train
 from foundry_ext.checkpoint.load.changes import breaking_changes
+from foundry_ext.config import parse_config
 from foundry_ext.errors import ConfigError
 from tests.support.checkpoints import contents, curve, exit_code, exit_codes, names_in, saved_tensors
 from tests.support.faults import CODE_PATHS
@@ -261,4 +262,4 @@ def test_state_that_needs_pickle_is_left_out_with_a_warning(tmp_path):
     ],
 )
 def test_only_what_changes_the_arithmetic_is_refused(tmp_path, changes, refused):
-    assert list(breaking_changes(counted(tmp_path), counted(tmp_path, **changes))) == refused
+    assert list(breaking_changes(counted(tmp_path), parse_config(counted(tmp_path, **changes)))) == refused

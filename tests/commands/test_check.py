@@ -5,15 +5,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from foundry_ext.commands.check.command import check, choose_hardware
+from foundry_ext.commands.check.command import check, choose_hardware, planned_devices
 from foundry_ext.commands.check.model_summary import make_outline
 from foundry_ext.commands.check.plan import make_plan
 from foundry_ext.commands.listing import shipped_yaml
 from foundry_ext.config import load_config, parse_config
 from foundry_ext.config.hardware import peak_flops
-from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError, DataError
-from foundry_ext.training.model_building import build_model
+from foundry_ext.parallel.start import find_devices
+from foundry_ext.training.resolve import resolve_run
 from tests.support.runs import FAMILIES, tiny_config
 from tests.support.stand_ins import saved_model
 
@@ -76,13 +76,14 @@ def test_the_suggested_layout_fits(capsys, flavor, devices, hardware):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_traced_activations_are_those_of_a_real_pass(tmp_path, family, precision):
     layers = {"num_layers" if family == "t5" else "num_hidden_layers": 5}
-    config = parse_config(tiny_config(family, tmp_path, model__config_overrides=layers))
-    outline = make_outline(config, precision)
+    config = parse_config(tiny_config(family, tmp_path, model__config_overrides=layers, precision=precision))
+    run = resolve_run(config, find_devices)
+    outline = make_outline(run)
     footprint, rows = outline.footprint, 3
     expected = footprint.kept_outside_blocks.size(rows, 1, True)
     expected += sum(stack.depth * stack.kept_per_block.size(rows, 1, True) for stack in footprint.stacks)
 
-    model = build_model(config, outline.tokenizer)
+    model = run.spec.cls.from_model_args(run.model_args(run.tokenizer))
     batch = {"input_ids": torch.ones(rows, 32).long(), "labels": torch.ones(rows, outline.target_len).long()}
     kept = {}
 
@@ -103,7 +104,8 @@ def test_traced_activations_are_those_of_a_real_pass(tmp_path, family, precision
 def test_frozen_weights_and_a_small_optimizer_need_less(tmp_path):
     def parts(**changes):
         config = parse_config(tiny_config("llama", tmp_path, **changes))
-        return make_plan(config, choose_hardware("a100"), Layout()).outline.footprint.blocks
+        a100 = choose_hardware("a100")
+        return make_plan(config, a100, planned_devices(config, a100, 1)).outline.footprint.blocks
 
     adam = parts()
     assert adam.optimizer == 2 * adam.gradients == 2 * adam.weights
@@ -140,7 +142,7 @@ def test_a_model_of_foundrys_is_planned_too(tmp_path, capsys):
     ("changes", "hardware", "message"),
     [
         ({"parallelism": {"tensor": 4}}, "a100", "doesn't divide the model's num_key_value_heads"),
-        ({"parallelism": {"pipeline": 2}}, "v4", "XLA has neither"),
+        ({"parallelism": {"pipeline": 2}}, "v4", "pipeline is not available on XLA"),
         ({"global_train_batch_size": 6}, "v4", "can't be split evenly"),
         ({"model__config_overrides": {"hiden_size": 8}}, "v4", "hidden_size"),
         ({"tokenizer": {"name": "./absent"}}, "v4", "tokenizer.name"),

@@ -9,10 +9,8 @@ from llmfoundry.data.finetuning import dataloader as finetuning
 
 from foundry_ext.config import built_in
 from foundry_ext.config.components import REGISTRIES
-from foundry_ext.optim.build import OPTIMIZERS, SCHEDULERS
 from foundry_ext.training.plugins import constructor_keys
-
-OURS = {"optimizer": OPTIMIZERS, "scheduler": SCHEDULERS}
+from foundry_ext.training.registry import COMPOSERS, OURS
 
 
 def constructors(kind):
@@ -46,3 +44,8 @@ def test_dataset_keys_cover_what_foundry_reads():
     assert arguments(StreamingTextDataset) <= set(built_in.DATASET_KEYS["text"].split())
     read = arguments(finetuning.dataset_constructor.streaming_dataset_class, finetuning._validate_config)
     assert read | finetuning._ALLOWED_DATASET_KEYS == set(built_in.DATASET_KEYS["finetuning"].split())
+
+
+def test_composers_classes_have_the_names_that_foundry_gives_them():
+    for kind, classes in COMPOSERS.items():
+        assert classes.items() <= constructors(kind).items()

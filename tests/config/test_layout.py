@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from foundry_ext.config.layout import Layout, check_layout, resolve_layout
+from foundry_ext.config.layout import Layout, SplitLimits, check_layout, resolve_layout
 from foundry_ext.errors import ConfigError
 
 
@@ -19,7 +19,9 @@ def check(layout, **changes):
         "global_batch_size": 16,
         "microbatch_size": None,
     }
-    check_layout(layout, **{**run, **changes})
+    run |= changes
+    limits = SplitLimits("model", True, True, run["head_counts"], run["block_count"])
+    check_layout(layout, limits, run["global_batch_size"], run["microbatch_size"])
 
 
 @pytest.mark.parametrize(

@@ -9,12 +9,13 @@ import torch
 from omegaconf import OmegaConf
 
 from foundry_ext.commands.check.preview import decoded_example
+from foundry_ext.config.checks import parse_loader
 from foundry_ext.data.examples import Examples
 from foundry_ext.data.loaders import (
     LoaderContext,
     build_dataloader,
     build_text_denoising_dataloader,
-    held_out_config,
+    held_out_section,
 )
 from foundry_ext.data.randomness import make_key, permute
 from foundry_ext.errors import ConfigError, DataError
@@ -36,6 +37,10 @@ UL2 = {"mixture": {"preset": "ul2"}, "is_encoder_decoder": True}
 @pytest.fixture
 def dataset(book):
     return {"path": book, "max_seq_len": 64}
+
+
+def held_out_config(block):
+    return held_out_section(parse_loader(block))
 
 
 def interleaved(loaders):
@@ -237,7 +242,9 @@ def test_a_worker_that_is_started_afresh_is_not_sent_the_tokens(dataset):
 def test_one_example_is_decoded_without_filling_the_cache(book, token_cache):
     def example(name, is_encoder_decoder=False, **source):
         config = {"name": name, "dataset": source or {"path": str(book)}}
-        return decoded_example(config, word_tokenizer(), is_encoder_decoder=is_encoder_decoder, max_seq_len=8)
+        return decoded_example(
+            parse_loader(config), word_tokenizer(), is_encoder_decoder=is_encoder_decoder, max_seq_len=8
+        )
 
     assert example("text") == {"input": numbered(0, 8)}
     assert example("text_denoising", True) == {

@@ -8,7 +8,7 @@ from llmfoundry import registry
 from torch import nn
 
 from foundry_ext.errors import ConfigError
-from foundry_ext.optim.build import build_optimizer, build_scheduler
+from foundry_ext.training.built_ins import build_optimizer, build_scheduler
 
 
 def small_model():

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from foundry_ext.errors import ConfigError
-from foundry_ext.optim.build import build_optimizer
+from foundry_ext.training.built_ins import build_optimizer
 from tests.support.processes import run_ranks
 
 CONFIGS = [

@@ -7,9 +7,11 @@ import pytest
 import torch
 import transformers
 
-from foundry_ext.optim.build import OPTIMIZERS
+from foundry_ext.foundry.optim import DecoupledLionW
+from foundry_ext.optim import build
 from foundry_ext.optim.shards import root_mean_square
 
+OPTIMIZERS = {**build.OPTIMIZERS, "decoupled_lionw": DecoupledLionW}
 SCHEDULE = [0.0, 0.5, 1.0, 1.0, 0.7, 0.2]
 
 

@@ -7,7 +7,9 @@ import torch
 from composer.core import Callback, DataSpec
 
 from foundry_ext import train
-from foundry_ext.config.batch_sizes import default_microbatch_size
+from foundry_ext.config import parse_config
+from foundry_ext.config.hardware import Devices
+from foundry_ext.config.placement import place_run
 from foundry_ext.errors import ConfigError, TrainingError
 from tests.support.observing import FirstGradients, train_with
 from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config
@@ -182,8 +184,10 @@ def test_a_loader_without_token_counts_still_gives_the_exact_gradient(tmp_path):
     ("batch", "length", "stages", "rows"),
     [(8, 32, 1, 8), (24, 512, 1, 8), (14, 512, 1, 7), (8, 9000, 1, 1), (8, 32, 4, 2)],
 )
-def test_the_default_microbatch_divides_the_batch(batch, length, stages, rows):
-    assert default_microbatch_size(batch, length, "cpu", stages) == rows
+def test_the_default_microbatch_divides_the_batch(tmp_path, batch, length, stages, rows):
+    sizes = {"global_train_batch_size": batch, "max_seq_len": length, "parallelism__pipeline": stages}
+    config = parse_config(tiny_config("llama", tmp_path, **sizes))
+    assert place_run(config, Devices("cpu", stages, has_bf16=False)).microbatch_size == rows
 
 
 def test_a_gpu_that_is_not_there_is_refused(tmp_path):

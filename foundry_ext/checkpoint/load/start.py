@@ -24,7 +24,7 @@ from foundry_ext.checkpoint.storage.catalog import (
 from foundry_ext.checkpoint.storage.folder import RemoteFolder, SaveFolder, expand
 from foundry_ext.checkpoint.storage.manifest import METADATA
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
-from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.config import RunConfig
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, ConfigError
 
@@ -109,7 +109,7 @@ def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks
             f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
             "To start from its weights, name it as load_path and choose another run_dir and save_folder."
         )
-    changes = breaking_changes(entry.manifest.config, without_secrets(config))
+    changes = breaking_changes(entry.manifest.config, config)
     saved = ranks.each(lambda: _open(entry, config.load_trust_pickle))
     if saved.state.get("data_fingerprint"):
         start.data_moved = changes.pop(DATA_PATH, None)

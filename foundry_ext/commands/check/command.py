@@ -10,9 +10,8 @@ import psutil
 from foundry_ext import quantities
 from foundry_ext.config import RunConfig
 from foundry_ext.config.environment import check_code_paths, check_data_paths
-from foundry_ext.config.hardware import Hardware, get_hardware
-from foundry_ext.config.interpolation import look_up
-from foundry_ext.config.layout import resolve_layout
+from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware, get_hardware
+from foundry_ext.config.placement import place_run
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
@@ -20,7 +19,6 @@ from foundry_ext.errors import ConfigError
 if TYPE_CHECKING:
     from foundry_ext.commands.check.plan import Plan
 
-UTILISATION = {"cpu": 0.6, "cuda": 0.4, "xla": 0.4}
 _HARDWARE_FOR_DEVICE = {"gpu": "h100", "tpu": "v5e"}
 _EXAMPLE_CHARACTERS = 300
 
@@ -30,14 +28,15 @@ def check(config: RunConfig, devices: int | None = None, hardware_name: str | No
     hardware = choose_hardware(hardware_name or _HARDWARE_FOR_DEVICE.get(config.device, "cpu"))
     if devices is not None and devices < 1:
         raise ConfigError(f"--devices is {devices}. Give 1 or more.")
-    layout = resolve_layout(config.parallelism, devices or _default_device_count(config, hardware))
+    planned = planned_devices(config, hardware, devices)
+    place_run(config, planned)  # finds mistakes before torch is imported
     problems = Problems(config.origins)
     check_code_paths(config, problems)
     problems.raise_if_any()
 
     from foundry_ext.commands.check.plan import make_plan  # loads torch, so only after the checks above
 
-    plan = make_plan(config, hardware, layout)
+    plan = make_plan(config, hardware, planned)
     rows = {**_work(plan), **_memory(plan), **_time(plan), **_example(plan)}
     width = max(map(len, rows)) + 2
     for name, text in rows.items():
@@ -51,11 +50,15 @@ def choose_hardware(name: str) -> Hardware:
     return get_hardware(name)
 
 
-def _default_device_count(config: RunConfig, hardware: Hardware) -> int:
-    """What the layout asks for, or whole hosts where it takes the remaining devices."""
+def planned_devices(config: RunConfig, hardware: Hardware, count: int | None = None) -> Devices:
+    """By default, as many as the layout asks for, or whole hosts where it takes the remaining devices."""
     sizes = [getattr(config.parallelism, axis) for axis in ("replicate", "shard", "tensor", "pipeline")]
     fixed = math.prod(size for size in sizes if size > 0)
-    return math.lcm(fixed, hardware.per_host) if -1 in sizes else fixed
+    count = count or (math.lcm(fixed, hardware.per_host) if -1 in sizes else fixed)
+    if hardware.device_type != "cpu":
+        return Devices(hardware.device_type, count, has_bf16=True)
+    # A CPU plays XLA's devices when the config asks for them.
+    return Devices("xla" if config.device == "xla" else "cpu", count, has_bf16=False)
 
 
 def _work(plan: "Plan") -> dict[str, str]:
@@ -130,7 +133,7 @@ def _time(plan: "Plan") -> dict[str, str]:
     else:
         one = hardware.peak_flops(plan.precision) or hardware.half_precision_flops
         peak, kind = one * plan.arrangement.layout.devices, "peak"
-    share = UTILISATION[hardware.device_type]
+    share = DEVICE_TYPES[hardware.device_type].utilisation
     seconds = plan.config.global_train_batch_size * plan.outline.flops_per_row / (peak * share)
     total = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
     return {
@@ -150,7 +153,7 @@ def _example(plan: "Plan") -> dict[str, str]:
         problems.raise_if_any()
     except ConfigError as error:
         return {"Example": f"none: the run will need its data. {error}"}
-    shards = look_up(config.train_loader, ("dataset", "local"))
+    shards = config.train_loader.dataset.get("local")
     example = None
     if shards is None or os.path.exists(shards):
         example = decoded_example(

@@ -1,6 +1,5 @@
 """Build a run's model without weights, and take its measurements."""
 
-import copy
 import logging
 import warnings
 from collections.abc import Iterable
@@ -8,23 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from torch import nn
 
 from foundry_ext.attention.select import training_backend
 from foundry_ext.commands.check.activations import trace_activations
 from foundry_ext.commands.check.memory import Footprint, Tensors
-from foundry_ext.config import RunConfig
-from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, parse_loader
-from foundry_ext.data.context import LoaderContext
-from foundry_ext.data.loaders import build_objective
+from foundry_ext.config.layout import SplitLimits
+from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, TextLoaderOptions
+from foundry_ext.data.loaders import LoaderContext, build_objective
 from foundry_ext.data.objectives.denoisers import choose_denoisers, fit_corruptions
-from foundry_ext.data.tokenizer import build_tokenizer
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import weightless
-from foundry_ext.spec import TrainSpec
-from foundry_ext.training.model_building import FoundryModel, find_spec, model_args
+from foundry_ext.training.resolve import ResolvedRun
 
 _AUTOCAST_DTYPES = {"fp32": None, "amp_fp16": torch.float16}
 _USUAL_SENTINELS = 100
@@ -40,8 +35,7 @@ class Outline:
     parameters: int
     trained_parameters: int
     attention: str
-    head_counts: dict[str, int]
-    can_pipeline: bool
+    split_limits: SplitLimits
     input_len: int
     target_len: int
     flops_per_row: float
@@ -52,16 +46,16 @@ class Outline:
         return self.input_len + self.target_len * self.is_encoder_decoder
 
 
-def make_outline(config: RunConfig, precision: str) -> Outline:
-    spec = find_spec(config)
-    tokenizer = _tokenizer_if_needed_or_at_hand(spec, config)
-    model = _weightless_model(spec, config, tokenizer)
-    optimizer = spec.build_optimizers_fn(model, copy.deepcopy(config.optimizer))  # may freeze parameters
-    spec.build_lr_schedulers_fn(copy.deepcopy(config.scheduler))  # for its checks
-
+def make_outline(run: ResolvedRun) -> Outline:
+    config = run.config
+    tokenizer = _tokenizer_if_needed_or_at_hand(run)
+    model = _weightless_model(run, tokenizer)
+    optimizer = run.build_optimizer(model)  # may freeze parameters
+    run.build_scheduler()  # for its checks
+    limits = run.split_limits(model)
     is_encoder_decoder = getattr(model.config, "is_encoder_decoder", False)
-    input_len = config.train_loader.get("dataset", {}).get("max_seq_len") or config.max_seq_len
-    target_len = _target_len(config, tokenizer, input_len, is_encoder_decoder)
+    input_len = config.train_loader.dataset.get("max_seq_len") or config.max_seq_len
+    target_len = _target_len(config.train_loader.options, tokenizer, input_len, is_encoder_decoder)
     parameters = list(model.parameters())
     in_blocks = {parameter for blocks in find_block_lists(model) for parameter in blocks.parameters()}
     head = getattr(model, "hf_model", model.model).get_output_embeddings().weight
@@ -81,19 +75,17 @@ def make_outline(config: RunConfig, precision: str) -> Outline:
             optimizer=sum(state_bytes.get(parameter, 0) for parameter in members),
         )
 
-    dtype = _AUTOCAST_DTYPES.get(precision, torch.bfloat16)
+    dtype = _AUTOCAST_DTYPES.get(run.placement.precision, torch.bfloat16)
     stacks, kept_outside = trace_activations(model, input_len, target_len, dtype)
     fuses_head = getattr(model, "fuses_head", False)
-    source = config.model.get("flavor") or config.model.get("pretrained_model_name_or_path") or ""
     return Outline(
-        name=f"{spec.name} {source}".strip(),
+        name=run.model_name,
         tokenizer=tokenizer,
         is_encoder_decoder=is_encoder_decoder,
         parameters=count,
         trained_parameters=sum(parameter.numel() for parameter in parameters if parameter.requires_grad),
         attention=getattr(model.config, "attn_config", {}).get("attn_impl") or training_backend(model.config),
-        head_counts=model.head_counts() if fuses_head else {},
-        can_pipeline=fuses_head and spec.pipelining_fn is not None,
+        split_limits=limits,
         input_len=input_len,
         target_len=target_len,
         flops_per_row=flops,
@@ -111,20 +103,20 @@ def make_outline(config: RunConfig, precision: str) -> Outline:
     )
 
 
-def _tokenizer_if_needed_or_at_hand(spec: TrainSpec, config: RunConfig) -> Any:
+def _tokenizer_if_needed_or_at_hand(run: ResolvedRun) -> Any:
     """A flavor with its own vocabulary can be planned before a gated tokenizer has been granted."""
     try:
-        return (spec.build_tokenizer_fn or build_tokenizer)(copy.deepcopy(config.tokenizer))
+        return run.tokenizer
     except ConfigError as error:
-        flavor = spec.config.get(config.model.get("flavor", ""))
+        flavor = run.spec.config.get(run.config.model.options.flavor or "")
         if flavor is None or not flavor.hf_config.get("vocab_size"):
             raise
         warnings.warn(f"{error} The plan goes on without it, but the run will need it.", stacklevel=1)
         return None
 
 
-def _weightless_model(spec: TrainSpec, config: RunConfig, tokenizer: Any) -> Any:
-    args = model_args(spec, config, tokenizer)
+def _weightless_model(run: ResolvedRun, tokenizer: Any) -> Any:
+    args = run.model_args(tokenizer)
     if tokenizer is None:
         args.options.pop("adapt_vocab_for_denoising", None)
     if "pretrained_model_name_or_path" in args.options:
@@ -132,8 +124,8 @@ def _weightless_model(spec: TrainSpec, config: RunConfig, tokenizer: Any) -> Any
     composer_log = logging.getLogger("composer.models.huggingface")
     composer_log.addFilter(_is_not_about_saving_the_tokenizer)
     try:
-        with init_empty_weights() if spec.cls is FoundryModel else weightless():
-            return spec.cls.from_model_args(args)
+        with getattr(run.spec.cls, "weightless", weightless)():
+            return run.spec.cls.from_model_args(args)
     finally:
         composer_log.removeFilter(_is_not_about_saving_the_tokenizer)
 
@@ -155,9 +147,10 @@ def _optimizer_state_bytes(optimizer: Any) -> dict[nn.Parameter, int]:
     return sizes
 
 
-def _target_len(config: RunConfig, tokenizer: Any, input_len: int, is_encoder_decoder: bool) -> int:
+def _target_len(
+    loader: TextLoaderOptions | None, tokenizer: Any, input_len: int, is_encoder_decoder: bool
+) -> int:
     """The width of the labels. Foundry's loaders pad them to that of the inputs."""
-    loader = parse_loader(copy.deepcopy(config.train_loader))
     if loader is not None and tokenizer is not None:
         context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=input_len)
         corruptions = getattr(build_objective(loader, tokenizer, context), "corruptions", [])

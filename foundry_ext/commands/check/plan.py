@@ -12,15 +12,14 @@ import torch
 from foundry_ext.commands.check.memory import Arrangement, Footprint, saved_bytes, step_memory
 from foundry_ext.commands.check.model_summary import Outline, make_outline
 from foundry_ext.config import RunConfig
-from foundry_ext.config.batch_sizes import default_microbatch_size
-from foundry_ext.config.hardware import Hardware
+from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware
 from foundry_ext.config.layout import Layout, check_layout
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
+from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.ops.loss import static as head_loss_static
 from foundry_ext.ops.loss import tiled as head_loss_tiled
-from foundry_ext.ops.products import fastest_products
-from foundry_ext.training.plugins import load_plugins
+from foundry_ext.training.resolve import resolve_run
 
 USABLE_MEMORY = 0.9  # the rest is for the driver, the compiler's scratch space and fragmentation
 _MOST_DEVICES = 4096
@@ -85,7 +84,7 @@ class Plan:
             for tensor in (size for size in (1, 2, 4, 8) if devices % size == 0):
                 layout = Layout(shard=devices // tensor, tensor=tensor)
                 try:
-                    _check_layout(layout, self.outline, self.config, self.hardware, None)
+                    check_layout(layout, self.outline.split_limits, batch, None)
                 except ConfigError:
                     continue
                 device_rows = batch // layout.data_size
@@ -104,21 +103,17 @@ class Plan:
             devices *= 2
 
 
-def make_plan(config: RunConfig, hardware: Hardware, layout: Layout) -> Plan:
-    load_plugins(config, to_train=False)
-    precision = config.precision or ("fp32" if hardware.device_type == "cpu" else "amp_bf16")
-    outline = make_outline(config, precision)
-    rows = config.device_train_microbatch_size
-    _check_layout(layout, outline, config, hardware, rows)
-    device_rows = config.global_train_batch_size // layout.data_size
-    device_type = "xla" if config.device == "xla" and hardware.device_type == "cpu" else hardware.device_type
-    if not isinstance(rows, int):
-        rows = default_microbatch_size(device_rows, config.max_seq_len, device_type, layout.pipeline)
+def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
+    run = resolve_run(config, lambda _: devices)
+    placement, precision = run.placement, run.placement.precision
+    outline = make_outline(run)
+    batch, microbatch = config.global_train_batch_size, config.device_train_microbatch_size
+    check_layout(placement.layout, outline.split_limits, batch, microbatch)
     arrangement = Arrangement(
-        device_type=device_type,
-        layout=layout,
-        rows=min(rows, device_rows),
-        microbatches=math.ceil(device_rows / rows),
+        device_type=placement.device_type,
+        layout=placement.layout,
+        rows=placement.microbatch_size,
+        microbatches=placement.microbatches,
         recompute_every=int(config.activation_checkpointing),
         reshard_after_forward=config.parallelism.reshard_after_forward,
         cpu_offload=config.parallelism.cpu_offload,
@@ -127,7 +122,7 @@ def make_plan(config: RunConfig, hardware: Hardware, layout: Layout) -> Plan:
     return Plan(config, hardware, precision, outline, arrangement, psutil.Process().memory_info().rss)
 
 
-@fastest_products()
+@tuned_cpu()
 def cpu_flop_rate() -> float:
     """The best of a few matrix products on all cores."""
     size = 1024
@@ -140,28 +135,9 @@ def cpu_flop_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def _check_layout(
-    layout: Layout, outline: Outline, config: RunConfig, hardware: Hardware, rows: int | str | None
-) -> None:
-    if (layout.tensor > 1 and not outline.footprint.fuses_head) or (
-        layout.pipeline > 1 and not outline.can_pipeline
-    ):
-        raise ConfigError(f"{outline.name} can't be split by tensor or pipeline. Use replicate or shard.")
-    on_xla = "xla" in (hardware.device_type, config.device)
-    if on_xla and (layout.pipeline > 1 or config.parallelism.cpu_offload):
-        raise ConfigError("XLA has neither parallelism.pipeline nor cpu_offload. Use shard or tensor.")
-    check_layout(
-        layout,
-        head_counts=outline.head_counts,
-        block_count=sum(stack.depth for stack in outline.footprint.stacks),
-        global_batch_size=config.global_train_batch_size,
-        microbatch_size=rows,
-    )
-
-
 def _logits_bytes(model: Footprint, run: Arrangement, precision: str) -> float:
     labels, vocabulary = run.rows * model.labels_per_row, model.vocabulary / run.layout.tensor
-    if run.device_type == "xla":
+    if DEVICE_TYPES[run.device_type].is_spmd:
         logits = labels * vocabulary
         slices = math.ceil(logits * run.layout.devices / head_loss_static.LOGITS_PER_SLICE)
         # A slice and its gradient, in fp32.

@@ -1,15 +1,12 @@
 """One example as text, for a user to look at before a run."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.config.loaders import parse_loader
-from foundry_ext.data.context import LoaderContext
-from foundry_ext.data.loaders import build_objective, plain_copy
+from foundry_ext.config.sections import LoaderSection
+from foundry_ext.data.loaders import LoaderContext, build_objective
 from foundry_ext.data.randomness import make_key
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
@@ -19,7 +16,7 @@ from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 
 def decoded_example(
-    loader_config: Mapping[str, Any],
+    loader: LoaderSection,
     tokenizer: PreTrainedTokenizerBase,
     *,
     is_encoder_decoder: bool,
@@ -30,7 +27,7 @@ def decoded_example(
     Only the start of the text is read, and nothing is cached or downloaded: the result is None for data
     that may lie elsewhere and for loaders that aren't ours.
     """
-    options = parse_loader(plain_copy(loader_config))
+    options = loader.options
     if options is None:
         return None
     context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=max_seq_len)

@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch_xla._internal import tpu
 
-from foundry_ext.config import RunConfig
-from foundry_ext.config.layout import resolve_layout
+from foundry_ext.config import ParallelismConfig, RunConfig
+from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.files import cache_folder
 from foundry_ext.models.output import HeadOutput
@@ -26,7 +26,7 @@ from foundry_ext.models.weights import Weights
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.recompute import recompute_in_backward
 from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
-from foundry_ext.parallel.start import has_tpu
+from foundry_ext.parallel.xla import has_tpu
 from foundry_ext.parallel.xla import sharding as xla_sharding
 from foundry_ext.parallel.xla.recompute import xla_checkpoint
 from foundry_ext.parallel.xla.sharding import PartitionSpec
@@ -37,11 +37,13 @@ log = logging.getLogger(__name__)
 class XlaRuntime(Runtime):
     """Marks how parameters, gradients, optimizer state and inputs lie on the mesh; XLA does the rest."""
 
-    def __init__(self, config: RunConfig) -> None:
-        _refuse_what_xla_lacks(config)
-        _start_spmd(config)
-        count = xr.global_runtime_device_count()
-        super().__init__(config, resolve_layout(config.parallelism, count), "xla")
+    ranks_take_own_batches = False
+
+    def __init__(self, config: RunConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
+        count = self.layout.devices
+        if not config.parallelism.reshard_after_forward:
+            log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
         if not has_tpu():
             log.info("No TPU found: running the same program on %d XLA CPU devices.", count)
         self.device = xm.xla_device()
@@ -54,9 +56,6 @@ class XlaRuntime(Runtime):
         xs.set_global_mesh(self.mesh)
         self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
-
-    def _default_precision(self) -> str:
-        return "amp_bf16" if has_tpu() else "fp32"
 
     def device_name(self) -> str:
         # xla_device_kind fails under SPMD, so the name comes from where torch_xla learns its own version.
@@ -138,6 +137,9 @@ class XlaRuntime(Runtime):
         dist.all_reduce(total)
         return total.tolist()
 
+    def loss_sizes(self, sizes: Sequence[float]) -> Sequence[float]:
+        return self.sum_over_data(sizes)  # on a pod, one program takes the rows that all the hosts loaded
+
     def scalar(self, value: float) -> Tensor:
         # A lone 0 or 1 would be compiled in as a constant.
         return torch.tensor([value, 0.0]).to(self.device)[0]
@@ -184,23 +186,13 @@ def _read(scalars: Sequence[Tensor]) -> Tensor:
     return stacked.cpu()
 
 
-def _refuse_what_xla_lacks(config: RunConfig) -> None:
-    if config.parallelism.pipeline != 1:
-        raise ConfigError("parallelism.pipeline is not available on XLA. Use shard or tensor.")
-    if config.parallelism.cpu_offload:
-        raise ConfigError("parallelism.cpu_offload is not available on XLA. Remove it, and shard more.")
-    if config.precision in ("amp_fp16", "amp_fp8"):
-        raise ConfigError(f"precision: {config.precision} is not available on XLA. Use amp_bf16.")
+def start_spmd(parallelism: ParallelismConfig) -> int:
+    """Start XLA in SPMD mode, and return the number of devices on all hosts."""
     if dist.get_local_world_size() > 1:
         raise ConfigError("On XLA one process drives all of a host's devices. Start it with `composer -n 1`.")
-    if not config.parallelism.reshard_after_forward:
-        log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
-
-
-def _start_spmd(config: RunConfig) -> None:
     if not torch_xla._XLAC._xla_runtime_is_initialized():
         if not has_tpu():
-            sizes = [getattr(config.parallelism, axis) for axis in xla_sharding.AXES]
+            sizes = [getattr(parallelism, axis) for axis in xla_sharding.AXES]
             xr.set_device_type("CPU")
             os.environ.setdefault("CPU_NUM_DEVICES", str(xla_sharding.cpu_device_count(sizes)))
             # torch_xla doesn't support the cache on CPUs: a sharded step that is read from it hangs.
@@ -210,6 +202,7 @@ def _start_spmd(config: RunConfig) -> None:
             xr.initialize_cache(str(cache_folder("xla") / f"host-{dist.get_global_rank()}"))
     if not xr.is_spmd():
         xr.use_spmd()
+    return xr.global_runtime_device_count()
 
 
 def _join_hosts(host: HostDevice, config: RunConfig) -> None:

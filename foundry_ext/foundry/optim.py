@@ -1,9 +1,11 @@
-"""Foundry's Lion, in a form that XLA compiles once."""
+"""Foundry's Lion optimizers, mended for XLA and for our checkpoints."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import llmfoundry.optim
 import torch
+from llmfoundry.optim.outlier_detection import OutlierDetector
 from torch import Tensor
 
 from foundry_ext.optim.base import HostCountedOptimizer, changing_numbers, decoupled_decay
@@ -12,7 +14,7 @@ from foundry_ext.optim.shards import local, local_gradient
 
 # Composer files an optimizer's state and learning rate under the class's name, so the name stays.
 class DecoupledLionW(HostCountedOptimizer, llmfoundry.optim.DecoupledLionW):
-    """Foundry's rule and state."""
+    """Foundry's rule and state, in a form that XLA compiles once."""
 
     counts_steps = False
 
@@ -29,3 +31,30 @@ class DecoupledLionW(HostCountedOptimizer, llmfoundry.optim.DecoupledLionW):
                 weight.mul_(keep)
             weight.sub_(momentum.lerp(gradient, 1 - beta1).sign_().mul_(lr))
             momentum.lerp_(gradient, 1 - beta2)
+
+
+class _RestoresDetectors(torch.optim.Optimizer):
+    """A checkpoint names no class, so it gives an outlier detector back as its bare attributes."""
+
+    def step(self, closure: Any = None) -> Any:
+        for state in self.state.values():
+            for key, saved in state.items():
+                if isinstance(saved, SimpleNamespace):
+                    state[key] = OutlierDetector()
+                    vars(state[key]).update(vars(saved))
+        return super().step(closure)
+
+
+class DecoupledAdaLRLion(_RestoresDetectors, llmfoundry.optim.DecoupledAdaLRLion):
+    pass
+
+
+class DecoupledClipLion(_RestoresDetectors, llmfoundry.optim.DecoupledClipLion):
+    pass
+
+
+OPTIMIZERS = {
+    "decoupled_lionw": DecoupledLionW,
+    "adalr_lion": DecoupledAdaLRLion,
+    "clip_lion": DecoupledClipLion,
+}

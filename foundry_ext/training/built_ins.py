@@ -1,0 +1,60 @@
+"""Our TrainSpecs and their default functions. Each takes our own part, or else asks Foundry for it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from composer import DataSpec
+from composer.optim import ComposerScheduler
+from torch import nn
+from torch.optim import Optimizer
+from torchmetrics import Metric
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.config.checks import parse_loader
+from foundry_ext.config.sections import OptimizerSection, Section, TokenizerSection
+from foundry_ext.data import loaders
+from foundry_ext.data.tokenizer import load_tokenizer
+from foundry_ext.models import gemma, llama, t5
+from foundry_ext.optim import build
+from foundry_ext.parallel.parallelize import parallelize
+from foundry_ext.parallel.pipeline import split_into_stages
+from foundry_ext.training import registry
+
+__all__ = ["parallelize", "split_into_stages"]
+
+SPECS = (t5.SPEC, llama.SPEC, gemma.SPEC)
+
+
+def build_tokenizer(tokenizer_config: Mapping[str, Any]) -> PreTrainedTokenizerBase:
+    section = TokenizerSection.of(tokenizer_config)
+    name = section.name or ""
+    is_registered = name == "tiktoken" or registry.may_be_a_plugins("tokenizer", name)
+    return load_tokenizer(section, registry.find("tokenizer", name) if is_registered else None)
+
+
+def build_dataloader(
+    loader_config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, context: loaders.LoaderContext
+) -> DataSpec:
+    section = parse_loader(loader_config)
+    if section.options is not None:
+        return loaders.build_text_loader(section.options, tokenizer, context)
+    from foundry_ext.foundry.loaders import build_foundry_dataloader
+
+    return build_foundry_dataloader(section.without(), tokenizer, context)
+
+
+def build_optimizer(model: nn.Module, optimizer_config: Mapping[str, Any]) -> Optimizer:
+    section = OptimizerSection.of(optimizer_config)
+    return build.build_optimizer(registry.require("optimizer", section.name), model, section)
+
+
+def build_scheduler(scheduler_config: Mapping[str, Any]) -> ComposerScheduler:
+    section = Section.of(scheduler_config)
+    constructor = registry.require("scheduler", section.name)
+    return build.construct("scheduler", section.name, constructor, section.without("name"))
+
+
+def build_foundry_metrics(names: Sequence[str]) -> list[Metric]:
+    from foundry_ext.foundry.registry import build_metrics
+
+    return build_metrics(names)

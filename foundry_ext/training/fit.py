@@ -1,0 +1,82 @@
+"""Take a run from its config to its results: resolve, assemble, resume, train and export."""
+
+import contextlib
+import logging
+import warnings
+from pathlib import Path
+
+from composer.models import HuggingFaceModel
+
+from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
+from foundry_ext.checkpoint.manager import Checkpoints
+from foundry_ext.config import RunConfig
+from foundry_ext.parallel.start import find_devices, start_runtime
+from foundry_ext.training import components, run_folder
+from foundry_ext.training.assembly import build_trainer
+from foundry_ext.training.library_noise import quiet_libraries
+from foundry_ext.training.resolve import resolve_run
+from foundry_ext.training.trainer import RuntimeTrainer
+
+log = logging.getLogger(__name__)
+
+
+def fit(config: RunConfig) -> RuntimeTrainer:
+    quiet_libraries()
+    if config.python_log_level is not None:
+        for library in ("foundry_ext", "llmfoundry", "streaming"):  # the Trainer sets Composer's
+            logging.getLogger(library).setLevel(config.python_log_level.upper())
+    run = resolve_run(config, find_devices, to_train=True)
+    runtime = start_runtime(config, run.placement)
+    config = run.config = run_folder.with_run_name(config)
+    run_dir = run_folder.run_dir_of(config)
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(runtime.supervise())
+        stack.enter_context(runtime.tuned())
+        checkpoints = Checkpoints(config, run_dir, runtime)
+        stack.callback(checkpoints.release)
+        metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
+        trainer = build_trainer(run, runtime, metrics_file, checkpoints)
+        checkpoints.restore(trainer)
+        if runtime.is_main:
+            run_folder.write_config(config, run_dir)
+        if config.only_composer_checkpoint:
+            checkpoints.save_now(trainer.state)
+        elif config.only_hf_checkpoint:
+            components.hf_checkpointers(trainer.state.callbacks)[0]._save_checkpoint(
+                trainer.state, trainer.logger, upload_to_save_folder=True, register_to_mlflow=True
+            )
+        else:
+            metrics_file.rewind(checkpoints.resume_step)
+            _train(trainer, config.eval_first)
+            _write_results(trainer, run_dir)
+    return trainer
+
+
+def _train(trainer: RuntimeTrainer, eval_first: bool) -> None:
+    state = trainer.state
+    step = int(state.timestamp.batch)
+    if state.timestamp >= state.max_duration:
+        if trainer.runtime.is_main:
+            log.info("This run is finished, at step %d. Raise max_duration to train on.", step)
+        return
+    if eval_first and step == 0:
+        if state.evaluators:
+            trainer.eval()
+        else:
+            warnings.warn("eval_first has nothing to evaluate: add an eval_loader.", stacklevel=1)
+    trainer.fit()
+
+
+def _write_results(trainer: RuntimeTrainer, run_dir: Path) -> None:
+    from foundry_ext.training.report import draw  # matplotlib would delay the first step
+
+    results = {"Metrics": run_dir / "metrics.jsonl"}
+    if isinstance(trainer.state.model, HuggingFaceModel):
+        results["Model"] = run_dir / "hf"
+        write_hf_folder(trainer.state.model, trainer.runtime, results["Model"])
+    if trainer.runtime.is_main:
+        if results["Metrics"].exists():
+            results["Curves"] = run_dir / "report.png"
+            draw([run_dir], results["Curves"])
+        for name, path in results.items():
+            log.info("%-8s %s", name, path)

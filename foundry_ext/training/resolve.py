@@ -1,0 +1,104 @@
+"""What a config comes to, decided in one place for `train`, `check` and `prepare`."""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from composer import DataSpec
+from composer.optim import ComposerScheduler
+from torch import nn
+from torch.optim import Optimizer
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.config import RunConfig
+from foundry_ext.config.hardware import Devices
+from foundry_ext.config.layout import SplitLimits
+from foundry_ext.config.placement import Placement, place_run
+from foundry_ext.config.sections import LoaderSection, ModelSection, Section
+from foundry_ext.data.loaders import LoaderContext
+from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.models import hub
+from foundry_ext.models.hf_config import find_flavor
+from foundry_ext.models.structure import find_block_lists
+from foundry_ext.spec import BaseModelArgs, TrainSpec, spec_for_model_type, train_specs
+from foundry_ext.training import registry
+from foundry_ext.training.plugins import load_plugins
+
+
+@dataclass
+class ResolvedRun:
+    """The tokenizer and the placement are made on first use, since not every command needs both."""
+
+    config: RunConfig
+    spec: TrainSpec
+    find_devices: Callable[[RunConfig], Devices]
+
+    @cached_property
+    def placement(self) -> Placement:
+        return place_run(self.config, self.find_devices(self.config))
+
+    @cached_property
+    def tokenizer(self) -> PreTrainedTokenizerBase:
+        build = self.spec.build_tokenizer_fn or TrainSpec.build_tokenizer_fn
+        assert build is not None
+        return build(self.config.tokenizer.without())
+
+    @property
+    def model_name(self) -> str:
+        return f"{self.spec.name} {self.config.model.source}".strip()
+
+    def model_args(self, tokenizer: PreTrainedTokenizerBase | None) -> BaseModelArgs:
+        flavor = self.config.model.options.flavor
+        args = BaseModelArgs() if flavor is None else copy.deepcopy(find_flavor(flavor, self.spec.config))
+        args.update_from_config(self.config, tokenizer)
+        return args
+
+    def split_limits(self, model: Any) -> SplitLimits:
+        can_split = getattr(model, "fuses_head", False)
+        return SplitLimits(
+            self.spec.name,
+            can_split,
+            has_pipelining_fn=self.spec.pipelining_fn is not None,
+            head_counts=model.head_counts() if can_split else {},
+            block_count=sum(map(len, find_block_lists(getattr(model, "hf_model", model)))),
+        )
+
+    def build_loader(self, section: LoaderSection, context: LoaderContext) -> DataSpec:
+        return self.spec.build_dataloader_fn(
+            self._for("build_dataloader_fn", section), self.tokenizer, context
+        )
+
+    def build_optimizer(self, model: nn.Module) -> Optimizer:
+        return self.spec.build_optimizers_fn(model, self._for("build_optimizers_fn", self.config.optimizer))
+
+    def build_scheduler(self) -> ComposerScheduler:
+        return self.spec.build_lr_schedulers_fn(self._for("build_lr_schedulers_fn", self.config.scheduler))
+
+    def _for(self, function: str, section: Section) -> dict[str, Any]:
+        """A plugin gets a plain copy: it may edit that and pass it to our function, which parses it."""
+        return section if getattr(self.spec, function) is getattr(TrainSpec, function) else section.without()
+
+
+def resolve_run(
+    config: RunConfig, find_devices: Callable[[RunConfig], Devices], *, to_train: bool = False
+) -> ResolvedRun:
+    load_plugins(config, to_train=to_train)
+    return ResolvedRun(config, _find_spec(config.model), find_devices)
+
+
+def _find_spec(model: ModelSection) -> TrainSpec:
+    specs = train_specs()
+    if spec := specs.get("hf_t5" if model.name == "ext_hf_t5" else model.name):
+        return spec
+    if model.name == "hf_causal_lm":
+        hf_config = hub.load_config(model.options)
+        if not hf_config.is_encoder_decoder and (spec := spec_for_model_type(hf_config.model_type)):
+            return spec
+    if registry.find("model", model.name) is None:
+        hint = nearest_hint(model.name, [*specs, *registry.names("model")])
+        raise ConfigError(f"model.name '{model.name}' is neither a TrainSpec nor a Foundry model.{hint}")
+    from foundry_ext.foundry.models import FoundryModel
+
+    return TrainSpec(name=model.name, cls=FoundryModel, pipelining_fn=None)
