@@ -86,9 +86,9 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
         config = config_for_inference(model.config)
         config.architectures = [model_class(model).__name__]
-        config._attn_implementation_autoset = False  # or whoever loads it would get no choice of backend
+        config._attn_implementation_autoset = False  # so that whoever loads it chooses the attention backend
         if model_class(model).__module__.startswith(TRANSFORMERS_DYNAMIC_MODULE_NAME):
-            custom_object_save(model_class(model), folder)  # trust_remote_code: it can't load without
+            custom_object_save(model_class(model), folder)  # A trust_remote_code model needs its code.
         config.save_pretrained(folder)
         if model.can_generate() and model.generation_config is not None:
             # Not save_pretrained, which refuses the harmless inconsistencies of many published configs.

@@ -35,6 +35,14 @@ def test_rotation_spares_whatever_is_not_this_runs_own(tmp_path):
     assert len(contents(tmp_path / "stock")) == 3
 
 
+def test_a_save_that_release_0_1_0_left_unfinished_is_cleared_away(tmp_path):
+    (unfinished := tmp_path / "ba1.partial-0123abcd").mkdir()
+    for file in (".started-by-foundry-ext", "__0_0.distcp", "state.json.tmp"):
+        (unfinished / file).touch()
+    save_step(tmp_path, 1)
+    assert names_in(tmp_path) == ["ba1", "latest"]
+
+
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_taken_name_is_replaced_only_on_request(tmp_path, overwrite):
     save_step(tmp_path, 5, name="last", run_id="another run")

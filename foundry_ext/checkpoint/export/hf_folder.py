@@ -144,7 +144,7 @@ def _write(
 
 def _untie(config: dict[str, Any]) -> None:
     if config.get("is_encoder_decoder"):
-        # There the flag also scales the decoder's output, and the two stacks share an embedding regardless.
+        # tie_word_embeddings also scales T5's output, and its two stacks share an embedding regardless.
         raise CheckpointError(
             "The adapter changes a shared embedding, which this model can't hold once merged. "
             "Export the adapter."

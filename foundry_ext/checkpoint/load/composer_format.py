@@ -114,5 +114,5 @@ def _renamed(content: Any, uri: str) -> SavedState:
         ]
         optimizer["param_groups"] = {group["params"][0]: group for group in groups if group["params"]}
     state["algorithms"] = dict(state.get("algorithms") or {})
-    state["rng"] = {}  # The run seeds every step itself.
+    state["rng"] = {}  # Not needed: every step seeds its generators from its number.
     return SavedState(uri, state)

@@ -108,7 +108,7 @@ def _restore_optimizer(
         )
     own = own or {}
     names = names_by_tensor(live)
-    slots = own.get("state", {})
+    slots, weights = own.get("state", {}), saved.state.get("model", {})
     groups = {
         name: group for group in own.get("param_groups", {}).values() for name in group.get("params", [])
     }
@@ -120,7 +120,7 @@ def _restore_optimizer(
         for parameter in group["params"]:
             name = find_name(names[parameter], ties, slots)
             # A weight that wasn't loaded is new, and the old one's moments would mislead.
-            if name is not None and slots[name] and _was_loaded(name, saved, ties):
+            if name is not None and slots[name] and (not weights or find_name([name], ties, weights)):
                 optimizer.state[parameter], pairs = _allocate(optimizer, parameter, group, slots[name])
                 to_fill += [(name, slot, parameter, source) for slot, source in pairs]
     shard_state(optimizer)
@@ -161,11 +161,6 @@ def _restore_progress(saved: SavedState, state: State, logger: Logger) -> None:
         callback.after_load(state, logger)  # Composer fired this event before the state was loaded.
 
 
-def _was_loaded(name: str, saved: SavedState, ties: Ties) -> bool:
-    weights = saved.state.get("model", {})
-    return not weights or find_name([name], ties, weights) is not None
-
-
 def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: SavedState) -> None:
     if old is None:  # Every group follows the one schedule, so any other tells how far along it is.
         others = saved.state.get("optimizers", {}).values()
@@ -176,7 +171,7 @@ def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: Sav
         group["lr"] = old["lr"]
     elif "lr" in old and old.get("initial_lr") and "initial_lr" in group:
         group["lr"] = group["initial_lr"] * old["lr"] / old["initial_lr"]
-    for key, value in old.items():  # what an optimizer keeps in its groups as it runs
+    for key, value in old.items():  # Some optimizers add running values to their groups.
         group.setdefault(key, value)
 
 

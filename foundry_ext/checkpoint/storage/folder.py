@@ -1,6 +1,6 @@
-"""The only code that creates, renames and deletes checkpoints. It runs on the first rank.
+"""The save folder. Only this code creates, renames and deletes checkpoints, and on the first rank.
 
-A save goes to a fresh folder and counts once its manifest is there. Nothing is ever written over, and a
+A save goes to a fresh folder and is committed by its manifest. Nothing is ever written over, and a
 checkpoint is deleted only if its manifest shows that it is ours and that a whole one has replaced it.
 """
 

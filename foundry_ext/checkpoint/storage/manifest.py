@@ -1,4 +1,4 @@
-"""The file that makes a checkpoint count: written last, it lists every other file with its digest."""
+"""The file that commits a checkpoint: written last, it lists every other file with its digest."""
 
 import dataclasses
 import hashlib
