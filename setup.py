@@ -35,7 +35,7 @@ setup(
         "accelerate>=1.8,<1.9",
         "filelock>=3.13",
         "matplotlib>=3.7",
-        "omegaconf>=2.3",
+        "omegaconf>=2.4,<2.5",  # config/ uses its loader and wraps its evaluator, which are internal
         "psutil",
         "pyarrow>=15",
         "pydantic>=2.7,<3",

@@ -1,4 +1,4 @@
-"""`foundry-ext to-fsdp2`: convert a config file, and replace its target in one step."""
+"""`foundry-ext to-fsdp2`: convert a config file, and write the result atomically."""
 
 import json
 import logging
@@ -17,7 +17,7 @@ from foundry_ext.files import write_atomically
 log = logging.getLogger(__name__)
 
 # An old key's line, with its comment, passes to the key that replaces it.
-_SUCCESSORS = {
+_RENAMED_KEYS = {
     "fsdp_sharding_strategy": "fsdp_reshard_after_forward",
     "fsdp_config": "parallelism",
     "sharding_strategy": "reshard_after_forward",
@@ -52,7 +52,7 @@ def _edited(text: str, original: dict[str, Any], converted: dict[str, Any], sour
     try:
         json.loads(text)
     except ValueError:
-        edited = edit_yaml(text, original, converted, _SUCCESSORS)
+        edited = edit_yaml(text, original, converted, _RENAMED_KEYS)
     else:
         edited = json.dumps(converted, indent=2) + "\n"  # Accelerate reads JSON configs too
     if edited is None:
@@ -65,6 +65,6 @@ def _edited(text: str, original: dict[str, Any], converted: dict[str, Any], sour
 
 def _replace(target: Path, text: str) -> None:
     try:
-        write_atomically(target.resolve(), text.encode())  # a link stays a link
+        write_atomically(target.resolve(), text.encode())  # write through a symlink, not over it
     except OSError as error:
         raise ConfigError(f"{target}: can't be written ({error.strerror}). Nothing was changed.") from None

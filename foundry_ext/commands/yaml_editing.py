@@ -19,18 +19,18 @@ _COMMENT = re.compile(r"(?:^|\s)(#.*?)\r?$", re.MULTILINE)
 
 
 def edit_yaml(
-    text: str, old: Mapping[Any, Any], new: Mapping[Any, Any], successors: Mapping[str, str]
+    text: str, old: Mapping[Any, Any], new: Mapping[Any, Any], renames: Mapping[str, str]
 ) -> str | None:
-    """`text`, which holds `old`, changed to hold `new`; None where aliases stand in the way.
+    """`text`, which holds `old`, changed to hold `new`; None if aliases prevent that.
 
-    Every comment is kept. A key in `successors` that goes hands its place to the key named there.
+    Every comment is kept. A key that `renames` maps to a new one is renamed on its own line.
     """
     newline = "\r\n" if "\r\n" in text else "\n"
     edited = text if text.endswith("\n") else text + newline
     try:
         # libyaml's positions don't count characters, so this takes the Python loader.
         root: Any = yaml.compose(edited, yaml.SafeLoader)
-        edits = sorted(_edits(edited, root, old, new, successors), key=lambda edit: edit[:2])
+        edits = sorted(_edits(edited, root, old, new, renames), key=lambda edit: edit[:2])
         for start, end, replacement in reversed(edits):
             edited = edited[:start] + replacement.replace("\n", newline) + edited[end:]
         return edited if read_mapping(edited, Problems(Origins())) == new else None
@@ -39,33 +39,33 @@ def edit_yaml(
 
 
 def _edits(
-    text: str, node: yaml.Node, old: Mapping[Any, Any], new: Mapping[Any, Any], successors: Mapping[str, str]
+    text: str, node: yaml.Node, old: Mapping[Any, Any], new: Mapping[Any, Any], renames: Mapping[str, str]
 ) -> Iterator[Edit]:
     indent = " " * node.value[0][0].start_mark.column
     entries = {key.value: (key, value) for key, value in node.value if key.value in old}
-    heirs = {name: name for name in entries if name in new}
-    heirs |= {
-        name: heir
-        for name, heir in successors.items()
-        if name in entries and name not in new and heir in new and heir not in heirs.values()
+    new_names = {name: name for name in entries if name in new}
+    new_names |= {
+        name: new_name
+        for name, new_name in renames.items()
+        if name in entries and name not in new and new_name in new and new_name not in new_names.values()
     }
 
     ends = {}
     for name, (key, value) in entries.items():
         start, end = _line_start(text, key), text.index("\n", _end(value) - 1) + 1
-        if name not in heirs:
+        if name not in new_names:
             yield start, end, "".join(f"{indent}{comment}\n" for comment in _COMMENT.findall(text[start:end]))
             continue
-        heir = heirs[name]
-        ends[heir] = end
-        if heir != name:
-            yield key.start_mark.index, key.end_mark.index, heir
-        if old[name] == new[heir]:
+        new_name = new_names[name]
+        ends[new_name] = end
+        if new_name != name:
+            yield key.start_mark.index, key.end_mark.index, new_name
+        if old[name] == new[new_name]:
             continue
-        if isinstance(value, yaml.MappingNode) and not value.flow_style and new[heir]:
-            yield from _edits(text, value, old[name], new[heir], successors)
+        if isinstance(value, yaml.MappingNode) and not value.flow_style and new[new_name]:
+            yield from _edits(text, value, old[name], new[new_name], renames)
         else:
-            yield key.end_mark.index, _end(value), f": {_dump([new[heir]], flow=True).strip()[1:-1]}"
+            yield key.end_mark.index, _end(value), f": {_dump([new[new_name]], flow=True).strip()[1:-1]}"
 
     position = _line_start(text, node.value[0][0])
     for name, value in new.items():

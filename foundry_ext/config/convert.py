@@ -44,7 +44,7 @@ _HYBRID_ADVICE = (
     "Accelerate's FSDP2 config has no hybrid mode, so the model will be sharded over all nodes and not "
     "within each. To keep that, stay on FSDP1, or train with foundry-ext and set parallelism.replicate."
 )
-_LOST_MEANING = {
+_UNSUPPORTED_STRATEGIES = {
     "NO_SHARD": "FSDP2 always shards parameters. For a whole copy on each device, use "
     "`distributed_type: MULTI_GPU` (DDP) and remove fsdp_config.",
     "HYBRID_SHARD": _HYBRID_ADVICE,
@@ -100,7 +100,7 @@ def _convert_foundry(values: dict[str, Any], notes: list[str], problems: Problem
     notes += translation.notes
     converted = with_translation(values, translation)
     if "parallelism" not in converted:
-        translation.settings["parallelism", "shard"] = -1  # the default; the file should still say so
+        translation.settings["parallelism", "shard"] = -1  # the default, written out for the reader
         converted = with_translation(values, translation)
     return converted
 
@@ -145,8 +145,8 @@ def _convert_accelerate(block: Mapping[str, Any], notes: list[str], problems: Pr
 
 def _reshards(key: str, value: Any, notes: list[str], problems: Problems) -> bool:
     strategy = strategy_name(value)
-    if strategy in _LOST_MEANING:
-        notes.append(f"{key} was {strategy}. {_LOST_MEANING[strategy]}")
+    if strategy in _UNSUPPORTED_STRATEGIES:
+        notes.append(f"{key} was {strategy}. {_UNSUPPORTED_STRATEGIES[strategy]}")
     if strategy:
         return strategy in RESHARDING_STRATEGIES
     if key.endswith("reshard_after_forward") and str(value).lower() in ("true", "false"):

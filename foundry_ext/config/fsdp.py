@@ -26,7 +26,7 @@ _SIZES: dict[str, Key] = {
     "data_parallel_replicate_degree": ("parallelism", "replicate"),
     "tensor_parallel_degree": ("parallelism", "tensor"),
 }
-_WITHOUT_MEANING = {
+_UNUSED_KEYS_BY_REASON = {
     "FSDP2 prefetches by itself": (
         "backward_prefetch backward_prefetch_limit forward_prefetch forward_prefetch_limit limit_all_gathers"
     ),
@@ -44,8 +44,10 @@ _WITHOUT_MEANING = {
         "te_shard_fp8_weight use_orig_params verbose"
     ),
 }
-_REASONS = {
-    "fsdp_config": {name: reason for reason, names in _WITHOUT_MEANING.items() for name in names.split()},
+_WHY_UNUSED = {
+    "fsdp_config": {
+        name: reason for reason, names in _UNUSED_KEYS_BY_REASON.items() for name in names.split()
+    },
     "tp_config": dict.fromkeys(("strategy", "layer_plan"), "each model family has its own plan"),
 }
 _TRANSLATED = {
@@ -83,11 +85,11 @@ def translate(values: Mapping[str, Any], problems: Problems) -> Translation:
             continue
         for written, value in settings.items():
             key, name = (block, written), str(written).removeprefix("fsdp_")
-            if name in _REASONS[block]:
-                unused.setdefault(_REASONS[block][name], []).append(dotted(key))
+            if name in _WHY_UNUSED[block]:
+                unused.setdefault(_WHY_UNUSED[block][name], []).append(dotted(key))
             elif name not in _TRANSLATED[block]:
                 prefix = "fsdp_" if name != written else ""
-                known = [prefix + other for other in (*_TRANSLATED[block], *_REASONS[block])]
+                known = [prefix + other for other in (*_TRANSLATED[block], *_WHY_UNUSED[block])]
                 problems.add(key, f"unknown key.{choices(written, known)}")
             elif value is None or name == "version":
                 continue
@@ -99,7 +101,7 @@ def translate(values: Mapping[str, Any], problems: Problems) -> Translation:
                 _translate_value(key, name, value, translation, problems)
     if strategy and strategy[1]:
         _translate_strategy(strategy[0], strategy[1], values, translation)
-    _yield_to_our_keys(values, translation)
+    _prefer_explicit_keys(values, translation)
     if unused:
         listed = "".join(f"\n  {', '.join(keys)}: {reason}" for reason, keys in unused.items())
         translation.notes.append(f"These keys have no meaning here and are not used:{listed}")
@@ -163,7 +165,7 @@ def _translate_strategy(key: Key, name: str, values: Mapping[str, Any], translat
         translation.sources.setdefault(("parallelism", axis), key)
 
 
-def _yield_to_our_keys(values: Mapping[str, Any], translation: Translation) -> None:
+def _prefer_explicit_keys(values: Mapping[str, Any], translation: Translation) -> None:
     for target, value in list(translation.settings.items()):
         block: Any = values.get(str(target[0])) if len(target) > 1 else values
         if isinstance(block, Mapping) and target[-1] in block:

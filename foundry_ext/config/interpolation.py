@@ -1,18 +1,24 @@
 """Resolve `${...}` with OmegaConf, as Foundry does, but key by key so that every failure is reported."""
 
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate, islice
 from typing import Any
+from unittest.mock import patch
 
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import Container, OmegaConf, ValueNode, grammar_parser
+from omegaconf.errors import GrammarParseError, InterpolationToMissingValueError, OmegaConfBaseException
+from omegaconf.grammar_visitor import GrammarVisitor
 
+from foundry_ext.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, Budget, plain_copy
 from foundry_ext.config.problems import Key, Problems, dotted
-from foundry_ext.config.reading import MAX_FILE_BYTES, MAX_VALUES
+from foundry_ext.config.secret_patterns import is_secret
 from foundry_ext.errors import nearest_hint
 
-_REFERENCE = re.compile(r"(?<!\\)\$\{\s*(\.*)([\w\-.\[\]]+)\s*\}")
-_ABSENT = object()
+_NAME = re.compile(r"\$\{\s*(?:oc\.env:|oc\.select:)?[\s'\"]*([\w.\-\[\]]*)")  # the key or variable read
+_MOST_HINT_KEYS = 300
 
 
 def split_key(text: str) -> Key:
@@ -23,8 +29,9 @@ def split_key(text: str) -> Key:
 def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
     """Every value below `value` and the value itself, each with its key."""
     yield key, value
-    for name, child in _children(value):
-        yield from walk(child, (*key, name))
+    if isinstance(value, dict | list):
+        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from walk(child, (*key, name))
 
 
 def look_up(values: Any, key: Key, default: Any = None) -> Any:
@@ -46,104 +53,152 @@ def escape(value: Any) -> Any:
 
 
 def resolve(values: dict[Any, Any], problems: Problems) -> None:
-    """Replace each `${...}` in place. One that fails is reported, and left as it is."""
-    texts = {key: value for key, value in walk(values) if isinstance(value, str)}
-    for key, text in texts.items():
-        if text == "???":
-            problems.add(key, f"has no value yet (???). Set it in the file, or pass {dotted(key)}=VALUE.")
-    templates = {key: text for key, text in texts.items() if "${" in text}
+    """Replace each `${...}` in place. One that fails is reported, and becomes `???`."""
+    resolver = _Resolver(values, problems)
+    templates = [key for key, text in walk(values) if isinstance(text, str) and resolver.check(key, text)]
     if not templates:
         return
-    _refuse_huge_expansion(values, templates, problems)
-
-    for key, text in list(templates.items()):
-        try:
-            OmegaConf.create([text])
-        except OmegaConfBaseException:
-            problems.add(key, r"has a malformed ${...}. Close it with }, or write \${ for the plain text.")
-            look_up(values, key[:-1])[key[-1]] = "???"
-            del templates[key]
-
     tree = OmegaConf.create(values, flags={"allow_objects": True})
-    resolved, failures = {}, {}
-    for key in templates:
-        try:
-            resolved[key] = _resolved(tree, key)
-        except (OmegaConfBaseException, RecursionError) as error:
-            failures[key] = error
-    broken = [*failures, *(key for key, value in walk(values) if isinstance(value, str) and value == "???")]
-    for key, failure in failures.items():
-        if _is_circular(failure):
-            problems.add(key, f"{templates[key]} leads back to itself. Give one of its keys a plain value.")
-        elif any(
-            other != key and other[: len(target)] == target
-            for target in _references(key, templates[key])
-            for other in broken
-        ):
-            problems.settle(key)  # the fault is in the key that it refers to, and is reported there
-        else:
-            problems.add(key, _explain(failure, key, values, templates))
-    for key, value in resolved.items():
-        look_up(values, key[:-1])[key[-1]] = value
+    with resolver.watching():
+        for key in templates:
+            parent = functools.reduce(lambda block, name: block[name], key[:-1], tree)
+            look_up(values, key[:-1])[key[-1]] = resolver.expand(parent, key)
+    resolver.finish()
 
 
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    return list(enumerate(value)) if isinstance(value, list) else []
+class _Resolver:
+    """Watches OmegaConf evaluate each `${...}`: counts it, and notes what it read and why it failed."""
 
+    def __init__(self, values: dict[Any, Any], problems: Problems) -> None:
+        self._parse = functools.cache(grammar_parser.parse)
+        self._values, self._problems = values, problems
+        self._result, self._work = Budget(problems), Budget(problems)
+        plain_copy(values, self._result)  # overrides and Python mappings are not yet counted
+        self._written = 0  # how many `${` the config holds
+        self._key: Key = ()
+        self._failed = ""  # the innermost `${...}` that raised
+        self._reads: list[tuple[Key, str, str]] = []  # the key being resolved, a `${...}`, its value
+        self._consequences: dict[Key, str] = {}  # failures that another key's failure should explain
 
-def _resolved(tree: Any, key: Key) -> Any:
-    for name in key:
-        tree = tree[name]
-    return OmegaConf.to_container(tree, resolve=True) if OmegaConf.is_config(tree) else tree
-
-
-def _references(key: Key, text: str) -> list[Key]:
-    """The keys that `text` names outright. Each leading dot goes up a level from `key`."""
-    return [
-        (*key[: -len(dots)], *split_key(name)) if dots else split_key(name)
-        for dots, name in _REFERENCE.findall(text)
-    ]
-
-
-def _is_circular(error: Exception) -> bool:
-    return isinstance(error, RecursionError) or bool(re.search("[Rr]ecursi|parent node", str(error)))
-
-
-def _explain(error: Exception, key: Key, values: dict[Any, Any], templates: dict[Key, str]) -> str:
-    for target in _references(key, templates[key]):
-        through_template = any(target[:length] in templates for length in range(1, len(target)))
-        if look_up(values, target, _ABSENT) is _ABSENT and not through_template:
-            others = [dotted(other) for other, _ in walk(values) if other not in ((), key)]
-            variable = f"variables.{target[-1]}"
-            hint = nearest_hint(variable if variable in others else dotted(target), others)
-            return f"${{{dotted(target)}}} refers to a key that isn't set.{hint}"
-    reason = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
-    return f"{templates[key]} can't be resolved: {reason}."
-
-
-def _refuse_huge_expansion(values: dict[Any, Any], templates: dict[Key, str], problems: Problems) -> None:
-    """Measure the result before building it: references to references grow exponentially."""
-    sizes: dict[Key, tuple[int, int]] = {}
-
-    def size(key: Key) -> tuple[int, int]:
-        if key not in sizes:
-            sizes[key] = (0, 0)  # ends a cycle, which is reported when it is resolved
-            value = look_up(values, key)
-            parts = [(*key, name) for name, _ in _children(value)] + _references(key, templates.get(key, ""))
-            measured = [(1, len(value) if isinstance(value, str) else 0), *map(size, parts)]
-            sizes[key] = (sum(count for count, _ in measured), sum(length for _, length in measured))
-        return sizes[key]
-
-    try:
-        count, length = size(())
-    except RecursionError:
-        count, length = MAX_VALUES + 1, 0
-    if count > MAX_VALUES or length > MAX_FILE_BYTES:
-        problems.add(
-            max(templates, key=lambda key: sizes.get(key, (0, 0))),
-            f"with ${{...}} expanded the config passes the limit of {MAX_VALUES:,} values or "
-            f"{MAX_FILE_BYTES:,} characters. Refer to fewer blocks.",
+    def check(self, key: Key, text: str) -> bool:
+        """Whether the text has a `${...}` to resolve. Reports one that can't be parsed."""
+        if text == "???":
+            self._problems.add(
+                key, f"has no value yet (???). Set it in the file, or pass {dotted(key)}=VALUE."
+            )
+        if "${" not in text:
+            return False
+        # The parser is slow and recursive, so its input is bounded first.
+        self._written += text.count("${")
+        depths = accumulate(
+            re.findall(r"\$\{|\}", text),
+            lambda depth, mark: max(depth - 1, 0) if mark == "}" else depth + 1,
+            initial=0,
         )
-        problems.raise_if_any()
+        if self._written > MAX_VALUES or max(depths) > MAX_DEPTH:
+            raise self._problems.error(key, TOO_LARGE if self._written > MAX_VALUES else TOO_DEEP)
+        try:
+            self._parse(text)
+        except (GrammarParseError, RecursionError):
+            self._problems.add(
+                key, r"has a malformed ${...}. Close it with }, or write \${ for the plain text."
+            )
+            look_up(self._values, key[:-1])[key[-1]] = "???"
+            return False
+        return True
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """OmegaConf has no limit or hook for `${...}`, and evaluates a key anew each time that it is read."""
+        visit, evaluate = GrammarVisitor.visitInterpolation, Container.resolve_parse_tree
+        known: dict[tuple[int, object], tuple[Any, list[tuple[Key, str, str]], object]] = {}
+
+        def visit_counted(visitor: GrammarVisitor, reference: Any) -> Any:
+            try:
+                result = visit(visitor, reference)
+            except Exception:
+                self._failed = self._failed or reference.getText()
+                raise
+            value = plain_copy(result._value() if isinstance(result, ValueNode) else result, self._work, self._key)
+            is_text = isinstance(value, str | int) and not isinstance(value, bool)
+            self._reads.append((self._key, reference.getText(), str(value) if is_text else ""))
+            return result
+
+        def evaluate_once(block: Container, parse_tree: Any, node: Any, **options: Any) -> Any:
+            if (id(node), parse_tree) not in known:
+                start = len(self._reads)
+                result = evaluate(block, parse_tree, node, **options)
+                known[id(node), parse_tree] = result, self._reads[start:], node  # keeps the id in use
+                return result
+            result, reads, _ = known[id(node), parse_tree]
+            self._reads += [(self._key, reference, text) for _, reference, text in reads]
+            self._work.values += len(reads)
+            return result
+
+        with (
+            patch.object(GrammarVisitor, "visitInterpolation", visit_counted),
+            patch.object(Container, "resolve_parse_tree", evaluate_once),
+            patch("omegaconf.base.parse", self._parse),
+        ):
+            yield
+
+    def expand(self, parent: Any, key: Key) -> Any:
+        """The value at the last name of `key` in `parent`, as plain values with nothing left to resolve."""
+        self._key, self._failed = key, ""
+        try:
+            value = parent[key[-1]]
+        except (OmegaConfBaseException, RecursionError) as error:
+            self._work.spend(key)  # OmegaConf wraps the error of a limit, so raise that again
+            self._report(key, error)
+            return "???"
+        self._result.spend(key, value)
+        if isinstance(value, Mapping):
+            return {name: self.expand(value, (*key, name)) for name in value}
+        if isinstance(value, list) or OmegaConf.is_config(value):
+            return [self.expand(value, (*key, index)) for index in range(len(value))]
+        return value
+
+    def finish(self) -> None:
+        reads = {(key, _NAME.findall(reference)[0], text) for key, reference, text in set(self._reads) if text}
+        # A variable that a secret key reads is a secret, whatever its name.
+        logins = {
+            (name, text)
+            for key, name, text in reads
+            if any(map(is_secret, key))
+            and len(text) >= 8
+            and (name.startswith("variables") or name.isupper())
+        }
+        for key, name, text in reads:
+            if (name, text) in logins or is_secret(name, text) or any(map(is_secret, split_key(name))):
+                for holder in (key, split_key(name)):
+                    self._problems.origins.secrets.setdefault(holder, set()).add(text)
+        for key, message in self._consequences.items():
+            if not self._problems.messages:
+                self._problems.add(key, message)
+            self._problems.settle(key)
+
+    def _report(self, key: Key, error: Exception) -> None:
+        written = look_up(self._values, key, "")
+        reason = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
+        # Once a value has been read, OmegaConf's words may quote it, and it may be a secret.
+        may_quote = self._failed.count("${") > 1 and self._reads and self._reads[-1][0] == key
+        message = (
+            f"{self._failed} can't be resolved: {'check the values that it reads' if may_quote else reason}."
+        )
+        if isinstance(error, RecursionError) or re.search("[Rr]ecursi|parent node", str(error)):
+            message = "leads back to itself, or through too many other keys. Give one of them a plain value."
+        elif (
+            self._failed not in written
+            or not self._failed
+            or isinstance(error, InterpolationToMissingValueError)
+        ):
+            self._consequences[key] = message
+            return
+        elif missing := re.fullmatch(r"Interpolation key .*'(.+)'(?:\)| not found)", reason):
+            others = [
+                dotted(other) for other, _ in islice(walk(self._values), 1, _MOST_HINT_KEYS) if other != key
+            ]
+            variable = f"variables.{missing[1].rpartition('.')[2]}"
+            hint = nearest_hint(variable if variable in others else missing[1], others)
+            message = f"{self._failed} refers to a key that isn't set.{hint}"
+        self._problems.add(key, message)

@@ -1,12 +1,16 @@
 """Collect a config's mistakes, and report them together with where each was written."""
 
+import re
 from dataclasses import dataclass, field
 
+from foundry_ext.config.secret_patterns import HIDDEN, hide_in_text
 from foundry_ext.errors import ConfigError
 
 Key = tuple[str | int, ...]
 
-_MOST_SHOWN = 25
+_MOST_REPORTED = 25  # checking stops here, since each "Did you mean" takes time
+# `token:abc`, typed without its space or `=`, is read as one key.
+_VALUE_IN_KEY = re.compile(r"(token|key|secret|password)[:\s].+", re.IGNORECASE)
 
 
 def dotted(key: Key) -> str:
@@ -20,15 +24,15 @@ class Origins:
     file: str | None = field(default=None, compare=False)
     lines: dict[Key, int] = field(default_factory=dict, compare=False)
     overridden: set[Key] = field(default_factory=set, compare=False)
+    # The secrets that `${...}` put into each key's value, or took from it.
+    secrets: dict[Key, set[str]] = field(default_factory=dict, compare=False, repr=False)
 
     def place(self, key: Key) -> tuple[str | None, int]:
         """The source and line of the key, or of its nearest parent when the key itself is missing."""
-        for length in range(len(key), 0, -1):
-            if key[:length] in self.overridden:
-                return "command line", 0
-            if key[:length] in self.lines:
-                return self.file, self.lines[key[:length]]
-        return self.file, 0
+        parents = [key[:length] for length in range(len(key), 0, -1)]
+        if self.overridden.intersection(parents):
+            return "command line", 0
+        return self.file, next((self.lines[parent] for parent in parents if parent in self.lines), 0)
 
 
 class Problems:
@@ -36,20 +40,29 @@ class Problems:
 
     def __init__(self, origins: Origins) -> None:
         self.origins = origins
-        self._messages: list[tuple[int, str]] = []
+        self.messages: list[tuple[int, str]] = []  # each with its line
         self._settled: set[Key] = set()
 
     def add(self, key: Key, message: str, line: int | None = None) -> None:
-        """Record a mistake. One with its own `line` is about the text there and hides no other."""
-        if line is not None:
-            source = self.origins.file
-        elif self.covers(key):
-            return
-        else:
-            source, line = self.origins.place(key)
+        """Record a mistake, and raise if there are too many. With `line`, the key may get a second one."""
+        if line is None:
+            if self.covers(key):
+                return
             self.settle(key)
-        where = f"{source}:{line}" if line else source
-        self._messages.append((line, ": ".join(part for part in (where, dotted(key), message) if part)))
+        self.messages.append((line or self.origins.place(key)[1], str(self.error(key, message, line))))
+        if len(self.messages) > _MOST_REPORTED:
+            self.raise_if_any()
+
+    def error(self, key: Key, message: str, line: int | None = None) -> ConfigError:
+        """The error for one mistake, with its place and without secrets."""
+        source, line = (self.origins.file, line) if line else self.origins.place(key)
+        inside = (found for other, found in self.origins.secrets.items() if other[: len(key)] == key)
+        parts = (
+            f"{source}:{line}" if line else source,
+            hide_in_text(_VALUE_IN_KEY.sub(rf"\1:{HIDDEN}", dotted(key))),
+            hide_in_text(message, set().union(*inside)),
+        )
+        return ConfigError(": ".join(filter(None, parts)))
 
     def settle(self, key: Key) -> None:
         """Say nothing more about this key: another message explains it."""
@@ -60,11 +73,9 @@ class Problems:
         return any(key[:length] in self._settled for length in range(1, len(key) + 1))
 
     def raise_if_any(self) -> None:
-        messages = [message for _, message in sorted(self._messages, key=lambda entry: entry[0])]
+        messages = [message for _, message in sorted(self.messages, key=lambda entry: entry[0])]
         if len(messages) == 1:
             raise ConfigError(messages[0])
         if messages:
-            shown = messages[:_MOST_SHOWN]
-            if len(messages) > len(shown):
-                shown.append(f"and {len(messages) - len(shown)} more")
-            raise ConfigError("\n  ".join([f"{len(messages)} mistakes in the config:", *shown]))
+            count = len(messages) if len(messages) <= _MOST_REPORTED else f"More than {_MOST_REPORTED}"
+            raise ConfigError("\n  ".join([f"{count} mistakes in the config:", *messages[:_MOST_REPORTED]]))

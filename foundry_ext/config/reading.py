@@ -1,39 +1,22 @@
-"""Turn YAML text into plain values, remembering the line of every key."""
+"""Turn YAML text into plain values with OmegaConf's loader, and note the line of every key."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 from typing import Any
 
 import yaml
+from omegaconf._yaml import get_yaml_loader  # OmegaConf.create would stop at the first malformed ${...}
 
-from foundry_ext.config.problems import Key, Origins, Problems
+from foundry_ext.config.limits import MAX_DEPTH, MAX_FILE_BYTES, TOO_DEEP, Budget, plain_copy
+from foundry_ext.config.problems import Key, Problems
 from foundry_ext.errors import ConfigError, nearest_hint
 
-MAX_FILE_BYTES = 1_000_000
-MAX_VALUES = 20_000  # after aliases and ${...} are expanded
-MAX_DEPTH = 40
-
-# UTF-32's marks come first, because one of them begins with UTF-16's.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _TAG = "tag:yaml.org,2002:"
-
-
-class Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads scalars as Foundry does through OmegaConf: `3e-4` is a number and a date is text."""
-
-
-Loader.add_implicit_resolver(
-    f"{_TAG}float", re.compile(r"[-+]?(\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
-Loader.add_constructor(f"{_TAG}timestamp", Loader.construct_yaml_str)
-Loader.add_constructor(f"{_TAG}value", Loader.construct_yaml_str)  # a bare `=`
+_Loader = get_yaml_loader(max_yaml_expanded_nodes=None)  # `_note_lines` applies our limits first
+# OmegaConf alone reads `.5e3` as text, and refuses a bare `=`.
+_Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?\.\d+[eE][-+]?\d+$"), list("-+."))
+_Loader.add_constructor(f"{_TAG}value", _Loader.construct_yaml_str)
 
 
 def read_text(path: Path) -> str:
@@ -48,9 +31,8 @@ def read_text(path: Path) -> str:
         raise ConfigError(f"{path}: can't be read ({error.strerror}). Give a YAML file's path.") from None
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes. Is it the config?")
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), "utf-8")
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise ConfigError(
@@ -62,7 +44,7 @@ def read_text(path: Path) -> str:
 def read_mapping(text: str, problems: Problems) -> dict[Any, Any]:
     """The settings in a file's text. Fills in the lines of `problems.origins`."""
     file = problems.origins.file
-    values = _read(text, problems)
+    values = read_value(text, problems)
     if values is None or values == {}:
         raise ConfigError(f"{file}: the file is empty. It should hold lines of `key: value`.")
     if not isinstance(values, dict):
@@ -71,133 +53,75 @@ def read_mapping(text: str, problems: Problems) -> dict[Any, Any]:
     return values
 
 
-def read_value(text: str) -> Any:
-    """One value in YAML's notation, as typed on the command line."""
-    problems = Problems(Origins(file="the value"))
-    value = _read(text, problems)
-    problems.raise_if_any()
-    return value
-
-
-def _read(text: str, problems: Problems) -> Any:
-    file = problems.origins.file
+def read_value(text: str, problems: Problems) -> Any:
+    """Whatever the YAML text holds, with each alias copied."""
     try:
-        _refuse_deep_nesting(text)
-        loader = Loader(text)
-        root = loader.get_single_node()
-        return None if root is None else _Builder(loader, problems).build(root, ())
+        depth = 0
+        for event in yaml.parse(text, _Loader):  # a loop, whereas `compose` can overflow the C stack
+            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+            if depth > MAX_DEPTH:
+                raise problems.error((), TOO_DEEP, event.start_mark.line + 1)
+        if (root := yaml.compose(text, _Loader)) is None:
+            return None
+        loader = _Loader("")
+        _note_lines(root, (), loader, Budget(problems))
+        return plain_copy(loader.construct_document(root), Budget(problems))
     except yaml.MarkedYAMLError as error:
-        raise ConfigError(f"{file}:{_explain_syntax(error, text)}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise problems.error((), _explain_syntax(error, text, line), line) from None
     except yaml.reader.ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
-        raise ConfigError(f"{file}:{line}: holds a control character. Save it as UTF-8 text.") from None
+        raise problems.error((), "holds a control character. Save it as UTF-8 text.", line) from None
 
 
-def _refuse_deep_nesting(text: str) -> None:
-    """libyaml builds nodes recursively and can overflow the C stack; its events come from a loop."""
-    depth = 0
-    for event in yaml.parse(text, Loader):
-        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise _fault(event, f"nested deeper than the limit of {MAX_DEPTH} levels")
+def _note_lines(node: yaml.Node, key: Key, loader: Any, budget: Budget) -> None:
+    """Also reports each duplicate key and drops its first value, so that the rest can still be checked."""
+    budget.spend(key)
+    problems = budget.problems
+    if isinstance(node, yaml.ScalarNode):
+        _scalar(node, loader, problems)
+    elif node.tag not in (f"{_TAG}map", f"{_TAG}seq"):
+        raise problems.error(key, f"the tag {node.tag} isn't supported. Write a plain value.")
+    elif isinstance(node, yaml.SequenceNode):
+        for index, item in enumerate(node.value):
+            problems.origins.lines[(*key, index)] = item.start_mark.line + 1
+            _note_lines(item, (*key, index), loader, budget)
+    else:
+        entries: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        for position, (name_node, value) in enumerate(node.value):
+            line = name_node.start_mark.line + 1
+            name = f"<<{position}" if name_node.tag == f"{_TAG}merge" else _scalar(name_node, loader, problems)
+            if name is None:
+                raise problems.error(key, "a key must be a name. Quote text that starts with `{`.", line)
+            if name in entries:
+                first = entries[name][0].start_mark.line + 1
+                problems.add(
+                    (*key, name), f"duplicate key, first set on line {first}. Keep one of them.", line
+                )
+            entries[name] = name_node, value
+            problems.origins.lines[(*key, name)] = line
+            _note_lines(value, (*key, name), loader, budget)
+        node.value = list(entries.values())
 
 
-def _fault(where: Any, problem: str) -> yaml.MarkedYAMLError:
-    return _Unacceptable(problem=problem, problem_mark=where.start_mark)
+def _scalar(node: yaml.Node, loader: Any, problems: Problems) -> Any:
+    try:
+        return loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError):
+        message = f"can't be read as {node.tag}. Write a plain value, or quote it."
+        raise problems.error((), message, node.start_mark.line + 1) from None
 
 
-class _Unacceptable(yaml.MarkedYAMLError):
-    """Valid YAML that we refuse; the message is complete."""
-
-
-def _explain_syntax(error: yaml.MarkedYAMLError, text: str) -> str:
-    """The line and the fault. The line's text is left out, because it may hold a secret."""
-    index = error.problem_mark.line if error.problem_mark else 0
-    if isinstance(error, _Unacceptable):
-        return f"{index + 1}: {error.problem}."
-    line = "".join(text.splitlines()[index : index + 1])
-    if re.match(r" *\t", line):
-        return f"{index + 1}: indented with a tab. YAML allows only spaces there."
+def _explain_syntax(error: yaml.MarkedYAMLError, text: str, line: int) -> str:
+    """The line's text is left out, because it may hold a secret."""
+    if re.match(r" *\t", "".join(text.splitlines()[line - 1 : line])):
+        return "indented with a tab. YAML allows only spaces there."
     if "another document" in str(error.problem):
-        return f"{index + 1}: `---` starts a second document. Keep one config in a file."
+        return "`---` starts a second document. Keep one config in a file."
     began = ""
-    if error.context and error.context_mark and error.context_mark.line != index:
+    if error.context and error.context_mark and error.context_mark.line + 1 != line:
         began = f" {error.context} that began on line {error.context_mark.line + 1}"
     return (
-        f"{index + 1}: not valid YAML ({error.problem}{began}). "
+        f"not valid YAML ({error.problem}{began}). "
         "Check the indentation, and put quotes round text that holds `: `, `{` or `*`."
     )
-
-
-class _Builder:
-    """Builds values from YAML's node graph. Every alias is copied, and counted against the limit."""
-
-    def __init__(self, loader: Loader, problems: Problems) -> None:
-        self._loader = loader
-        self._problems = problems
-        self._count = 0
-        self._open: list[yaml.Node] = []
-        self._checked: set[yaml.Node] = set()
-
-    def build(self, node: yaml.Node, key: Key) -> Any:
-        self._count += 1
-        if self._count > MAX_VALUES:
-            raise _fault(
-                node, f"with aliases expanded the file passes the limit of {MAX_VALUES:,} values. Use fewer"
-            )
-        if isinstance(node, yaml.ScalarNode):
-            return self._scalar(node)
-        if node.tag not in (f"{_TAG}map", f"{_TAG}seq"):
-            raise _fault(node, f"the tag {node.tag} isn't supported. Write a plain value")
-        if node in self._open:
-            raise _fault(node, "an alias refers to the block that holds it. Move it outside")
-        if len(self._open) > MAX_DEPTH:
-            raise _fault(node, f"aliases nest deeper than the limit of {MAX_DEPTH} levels")
-        self._open.append(node)
-        value = self._mapping(node, key) if isinstance(node, yaml.MappingNode) else self._list(node, key)
-        self._open.pop()
-        return value
-
-    def _scalar(self, node: yaml.Node) -> Any:
-        try:
-            return self._loader.construct_object(node)
-        except (yaml.constructor.ConstructorError, ValueError, KeyError):
-            raise _fault(node, f"can't be read as {node.tag}. Write a plain value, or quote it") from None
-
-    def _list(self, node: yaml.Node, key: Key) -> list[Any]:
-        for index, item in enumerate(node.value):
-            self._problems.origins.lines[(*key, index)] = item.start_mark.line + 1
-        return [self.build(item, (*key, index)) for index, item in enumerate(node.value)]
-
-    def _mapping(self, node: yaml.Node, key: Key) -> dict[Any, Any]:
-        values: dict[Any, Any] = {}
-        for name_node, value_node in node.value:
-            if name_node.tag == f"{_TAG}merge":
-                values.update(self._merged(value_node, key))
-
-        first_visit = node not in self._checked
-        self._checked.add(node)
-        first_lines: dict[Any, int] = {}
-        for name_node, value_node in node.value:
-            if name_node.tag == f"{_TAG}merge":
-                continue
-            name = self._scalar(name_node) if isinstance(name_node, yaml.ScalarNode) else None
-            if name is None:
-                raise _fault(name_node, "a key must be a plain name. Quote text that starts with `{` or `[`")
-            line = name_node.start_mark.line + 1
-            if name in first_lines and first_visit:
-                message = f"duplicate key, first set on line {first_lines[name]}. Keep one of them."
-                self._problems.add((*key, name), message, line)
-            first_lines.setdefault(name, line)
-            self._problems.origins.lines[(*key, name)] = line
-            values[name] = self.build(value_node, (*key, name))
-        return values
-
-    def _merged(self, node: yaml.Node, key: Key) -> dict[Any, Any]:
-        """What `<<` brings in. Of several blocks, the first wins."""
-        merged: dict[Any, Any] = {}
-        for block in reversed(node.value if isinstance(node, yaml.SequenceNode) else [node]):
-            if not isinstance(block, yaml.MappingNode):
-                raise _fault(block, "`<<` takes a block of keys, or a list of them")
-            merged.update(self.build(block, key))
-        return merged

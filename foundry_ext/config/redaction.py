@@ -1,63 +1,60 @@
-"""Keep tokens, keys and passwords out of whatever is saved or shown."""
+"""Keep tokens, keys and passwords out of a config that is saved or logged."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from foundry_ext.config.interpolation import walk
+from foundry_ext.config.problems import Key
 from foundry_ext.config.schema import RunConfig
+from foundry_ext.config.secret_patterns import HIDDEN, hide_in_text, is_distinctive, is_secret
 
-# `eos_token` and its kin are not secrets, so tokens are listed by kind.
-_SECRET_NAME = re.compile(
-    r"^token$|(^|[_\-.])((auth|access|api|hf|hub|session|security|sas|bearer|refresh|tracking|databricks|github)"
-    r"[_\-]?token|(api|access|account|private)[_\-]?key(_id)?|secret(_key)?|passw(or)?d|credentials?"
-    r"|authorization)$",
-    re.IGNORECASE,
-)
 _HUB_LOGIN_KEYS = ("token", "use_auth_token")
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s@]*:[^/\s]*@")
-_URL_SIGNATURE = re.compile(r"(://[^?\s]*)\?\S*?(sig|signature|token|key|credential)=\S*", re.IGNORECASE)
-_WELL_KNOWN_SECRET = re.compile(r"\b(hf_[A-Za-z0-9]{30,}|(AKIA|ASIA)[A-Z0-9]{16})\b")
-_SHORTEST_TRACED = 8  # a shorter secret could be part of unrelated text
-_HIDDEN = "REDACTED"
-
-
-def is_secret(name: object) -> bool:
-    return bool(_SECRET_NAME.search(str(name)))
 
 
 def without_secrets(config: RunConfig | Mapping[str, Any]) -> dict[str, Any]:
     """A copy of the config that is safe to store, and that still runs where the user is logged in.
 
     A Hugging Face token becomes `true` (use the stored login), and other secret keys are left out.
-    Copies of a secret under other keys, such as a variable, are hidden too.
+    A secret that `${...}` brought into another value is hidden there.
     """
     values = config.to_dict() if isinstance(config, RunConfig) else dict(config)
-    secrets = {value for key, value in walk(values) if isinstance(value, str) and any(map(is_secret, key))}
-    secrets |= {value for name, value in os.environ.items() if is_secret(name)}
-    traced = sorted((secret for secret in secrets if len(secret) >= _SHORTEST_TRACED), key=len, reverse=True)
+    inserted = config.origins.secrets if isinstance(config, RunConfig) else {}
+    texts = ((key, value) for key, value in walk(values) if isinstance(value, str) and is_distinctive(value))
+    distinctive = {text for key, text in texts if any(map(is_secret, key)) or is_secret(key[-1], text)}
 
-    def clean(value: Any) -> Any:
+    def clean(value: Any, key: Key) -> Any:
         if isinstance(value, Mapping):
             kept = {}
             for name, child in value.items():
-                if not is_secret(name) or child is None or isinstance(child, bool):
-                    kept[name] = clean(child)
+                if not is_secret(name, child) or child is None or isinstance(child, bool):
+                    kept[name] = clean(child, (*key, name))
                 elif name in _HUB_LOGIN_KEYS:
                     kept[name] = True
             return kept
         if isinstance(value, list | tuple):
-            return [clean(child) for child in value]
-        if isinstance(value, str):
-            value = hide_in_text(value)
-            for secret in traced:
-                value = value.replace(secret, _HIDDEN)
+            return [clean(child, (*key, index)) for index, child in enumerate(value)]
+        # A list under `eval_loader` has moved to `eval_loaders` since it was resolved.
+        written = ("eval_loader", *key[1:]) if key[0] == "eval_loaders" and key not in inserted else key
+        if isinstance(value, str) or written in inserted:
+            return hide_in_text(str(value), distinctive | inserted.get(written, set()))
         return value
 
-    return clean(values)
+    return clean(values, ())
 
 
-def hide_in_text(text: str) -> str:
-    """Remove logins and signatures from URLs, and keys of a well-known shape."""
-    return _WELL_KNOWN_SECRET.sub(_HIDDEN, _URL_SIGNATURE.sub(r"\1", _URL_LOGIN.sub("", text)))
+def same_apart_from_secrets(first: Any, second: Any) -> bool:
+    """Whether two stored values may have been equal: REDACTED, in either, stands for any text."""
+    if isinstance(first, list) and isinstance(second, list):
+        return len(first) == len(second) and all(map(same_apart_from_secrets, first, second))
+    if isinstance(first, dict) and isinstance(second, dict):
+        return first.keys() == second.keys() and all(
+            same_apart_from_secrets(first[n], second[n]) for n in first
+        )
+    return first == second or any(
+        isinstance(hidden, str)
+        and HIDDEN in hidden
+        and other is not None
+        and re.fullmatch(re.escape(hidden).replace(HIDDEN, ".+"), str(other), re.DOTALL)
+        for hidden, other in ((first, second), (second, first))
+    )

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from foundry_ext.config.interpolation import look_up, walk
 from foundry_ext.config.problems import Key, Problems, dotted
-from foundry_ext.config.redaction import hide_in_text, is_secret
+from foundry_ext.config.secret_patterns import hide_in_text, is_secret
 from foundry_ext.errors import nearest_hint
 
 Schema = TypeVar("Schema", bound=BaseModel)
@@ -36,7 +36,7 @@ def validate(schema: type[Schema], values: Any, key: Key, problems: Problems) ->
     except ValidationError as failure:
         _report(schema, failure.errors(), values, key, problems)
         return None
-    _adopt_parsed_scalars(values, validated)
+    _write_back_scalars(values, validated)
     return validated
 
 
@@ -53,9 +53,12 @@ def _report(
     by_key: dict[Key, list[ErrorDetails]] = {}
     for error in errors:
         by_key.setdefault(_written_key(error, values), []).append(error)
+    parents = {key[:length] for key in by_key for length in range(len(key))}
     # Unknown keys go first: a misspelt key explains why the right one is missing.
     for key, found in sorted(by_key.items(), key=lambda item: item[1][0]["type"] != "extra_forbidden"):
         kind = found[0]["type"]
+        if problems.covers((*base, *key)):
+            continue
         if kind in ("extra_forbidden", "invalid_key"):
             message = _explain_unknown(schema, key, base)
             for other in by_key:
@@ -63,10 +66,12 @@ def _report(
                     problems.settle((*base, *other))
         elif kind == "missing":
             message = "the list is too short." if isinstance(key[-1], int) else "required, but not set."
-        elif len(found) < 2 or not any(other[: len(key)] == key != other for other in by_key):
-            message = _explain_value(found, (*base, *key))
+        elif len(found) < 2 or key not in parents:
+            message = _explain_value(
+                found, any(map(is_secret, key)) or (*base, *key) in problems.origins.secrets
+            )
         else:
-            continue  # one member of a union got further than the others
+            continue  # a union: the member that fits best reports a key further in
         problems.add((*base, *key), message)
 
 
@@ -89,7 +94,7 @@ def _explain_unknown(schema: type[BaseModel], key: Key, base: Key) -> str:
     siblings = [str(known[-1]) for known in everywhere if known[:-1] == parent]
     if elsewhere := [known for known in everywhere if known[-1] == key[-1]]:
         return f"unknown key here. Did you mean '{dotted((*base, *elsewhere[0]))}'?"
-    # Among the many top-level keys something is always fairly near, and older YAMLs kept variables there.
+    # Older Foundry YAMLs kept variables at the top level, so say where they go unless a key is very close.
     if len(base) + len(key) == 1 and not difflib.get_close_matches(str(key[-1]), siblings, cutoff=0.7):
         return f"unknown key.{choices(key[-1], siblings)} Values of your own go under `variables`."
     return f"unknown key.{choices(key[-1], siblings)}"
@@ -104,7 +109,7 @@ def _schema_keys(annotation: Any, key: Key = ()) -> Iterator[Key]:
         yield from _schema_keys(argument, key)
 
 
-def _explain_value(errors: list[ErrorDetails], key: Key) -> str:
+def _explain_value(errors: list[ErrorDetails], secret: bool) -> str:
     value = errors[0]["input"]
     wanted, hint = [], ""
     for error in errors:
@@ -122,21 +127,21 @@ def _explain_value(errors: list[ErrorDetails], key: Key) -> str:
                 hint = nearest_hint(value, re.findall(r"'([^']*)'", match[1]))
         else:
             return message if message.endswith((".", "?")) else f"{message}."
-    return f"expected {' or '.join(dict.fromkeys(wanted))}, but found {_describe(value, key)}.{hint}"
+    return f"expected {' or '.join(dict.fromkeys(wanted))}, but found {_describe(value, secret)}.{hint}"
 
 
-def _describe(value: Any, key: Key) -> str:
+def _describe(value: Any, secret: bool) -> str:
     if value is None:
         return "nothing"
     if isinstance(value, dict | list):
         return "a list" if isinstance(value, list) else "a block"
-    if any(map(is_secret, key)):
+    if secret:
         return "another value"
     text = str(value).lower() if isinstance(value, bool) else hide_in_text(repr(value))
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _adopt_parsed_scalars(values: Any, validated: BaseModel) -> None:
+def _write_back_scalars(values: Any, validated: BaseModel) -> None:
     for key, written in walk(values):
         if not isinstance(written, str | float):
             continue

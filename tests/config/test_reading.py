@@ -1,9 +1,10 @@
 import codecs
 
 import pytest
+import yaml
 from omegaconf import OmegaConf
 
-from foundry_ext.config import load_config
+from foundry_ext.config import load_config, parse_config
 from foundry_ext.errors import ConfigError
 from tests.support.configs import VALID, load, mistakes
 
@@ -17,6 +18,7 @@ LAST = VALID.count("\n")
         VALID.replace("\n", "\r\n").encode(),
         VALID.encode("utf-16"),
         VALID.encode("utf-32"),
+        VALID.encode("utf-16-be"),
         f"---\n{VALID}...\n",
         VALID.replace("0.0003", "3e-4"),
         VALID.replace("0.0003", "'3e-4'"),
@@ -30,7 +32,7 @@ LAST = VALID.count("\n")
         VALID.replace("true", "yes"),
         VALID.replace("10ba", "10 BA"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_other_ways_to_save_or_spell_give_the_same_config(tmp_path, saved):
     config, expected = load(tmp_path, saved).to_dict(), load(tmp_path).to_dict()
@@ -84,10 +86,33 @@ BROKEN = {
     "python tag": (VALID + "seed: !!python/object/apply:os.getpid []\n", "isn't supported"),
     "large": (VALID + "#" * 1_000_000, "limit of 1,000,000 bytes"),
     "deep": ("a: " + "[" * 100 + "]" * 100, "limit of 40 levels"),
-    "alias loop": (VALID + "metadata: &a {b: *a}\n", "an alias refers to the block that holds it"),
+    "alias loop": (VALID + "metadata: &a {b: *a}\n", "Check that no block holds itself"),
     "aliases": (laughs(lambda n: f"&v{n + 1} [{f'*v{n}, ' * 9}]"), "limit of 20,000 values"),
     "references": (laughs(lambda n: f"${{.v{n}}}" * 9), "limit of 20,000 values"),
     "block references": (laughs(lambda n: [f"${{metadata.v{n}}}"] * 9), "limit of 20,000 values"),
+    "merges": (
+        laughs(lambda n: f"&v{n + 1} {{<<: [{f'*v{n}, ' * 9}]}}").replace("ha\n", "{a: 1}\n"),
+        "20,000 values",
+    ),
+    "long alias": (
+        VALID + f"metadata: {{a: &a {'x' * 100_000}, b: [{'*a, ' * 20}]}}",
+        "1,000,000 characters",
+    ),
+    "select": (laughs(lambda n: f"${{oc.select:metadata.v{n}}}" * 9), "limit of 20,000 values"),
+    "decode": (laughs(lambda n: "${oc.decode:'" + f"\\${{.v{n}}}" * 9 + "'}"), "limit of 20,000 values"),
+    "create": (laughs(lambda n: "${oc.create:[" + ",".join([f"${{.v{n}}}"] * 9) + "]}"), "20,000 values"),
+    "dict values": (
+        laughs(lambda n: dict.fromkeys("abcdefghi", f"${{oc.dict.values:metadata.v{n}}}")).replace(
+            "ha\n", "{a: 1}\n"
+        ),
+        "limit of 20,000 values",
+    ),
+    "computed names": (laughs(lambda n: f"${{${{.name}}.v{n}}}" * 9) + "\n  name: metadata", "20,000 values"),
+    "nested references": (VALID + f"run_name: {'${' * 500}a{'}' * 500}", "limit of 40 levels"),
+    "blocks in a circle": (VALID + "metadata: {a: ['${metadata.b}'], b: ['${metadata.a}']}", "holds itself"),
+    "select in a circle": (VALID + "seed: ${oc.select:seed}\n", "leads back to itself"),
+    "made by a resolver": (VALID + "run_name: ${oc.decode:'\\${a}-\\${b}'}\n", "run_name: ${a} refers"),
+    "wrong tag": (VALID + "seed: !!int many\n", f"run.yaml:{LAST + 1}: can't be read as"),
     "no such key": (
         VALID + "seed: ${length}\n",
         f"run.yaml:{LAST + 1}: seed: ${{length}} refers to a key that isn't set. "
@@ -110,6 +135,29 @@ def test_a_broken_file_gets_one_clear_message(tmp_path, case):
     text, expected = BROKEN[case]
     (message,) = mistakes(tmp_path, text)
     assert expected in message
+
+
+def test_thousands_of_references_resolve(tmp_path):
+    lines = "".join(f"  k{n}: {n}-${{variables.length}}\n" for n in range(9000))
+    assert load(tmp_path, f"{VALID}metadata:\n{lines}").metadata == {f"k{n}": f"{n}-64" for n in range(9000)}
+
+
+@pytest.mark.parametrize(("line", "count"), [("k{0}: ${{absent{0}}}\n", 1000), ("k{0}: 1\n", 19_000)])
+def test_checking_stops_after_25_mistakes(tmp_path, line, count):
+    with pytest.raises(ConfigError, match=f"^More than 25 mistakes.*\n.*run.yaml:{LAST + 1}: k0: ") as caught:
+        load(tmp_path, VALID + "".join(map(line.format, range(count))))
+    assert len(str(caught.value).splitlines()) == 26
+
+
+def test_the_limits_hold_for_overrides_and_mappings(tmp_path):
+    repeats = {f"v{n + 1}": f"${{oc.select:metadata.v{n}}}" * 9 for n in range(11)} | {"v0": "ha"}
+    with pytest.raises(ConfigError, match="limit of 20,000 values"):
+        load(tmp_path, VALID, *(f"metadata.{name}={text}" for name, text in repeats.items()))
+    with pytest.raises(ConfigError, match="limit of 40 levels"):
+        load(tmp_path, VALID, "metadata" + ".a" * 2000 + "=1")
+    for metadata in (repeats, {"many": list(range(20_000))}):
+        with pytest.raises(ConfigError, match="limit of 20,000 values"):
+            parse_config(yaml.safe_load(VALID) | {"metadata": metadata})
 
 
 def test_a_missing_file_names_its_neighbour(tmp_path):

@@ -1,6 +1,8 @@
+import pytest
 import yaml
 
 from foundry_ext.config import parse_config, without_secrets
+from foundry_ext.config.redaction import same_apart_from_secrets
 from tests.support.configs import VALID, load, mistakes
 
 SECRET = "made-up-secret"
@@ -40,3 +42,69 @@ def test_messages_do_not_quote_secrets(tmp_path):
     broken_line = VALID.replace("  flavor: debug", f"  use_auth_token: {SECRET}: x")
     assert SECRET not in "".join(mistakes(tmp_path, broken_line))
     assert SECRET not in "".join(mistakes(tmp_path, VALID, f"model.use_auth_tokn={SECRET}"))
+
+
+def test_a_word_that_is_also_a_password_is_hidden_only_where_it_is_the_password(tmp_path, monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", "postgres")
+    variables = "{engine: postgres, login: '${oc.env:DB_PASSWORD}', password: 1234, name: swordfish}"
+    config = load(
+        tmp_path,
+        VALID.replace("  length: 64", f"  <<: {variables}\n  length: 64"),
+        "train_loader.dataset.path=postgres-docs",
+        "metadata.db={password: '${oc.env:DB_PASSWORD}', table: '${variables.engine}-logs'}",
+        "metadata.copy=${metadata.db}",
+        "metadata.notes=['-p ${variables.login}', '${variables.password}', 'as ${variables.name}']",
+        "model.use_auth_token=${variables.name}",
+        "eval_loader=[{label: '${variables.login}', name: text, dataset: {path: postgres}}]",
+    )
+    safe = without_secrets(config)
+    assert safe["train_loader"]["dataset"]["path"] == "postgres-docs"
+    assert safe["variables"] == {"engine": "postgres", "login": "REDACTED", "name": "REDACTED", "length": 64}
+    assert safe["metadata"] == {
+        "db": {"table": "postgres-logs"},
+        "copy": {"table": "postgres-logs"},
+        "notes": ["-p REDACTED", "REDACTED", "as REDACTED"],
+    }
+    assert safe["eval_loaders"] == [{"label": "REDACTED", "name": "text", "dataset": {"path": "postgres"}}]
+
+
+def test_secrets_are_told_from_settings_that_look_like_them(monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", f"{SECRET}-1")
+    settings = {
+        "text_key": "body",
+        "metric_key": "metrics/eval/c4/LanguageCrossEntropy",
+        "pad_token": "<|reserved_special_token_0|>",
+        "folders": ["abfs://container@account.example/a", "https://host.example/a@b"],
+    }
+    secrets = {"wandb_key": SECRET, "PGPASSWORD": SECRET, "vendor_token": "a1b2" * 6}
+    texts = {"url": f"https://{SECRET}@host.example/a", "pasted": f"with {SECRET}-1"}
+    hidden = {"url": "https://host.example/a", "pasted": "with REDACTED"}
+    assert without_secrets(settings | secrets | texts) == settings | hidden
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        ["model.use_auth_token", SECRET],
+        [f"model.use_auth_token:{SECRET}"],
+        [f"model.use_auth_token:{SECRET}=="],
+        [f"model={{use_auth_token:{SECRET}}}"],
+        [f"hf_{'madeup' * 6}=1"],
+        [f"model.flavor=hf_{'madeup' * 6}"],
+        ["seed=${oc.env:DB_PASSWORD}"],
+        ["model.name=${oc.env:DB_PASSWORD}"],
+        ["seed=${${oc.env:DB_PASSWORD}}"],
+        ["seed=${oc.coerce:int,${oc.env:DB_PASSWORD}}"],
+    ],
+)
+def test_a_mistyped_override_does_not_echo_a_secret(tmp_path, monkeypatch, overrides):
+    monkeypatch.setenv("DB_PASSWORD", SECRET)
+    assert "made" not in "".join(mistakes(tmp_path, VALID, *overrides))
+
+
+def test_a_value_stored_with_a_part_hidden_matches_its_original():
+    assert same_apart_from_secrets("REDACTED-docs", "postgres-docs")
+    assert same_apart_from_secrets([{"path": "a/postgres"}], [{"path": "a/REDACTED"}])
+    assert not same_apart_from_secrets("REDACTED-docs", "postgres-code")
+    assert not same_apart_from_secrets(["REDACTED"], ["a", "b"])
+    assert not same_apart_from_secrets("REDACTED", None)
