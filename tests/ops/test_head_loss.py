@@ -11,18 +11,18 @@ from foundry_ext.ops.loss import fused as module
 from foundry_ext.ops.loss import kernels as head_loss_kernels
 from foundry_ext.ops.loss import tiled as head_loss_tiled
 from foundry_ext.ops.loss.fused import head_loss
-from foundry_ext.ops.loss.static import sweep_static
-from foundry_ext.ops.loss.terms import Objective
+from foundry_ext.ops.loss.static import static_loss
+from foundry_ext.ops.loss.terms import LossOptions
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 
 
 @pytest.fixture(params=["tiled", "small tiles", "static"])
-def sweep(request, monkeypatch):
-    """Each way of sweeping, XLA's included: it is plain tensor code."""
+def variant(request, monkeypatch):
+    """Each implementation. The one for XLA is plain tensor code, so it runs here too."""
     if request.param == "small tiles":
         monkeypatch.setattr(head_loss_tiled, "CPU_TILING", head_loss_tiled.Tiling(5, 2**20, 5 * 128))
     if request.param == "static":
-        monkeypatch.setattr(module, "sweep_tiled", sweep_static)
+        monkeypatch.setattr(module, "tiled_loss", static_loss)
     return request.param
 
 
@@ -36,7 +36,7 @@ def assert_same_gradients(actual, expected, inputs, **options):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_random_problems_match_the_plain_loss(sweep, seed):
+def test_random_problems_match_the_plain_loss(variant, seed):
     pick = random.Random(seed).choice
     hidden, weight, bias, targets = head_problem(
         seed, batch=pick([1, 3]), time=pick([1, 7, 40]), vocabulary=pick([2, 128, 129, 700])
@@ -61,7 +61,7 @@ def test_fp32_matches_float64_with_and_without_the_compiled_kernels(
         pytest.skip("needs a C++ compiler")
     monkeypatch.setattr(head_loss_tiled, "CPU_TILING", head_loss_tiled.Tiling(32, 2**20, 2**16))
     hidden, weight, bias, targets = head_problem(vocabulary=vocabulary, dtype=torch.float32)
-    kernels = head_loss_kernels.kernels_for(weight, Objective(0, softcap, torch.float32), 1)
+    kernels = head_loss_kernels.kernels_for(weight, LossOptions(0, softcap, torch.float32), 1)
     assert isinstance(kernels, head_loss_kernels.CpuKernels) == compiled
     masked = bias.masked_fill(torch.arange(vocabulary) < vocabulary // 2, -torch.inf)
     targets = targets.where(targets >= vocabulary // 2, -100)
@@ -79,7 +79,7 @@ def test_fp32_matches_float64_with_and_without_the_compiled_kernels(
 
 
 @pytest.mark.parametrize("mix", [(0, 1, 0), (0, 0, 1), (2, -3, 0), (0.5, 2, 7)])
-def test_the_terms_are_differentiable_apart(sweep, mix):
+def test_the_terms_are_differentiable_apart(variant, mix):
     hidden, weight, bias, targets = head_problem()
     losses = [
         sum(scale * term for scale, term in zip(mix, terms, strict=False) if scale)
@@ -91,7 +91,7 @@ def test_the_terms_are_differentiable_apart(sweep, mix):
     assert_same_gradients(*losses, [hidden, weight, bias])
 
 
-def test_repeated_backward_passes_and_microbatches_add_up(sweep):
+def test_repeated_backward_passes_and_microbatches_add_up(variant):
     gradients = []
     for loss in (head_loss, plain_loss):
         hidden, weight, _, targets = head_problem()
@@ -123,7 +123,7 @@ def test_a_second_derivative_is_refused():
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_is_as_accurate_as_plain_autocast(sweep, dtype, softcap):
+def test_autocast_is_as_accurate_as_plain_autocast(variant, dtype, softcap):
     hidden, weight, _, targets = head_problem(time=200, vocabulary=300, dtype=torch.float32)
     options = {"z_loss": 1e-3, "softcap": softcap}
     exact = plain_loss(hidden.double(), weight.double(), targets, **options)[0]
@@ -138,7 +138,7 @@ def test_autocast_is_as_accurate_as_plain_autocast(sweep, dtype, softcap):
 
 
 @pytest.mark.parametrize(("size", "loss_scale"), [(3000.0, 2.0**-10), (1e-7, 2.0**12)])
-def test_a_loss_scale_keeps_float16_gradients_in_range(sweep, size, loss_scale):
+def test_a_loss_scale_keeps_float16_gradients_in_range(variant, size, loss_scale):
     hidden = torch.full((1, 64, 4), size).half().float()
     weight = torch.zeros(50, 4, requires_grad=True)
     targets = torch.zeros(1, 64, dtype=torch.long)
@@ -149,7 +149,7 @@ def test_a_loss_scale_keeps_float16_gradients_in_range(sweep, size, loss_scale):
     torch.testing.assert_close(actual, expected, rtol=5e-3, atol=0)
 
 
-def test_no_counted_token_gives_zeros(sweep):
+def test_no_counted_token_gives_zeros(variant):
     hidden, weight, bias, targets = head_problem()
     result = head_loss(hidden, weight, torch.full_like(targets, -100), z_loss=0.1, bias=bias)
     assert [term.item() for term in result] == [0] * 5
@@ -157,7 +157,7 @@ def test_no_counted_token_gives_zeros(sweep):
 
 
 @pytest.mark.parametrize("softcap", [None, 3.0])
-def test_nan_shows_at_a_counted_position_only(sweep, softcap):
+def test_nan_shows_at_a_counted_position_only(variant, softcap):
     hidden, weight, _, targets = head_problem()
     spoilt = hidden.masked_fill((targets == -100)[..., None], torch.nan)
     options = {"z_loss": 0.1, "softcap": softcap}
@@ -170,7 +170,7 @@ def test_nan_shows_at_a_counted_position_only(sweep, softcap):
     assert total.isnan() and torch.autograd.grad(total, weight)[0].isnan().any()
 
 
-def test_huge_logits_and_masked_columns(sweep):
+def test_huge_logits_and_masked_columns(variant):
     hidden, weight, bias, targets = head_problem()
     bias = bias.detach().masked_fill(torch.arange(700) < 300, -torch.inf)
     targets = targets.where(targets >= 300, -100)
@@ -184,13 +184,13 @@ def test_huge_logits_and_masked_columns(sweep):
         assert relative_error(got, want) < 1e-9
 
 
-def test_among_equal_logits_the_first_is_the_prediction(sweep):
+def test_among_equal_logits_the_first_is_the_prediction(variant):
     targets = torch.tensor([[0, 0, 1, 128, 256, 699]])
     assert head_loss(torch.ones(1, 6, 4), torch.zeros(700, 4), targets, z_loss=0).correct == 2
 
 
-def count_products(hidden, weight, targets):
-    """The work of a forward and backward pass, in products of all counted tokens with the head."""
+def count_matmuls(hidden, weight, targets):
+    """The work of a forward and backward pass, in matmuls of all counted tokens with the head."""
 
     def in_place(_, left, right, **options):
         return 2 * left[0] * left[1] * right[1]
@@ -204,10 +204,10 @@ def count_products(hidden, weight, targets):
 
 def test_no_work_is_repeated_or_done_for_ignored_labels_or_unwanted_gradients():
     hidden, weight, _, targets = head_problem()
-    assert count_products(hidden, weight, targets) == 3
-    assert count_products(hidden, weight.detach(), targets) == 2
+    assert count_matmuls(hidden, weight, targets) == 3
+    assert count_matmuls(hidden, weight.detach(), targets) == 2
     with torch.no_grad():
-        assert count_products(hidden, weight, targets) == 1
+        assert count_matmuls(hidden, weight, targets) == 1
 
 
 def test_the_whole_matrix_of_logits_is_never_held():
@@ -227,14 +227,21 @@ def test_the_whole_matrix_of_logits_is_never_held():
 
 
 @pytest.mark.parametrize("label", [700, -1])
-def test_a_label_outside_the_vocabulary_is_never_passed_over(sweep, label):
+def test_a_label_outside_the_vocabulary_is_never_passed_over(variant, label):
     hidden, weight, _, targets = head_problem()
     targets[0, 0] = label
-    if sweep == "static":
+    if variant == "static":
         assert head_loss(hidden, weight, targets, z_loss=0).total.isnan()
     else:
         with pytest.raises(ValueError, match=f"Label {label} is outside the model's vocabulary of 700"):
             head_loss(hidden, weight, targets, z_loss=0)
+
+
+def test_the_static_loss_refuses_a_shard(monkeypatch):
+    monkeypatch.setattr(module, "tiled_loss", static_loss)
+    hidden, weight, _, targets = head_problem()
+    with pytest.raises(ValueError, match="the compiler shards the vocabulary"):
+        head_loss(hidden, weight, targets, z_loss=0, shard=module.VocabShard(None, 0))
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ triton = pytest.importorskip("triton")
 
 
 def compare_in_the_interpreter():
-    def triton_kernels(weight, objective, _):
-        return head_loss_kernels.checked_triton_kernels(weight.device, weight.dtype, objective.softcap)
+    def triton_kernels(weight, options, _):
+        return head_loss_kernels.checked_triton_kernels(weight.device, weight.dtype, options.softcap)
 
     head_loss_tiled.kernels_for = triton_kernels
     head_loss_tiled.CPU_TILING = head_loss_tiled.Tiling(4, 2**30, 4 * 5120)  # tiles of two Triton blocks

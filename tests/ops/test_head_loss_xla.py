@@ -9,6 +9,7 @@ from tests.support.plain_loss import head_problem, plain_loss, relative_error
 from tests.support.processes import run_ranks
 
 OPTIONS = {"z_loss": 0.01, "softcap": 3.0}
+SCALE = 1 + 2**-8 - 2**-12  # 1 in bf16
 
 
 def problem(seed):
@@ -50,11 +51,24 @@ def score_on_four_devices():
     return results
 
 
+def scale_a_bf16_gradient():
+    """The gradient scaled by a number that bf16 can't hold, and unscaled."""
+    hidden, weight, _, targets = (tensor.detach().to("xla") for tensor in problem(0))
+    weight = weight.bfloat16().requires_grad_()
+    totals = [head_loss(hidden.bfloat16(), weight, targets, **OPTIONS).total * scale for scale in (SCALE, 1)]
+    return [torch.autograd.grad(total, weight)[0].cpu() for total in totals]
+
+
+def both_on_xla():
+    return score_on_four_devices(), scale_a_bf16_gradient()
+
+
 @pytest.mark.slow
 @pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
 def test_on_xla_it_is_one_static_program_that_keeps_the_batch_dimension():
     environment = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
-    (results,) = run_ranks(score_on_four_devices, 1, env=environment, timeout=300)
+    ((results, (scaled, unscaled)),) = run_ranks(both_on_xla, 1, env=environment, timeout=300)
+    assert torch.equal(scaled, (unscaled.float() * SCALE).bfloat16())
     assert [result["compiled"] for result in results] == [True, False, True]
     assert [result["product_types"] for result in results] == [{"f32"}, {"f32"}, {"bf16"}]
     for seed, (result, tolerance) in enumerate(zip(results, (1e-5, 1e-5, 2e-2), strict=True)):

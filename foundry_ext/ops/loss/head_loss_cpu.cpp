@@ -1,5 +1,5 @@
 // The fused loss's element-wise steps in fp32, on a row that stays in the L1 cache.
-// head_loss_kernels.py calls these.
+// kernels.py calls these.
 #include "../simd.h"
 
 namespace {
@@ -24,25 +24,25 @@ INLINE void each_vector(float* row, int64_t columns, Visit visit) {
   if (WRITE) std::memcpy(row + i, &rest, (columns - i) * sizeof(float));
 }
 
-// A NaN is passed over here, and shows in the sum of exponentials.
+// The maximum ignores a NaN, but the sum of exponentials then becomes NaN.
 // The tanh is taken here too: two short loops overlap better in the processor than one long one.
 template <bool CAPPED>
-float top_and_squash(float* row, int64_t columns) {
-  Floats tops = splat(-INFINITY);
+float max_and_tanh(float* row, int64_t columns) {
+  Floats row_maxes = splat(-INFINITY);
   each_vector<CAPPED>(row, columns, [&](Floats x, Integers<float> is_real) {
-    const Floats real = is_real ? x : tops;
-    tops = real > tops ? real : tops;
+    const Floats real = is_real ? x : row_maxes;
+    row_maxes = real > row_maxes ? real : row_maxes;
     return CAPPED ? tanh_lanes(x) : x;
   });
-  float top = tops[0];
-  for (int64_t j = 1; j < STEP; ++j) top = std::max(top, tops[j]);
-  return top;
+  float row_max = row_maxes[0];
+  for (int64_t j = 1; j < STEP; ++j) row_max = std::max(row_max, row_maxes[j]);
+  return row_max;
 }
 
 template <bool CAPPED>
-float exponentiate(float* row, int64_t columns, float top, float softcap) {
-  // The floor keeps -inf less -inf from being NaN.
-  const Floats shift = CAPPED ? tanh_lanes(splat(top)) : splat(std::max(top, -3e38f));
+float exponentiate(float* row, int64_t columns, float row_max, float softcap) {
+  // The floor keeps -inf minus -inf from being NaN.
+  const Floats shift = CAPPED ? tanh_lanes(splat(row_max)) : splat(std::max(row_max, -3e38f));
   Floats sums{};
   each_vector<true>(row, columns, [&](Floats x, Integers<float> is_real) {
     const Floats exponential = exp_lanes(CAPPED ? (x - shift) * softcap : x - shift);
@@ -56,18 +56,18 @@ float exponentiate(float* row, int64_t columns, float top, float softcap) {
 
 }  // namespace
 
-extern "C" void scan(float* tile, float* tops, float* masses, int64_t rows, int64_t columns, int64_t threads,
+extern "C" void scan(float* tile, float* row_maxes, float* sum_exps, int64_t rows, int64_t columns, int64_t threads,
                      float softcap) {
 #pragma omp parallel for num_threads(threads) if (rows * columns >= PARALLEL_FROM)
   for (int64_t r = 0; r < rows; ++r) {
     FlushDenormals flush;
     float* row = tile + r * columns;
-    tops[r] = (softcap ? top_and_squash<true> : top_and_squash<false>)(row, columns);
-    masses[r] = (softcap ? exponentiate<true> : exponentiate<false>)(row, columns, tops[r], softcap);
+    row_maxes[r] = (softcap ? max_and_tanh<true> : max_and_tanh<false>)(row, columns);
+    sum_exps[r] = (softcap ? exponentiate<true> : exponentiate<false>)(row, columns, row_maxes[r], softcap);
   }
 }
 
-// Flushing here also keeps denormals out of the matrix products that follow, which they would slow severalfold.
+// Flushing here also keeps denormals out of the matmuls that follow, which they would slow severalfold.
 extern "C" void finish(float* tile, const float* factors, int64_t rows, int64_t columns, int64_t threads) {
 #pragma omp parallel for num_threads(threads) if (rows * columns >= PARALLEL_FROM)
   for (int64_t r = 0; r < rows; ++r) {

@@ -1,45 +1,45 @@
-"""What the fused loss computes for one token, shared by the ways of sweeping over the logits."""
+"""The types and per-token formulas that the tiled and the static loss share."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-if TYPE_CHECKING:
-    from torch.distributed import ProcessGroup
+from torch.distributed import ProcessGroup
 
 IGNORE_INDEX = -100
 
+Sums = tuple[Tensor, Tensor, Tensor]
+"""Over the counted tokens: cross-entropy, squared log-sum-exp, and correct predictions."""
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
-"""Of the hidden states, the weight and the bias; None where not wanted."""
+"""Of the hidden states, the weight and the bias; None where not needed."""
 
 
 class VocabShard(NamedTuple):
-    """The weight holds rows `start` onwards of a head that `group` shares out in rank order.
+    """The weight holds rows `start` onwards of a head that is sharded over `group` in rank order.
 
     Every rank passes the same hidden states and targets, and gets the whole loss and the whole
     gradient of the hidden states. Shards may differ in size.
     """
 
-    group: "ProcessGroup"
+    group: ProcessGroup
     start: int
 
 
-class Objective(NamedTuple):
-    """The loss's settings. Gradients are of the two terms, each times its scale."""
+class LossOptions(NamedTuple):
+    """The gradients are those of `cross_entropy_scale * cross_entropy + z_loss_scale * z_loss`."""
 
     z_loss: float
     softcap: float | None
-    product_dtype: torch.dtype
+    matmul_dtype: torch.dtype
     shard: VocabShard | None = None
     cross_entropy_scale: Tensor | float = 1.0
     z_loss_scale: Tensor | float = 1.0
 
     @property
-    def exact_dtype(self) -> torch.dtype:
-        """The type of everything but the matrix products."""
-        return torch.promote_types(self.product_dtype, torch.float32)
+    def accum_dtype(self) -> torch.dtype:
+        """The dtype of everything but the matmuls: at least float32."""
+        return torch.promote_types(self.matmul_dtype, torch.float32)
 
-    def probability_scale(self, log_sum: Tensor) -> Tensor:
-        """A logit's gradient is its probability times this, less `cross_entropy_scale` at the target."""
-        return self.cross_entropy_scale + self.z_loss_scale * (2 * self.z_loss) * log_sum
+    def probability_scale(self, log_z: Tensor) -> Tensor:
+        """A logit's gradient is its probability times this, minus `cross_entropy_scale` at the target."""
+        return self.cross_entropy_scale + self.z_loss_scale * (2 * self.z_loss) * log_z

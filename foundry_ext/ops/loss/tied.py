@@ -35,14 +35,14 @@ def sharing_gradient(weight: Tensor, model: nn.Module) -> Iterator[Tensor]:
     for module in lookups:
         module.sparse = True
     try:
-        yield _ArriveLast.apply(weight) if lookups else weight
+        yield _DelayGradient.apply(weight) if lookups else weight
     finally:
         for module in lookups:
             module.sparse = False
 
 
-class _ArriveLast(torch.autograd.Function):
-    """The identity. Made before the lookups, its backward runs after theirs.
+class _DelayGradient(torch.autograd.Function):
+    """An identity that is applied before the lookups, so that its backward runs after theirs.
 
     Autograd adds in place when the dense gradient comes after the sparse ones, and copies otherwise.
     """

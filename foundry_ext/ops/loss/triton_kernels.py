@@ -10,7 +10,7 @@ WARPS = 8
 
 
 class TritonKernels:
-    """A scan leaves the tile as it is, and `finish` exponentiates again: memory is a GPU's limit."""
+    """`scan` writes nothing to the tile and `finish` exponentiates again, which saves memory bandwidth."""
 
     def __init__(self, softcap: float | None) -> None:
         self.options = {
@@ -20,20 +20,20 @@ class TritonKernels:
             "num_warps": WARPS,
         }
 
-    def scan(self, tile: Tensor, top: Tensor, mass: Tensor, will_finish: bool) -> None:
+    def scan(self, tile: Tensor, row_max: Tensor, sum_exp: Tensor, needs_grad: bool) -> None:
         rows, columns = tile.shape
         with torch.cuda.device_of(tile):
-            scan_rows[(rows,)](tile, top, mass, columns, **self.options)
+            scan_rows[(rows,)](tile, row_max, sum_exp, columns, **self.options)
 
-    def finish(self, tile: Tensor, top: Tensor, factor: Tensor) -> None:
+    def finish(self, tile: Tensor, row_max: Tensor, factor: Tensor) -> None:
         rows, columns = tile.shape
         with torch.cuda.device_of(tile):
-            finish_rows[(rows, triton.cdiv(columns, BLOCK))](tile, top, factor, columns, **self.options)
+            finish_rows[(rows, triton.cdiv(columns, BLOCK))](tile, row_max, factor, columns, **self.options)
 
 
 @triton.jit
 def _cap(values: tl.tensor, softcap: tl.tensor, capped: tl.constexpr) -> tl.tensor:
-    # tanh from exp, which runs in the interpreter too. The floor keeps -inf less -inf from being NaN.
+    # Triton's interpreter has no tanh, so it is made from exp. The floor avoids -inf minus -inf, a NaN.
     if capped:
         values = softcap * (1 - 2 / (tl.exp(2 * values) + 1))
     return tl.where(values < -3e38, -3e38, values)
@@ -42,33 +42,33 @@ def _cap(values: tl.tensor, softcap: tl.tensor, capped: tl.constexpr) -> tl.tens
 @triton.jit
 def scan_rows(
     tile: tl.tensor,
-    tops: tl.tensor,
-    masses: tl.tensor,
+    row_maxes: tl.tensor,
+    sum_exps: tl.tensor,
     columns: tl.tensor,
     softcap: tl.tensor,
     capped: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    top = tl.full((), float("-inf"), tl.float32)
-    mass = tl.full((), 0.0, tl.float32)
+    row_max = tl.full((), float("-inf"), tl.float32)
+    sum_exp = tl.full((), 0.0, tl.float32)
     for start in range(0, columns, block):
         offsets = start + tl.arange(0, block)
         inside = offsets < columns
         values = tl.load(tile + row * columns + offsets, mask=inside, other=0.0).to(tl.float32)
-        new_top = tl.maximum(top, tl.max(tl.where(inside, values, float("-inf")), 0))
-        shift = _cap(new_top, softcap, capped)
+        new_max = tl.maximum(row_max, tl.max(tl.where(inside, values, float("-inf")), 0))
+        shift = _cap(new_max, softcap, capped)
         terms = tl.where(inside, tl.exp(_cap(values, softcap, capped) - shift), 0.0)
-        mass = mass * tl.exp(_cap(top, softcap, capped) - shift) + tl.sum(terms, 0)
-        top = new_top
-    tl.store(tops + row, top)
-    tl.store(masses + row, mass)
+        sum_exp = sum_exp * tl.exp(_cap(row_max, softcap, capped) - shift) + tl.sum(terms, 0)
+        row_max = new_max
+    tl.store(row_maxes + row, row_max)
+    tl.store(sum_exps + row, sum_exp)
 
 
 @triton.jit
 def finish_rows(
     tile: tl.tensor,
-    tops: tl.tensor,
+    row_maxes: tl.tensor,
     factors: tl.tensor,
     columns: tl.tensor,
     softcap: tl.tensor,
@@ -81,8 +81,8 @@ def finish_rows(
     logits = _cap(
         tl.load(tile + row * columns + offsets, mask=inside, other=0.0).to(tl.float32), softcap, capped
     )
-    gradient = tl.exp(logits - _cap(tl.load(tops + row), softcap, capped)) * tl.load(factors + row)
+    gradient = tl.exp(logits - _cap(tl.load(row_maxes + row), softcap, capped)) * tl.load(factors + row)
     if capped:
-        squashed = logits / softcap
-        gradient *= 1 - squashed * squashed
+        tanh = logits / softcap
+        gradient *= 1 - tanh * tanh
     tl.store(tile + row * columns + offsets, gradient.to(tile.dtype.element_ty), mask=inside)
