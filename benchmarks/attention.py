@@ -23,9 +23,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.attention.select import configure_attn_implementation
-from foundry_ext.ops.allocator import keeping_freed_memory
 from foundry_ext.ops.attention.dispatch import attention
 from foundry_ext.ops.attention.pattern import Pattern, additive_mask, expand_bias, repeat_heads, visible_keys
+from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.ops.cpu_build import cpu_library
 
 ROUNDS, WIDTH, LENGTHS = 7, 64, (512, 5120)
@@ -163,7 +163,7 @@ def main() -> None:
     if only != "speed":  # first, because forking is unsafe once OpenMP has started its threads
         report_memory()
     if only != "memory":
-        with keeping_freed_memory():  # as in a run; it helps the other sides most
+        with tuned_cpu():  # as in a run; it helps the other sides most
             report_speed()
 
 

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config import RunConfig, parse_config
 from foundry_ext.config.placement import place_run
 from foundry_ext.models.weights import weightless
-from foundry_ext.ops.allocator import keeping_freed_memory
+from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.spec import get_train_spec
 
@@ -71,7 +71,7 @@ def process_bytes(field: str) -> int:
     return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
 
 
-@keeping_freed_memory()  # as in a run
+@tuned_cpu()  # as in a run
 def measure(config: RunConfig, environment: dict[str, str], results: Any) -> None:
     os.environ.update(environment)
     torch.set_num_threads(1)

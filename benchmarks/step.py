@@ -25,7 +25,7 @@ import yaml
 from step_turns import SOCKET_VARIABLE
 from step_workloads import WORKLOADS, Workload
 
-from foundry_ext.ops.products import fastest_products
+from foundry_ext.ops.cpu import tuned_cpu
 
 HERE = Path(__file__).resolve().parent
 SIDES = {
@@ -121,7 +121,7 @@ def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
                 side.steps.append(side.step())
                 print(f"{side.name} step {turn + 1}: {side.steps[-1]['seconds']:.2f} s", file=sys.stderr)
             torch_rates.append(product_rate())
-            with fastest_products():
+            with tuned_cpu():
                 rates.append(product_rate())
         profiled = [side for side in sides if options.profile and side.name in ("eager", "compiled")]
         return {

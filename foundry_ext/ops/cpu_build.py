@@ -21,10 +21,10 @@ _INSTRUCTIONS = {"AVX512": ["-mavx512f", "-mavx512dq", "-mavx512vl", "-mfma"], "
 
 
 @functools.cache
-def cpu_library(name: str = "attention", links_torch: bool = False) -> ctypes.CDLL | None:
+def cpu_library(name: str = "attention") -> ctypes.CDLL | None:
     """`<name>_cpu.cpp` for this processor, or None, with a warning, if it can't be built."""
     try:
-        return build_library(torch.backends.cpu.get_cpu_capability(), name, links_torch)
+        return build_library(torch.backends.cpu.get_cpu_capability(), name)
     except (OSError, subprocess.CalledProcessError) as error:
         reason = (getattr(error, "stderr", None) or str(error)).strip().partition("\n")[0]
         warnings.warn(
@@ -35,10 +35,10 @@ def cpu_library(name: str = "attention", links_torch: bool = False) -> ctypes.CD
         return None
 
 
-def build_library(capability: str, name: str = "attention", links_torch: bool = False) -> ctypes.CDLL:
+def build_library(capability: str, name: str = "attention") -> ctypes.CDLL:
     sources = [next(Path(__file__).parent.rglob(file)) for file in (f"{name}_cpu.cpp", "simd.h")]
-    flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, []), *(_torch_flags() if links_torch else [])]
-    system = [platform.machine(), platform.libc_ver(), torch.__version__ if links_torch else None]
+    flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, [])]
+    system = [platform.machine(), platform.libc_ver()]
     recipe = repr([flags, system, [path.read_bytes() for path in sources]])
     library = cache_folder("kernels") / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
     try:
@@ -56,12 +56,6 @@ def build_library(capability: str, name: str = "attention", links_torch: bool = 
                 os.fsync(file.fileno())
             built.replace(library)  # atomic, so ranks may race
     return loaded
-
-
-def _torch_flags() -> list[str]:
-    folder = Path(torch.__file__).parent
-    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
-    return [abi, f"-I{folder / 'include'}", f"-L{folder / 'lib'}", "-lc10", "-ltorch_cpu"]
 
 
 def _can_write(folder: Path) -> bool:
