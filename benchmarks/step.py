@@ -1,6 +1,6 @@
 """Time whole training steps on the CPU: stock Foundry, tuned transformers, and ours eager and compiled.
 
-    python benchmarks/step.py [--work t5 llama gemma] [--rounds 5] [--cold] [--profile] [--json FILE]
+    python benchmarks/step.py [--work t5 llama gemma] [--rounds 5] [--against CHECKOUT] [--cold] [--profile]
 
 Each side is a process of its own under Composer's launcher. They start from the same weights, read the
 same batches and take turns step by step, so that a slow spell of the machine falls on all alike. The exit
@@ -34,18 +34,19 @@ SIDES = {
     "eager": [HERE.parent / "scripts" / "train.py"],
     "compiled": [HERE.parent / "scripts" / "train.py"],
 }
+WARM_UP = 3  # steps; the first compiles, and the heap takes about three to reach its size
 LOSS_TOLERANCE = 1e-3  # relative, at every step
-PRODUCTS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
+MATMULS = ("mm", "addmm", "addmm_", "bmm", "baddbmm", "baddbmm_")
 
 
 class Side:
     """A training process that takes a step whenever it is told to."""
 
-    def __init__(self, name: str, config: dict[str, Any], folder: Path, cold: bool) -> None:
+    def __init__(self, name: str, config: dict[str, Any], folder: Path, options: argparse.Namespace) -> None:
         self.name, self.log = name, folder / f"{name}.log"
         self.steps: list[dict[str, Any]] = []
         self.line: Any = None
-        if name in ("eager", "compiled"):
+        if name in ("eager", "compiled", "checkout"):
             config = {**config, "device": "cpu", "run_dir": str(folder / name)}
         if name == "compiled":
             config["compile_config"] = {}
@@ -56,12 +57,15 @@ class Side:
         self.listener.listen()
         self.listener.settimeout(1)
         environment = {**os.environ, SOCKET_VARIABLE: address, "CUDA_VISIBLE_DEVICES": ""}
-        if cold:
+        if options.cold:
             environment["TORCHINDUCTOR_CACHE_DIR"] = str(folder / f"{name}-cache")
+        program = SIDES.get(name) or [options.against.resolve() / "scripts" / "train.py"]
+        if name == "checkout":
+            environment["PYTHONPATH"] = str(options.against.resolve())
         launcher = [Path(sys.executable).with_name("composer"), "-n", "1"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
-                [*launcher, *SIDES[name], config_path], env=environment, cwd=folder, stdout=log, stderr=log
+                [*launcher, *program, config_path], env=environment, cwd=folder, stdout=log, stderr=log
             )
 
     def wait_until_ready(self) -> None:
@@ -92,8 +96,8 @@ class Side:
         return SystemExit(f"The {self.name} side stopped:\n{self.log.read_text()[-4000:]}")
 
 
-def product_rate() -> float:
-    """FLOP/s of a large fp32 matrix product, averaged over three."""
+def matmul_rate() -> float:
+    """FLOP/s of a large fp32 matmul, averaged over three."""
     left, right, result = (torch.randn(2048, 2048) for _ in range(3))
     torch.mm(left, right, out=result)
     started = time.perf_counter()
@@ -103,26 +107,26 @@ def product_rate() -> float:
 
 
 def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
-    steps = options.rounds + 3  # the first, the profiled one, and one never taken so that no side saves
+    steps = WARM_UP + options.rounds + 2  # one to profile, and one never taken so that no side saves
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         folder = Path(temporary)
         workload.write(folder / "model", steps)
         config = workload.run_config(folder / "model", steps)
         sides = []
-        for name in options.sides:
-            sides.append(side := Side(name, config, folder, options.cold))
+        for name in options.sides + (["checkout"] if options.against else []):
+            sides.append(side := Side(name, config, folder, options))
             stack.callback(side.process.wait)
             stack.callback(side.close)
         for side in sides:
             side.wait_until_ready()
         rates, torch_rates = [], []
-        for turn in range(options.rounds + 1):
+        for turn in range(WARM_UP + options.rounds):
             for side in sides[turn % len(sides) :] + sides[: turn % len(sides)]:
                 side.steps.append(side.step())
                 print(f"{side.name} step {turn + 1}: {side.steps[-1]['seconds']:.2f} s", file=sys.stderr)
-            torch_rates.append(product_rate())
+            torch_rates.append(matmul_rate())
             with tuned_cpu():
-                rates.append(product_rate())
+                rates.append(matmul_rate())
         profiled = [side for side in sides if options.profile and side.name in ("eager", "compiled")]
         return {
             "flops": workload.flops(),
@@ -137,21 +141,23 @@ def print_table(name: str, result: dict[str, Any]) -> bool:
     """Returns whether every side had the first side's losses."""
     rate, flops = median(result["product_rates"]), result["flops"]
     slowest, fastest = min(result["product_rates"]) / 1e9, max(result["product_rates"]) / 1e9
-    print(f"\n{name}: {flops / 1e9:.0f} GFLOP a step; products run at {rate / 1e9:.0f} GFLOP/s", end="")
+    print(f"\n{name}: {flops / 1e9:.0f} GFLOP a step; matmuls run at {rate / 1e9:.0f} GFLOP/s", end="")
     print(f" ({slowest:.0f}-{fastest:.0f}), so the limit is {flops / rate:.2f} s.", end="")
     print(f" torch's own run at {median(result['torch_product_rates']) / 1e9:.0f}.\n")
     print(
-        "| Side | Step, s (range) | Speed-up | Share of product rate | Peak GB | Memory | In the kernel "
+        "| Side | Step, s (range) | Speed-up | Share of matmul rate | Peak GB | Memory | In the kernel "
         "| First step's extra, s | Graphs | Last loss | Largest loss difference |"
     )
     print("|---" * 11 + "|")
     baseline = next(iter(result["steps"].values()))
     agree = True
     for side, steps in result["steps"].items():
-        times = [step["seconds"] for step in steps[1:]]
+        times = [step["seconds"] for step in steps[WARM_UP:]]
         seconds, last = median(times), steps[-1]
-        speed_up = median(step["seconds"] for step in baseline[1:]) / seconds
-        kernel = median(s["kernel_seconds"] / (s["kernel_seconds"] + s["user_seconds"]) for s in steps[1:])
+        speed_up = median(step["seconds"] for step in baseline[WARM_UP:]) / seconds
+        kernel = median(
+            s["kernel_seconds"] / (s["kernel_seconds"] + s["user_seconds"]) for s in steps[WARM_UP:]
+        )
         differences = [abs(a["loss"] / b["loss"] - 1) for a, b in zip(steps, baseline, strict=True)]
         agree &= all(difference <= LOSS_TOLERANCE for difference in differences)
         later_graphs = last["graphs"] - steps[0]["graphs"]
@@ -165,10 +171,10 @@ def print_table(name: str, result: dict[str, Any]) -> bool:
         )
     for side, step in result["profiles"].items():
         operators = dict(step["operators"])
-        products = sum(operators.pop(f"aten::{operator}", 0) for operator in PRODUCTS)
+        matmuls = sum(operators.pop(f"aten::{operator}", 0) for operator in MATMULS)
         largest = sorted(operators.items(), key=lambda item: -item[1])[:10]
         shares = [f"{key} {value / step['seconds']:.1%}" for key, value in largest]
-        print(f"\n{side} profile: matrix products {products / step['seconds']:.0%}, {', '.join(shares)}")
+        print(f"\n{side} profile: matmuls {matmuls / step['seconds']:.0%}, {', '.join(shares)}")
     sys.stdout.flush()
     return agree
 
@@ -179,9 +185,8 @@ def main() -> None:
     parser.add_argument(
         "--sides", nargs="+", choices=SIDES, default=list(SIDES), help="the first is the base"
     )
-    parser.add_argument(
-        "--rounds", type=int, default=5, help="timed steps of each side, after one to warm up"
-    )
+    parser.add_argument("--rounds", type=int, default=5, help="timed steps of each side, after the warm-up")
+    parser.add_argument("--against", type=Path, help="add another checkout of this project, uncompiled")
     parser.add_argument("--cold", action="store_true", help="start from empty compile caches")
     parser.add_argument("--profile", action="store_true", help="profile one more step of our sides")
     parser.add_argument("--json", type=Path, help="write every measurement to this file")

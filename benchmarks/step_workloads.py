@@ -29,7 +29,7 @@ class Workload:
         return self.model_class.from_config(config, attn_implementation="eager")
 
     def flops(self) -> int:
-        """The matrix products of a plain step, counting attention's masked half too."""
+        """The matmuls of a plain step, counting attention's masked half too."""
         with FakeTensorMode():
             model = self.new_model()
             inputs = torch.zeros(self.rows, self.length, dtype=torch.long)
