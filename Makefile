@@ -5,7 +5,12 @@ EXTRAS ?= xla,peft,tensorboard,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
 
-.PHONY: install train test test-quick lint
+# A newer torch, without XLA: make test-torch TORCH=2.11.0 PYTHON=python3.12
+TORCH ?= 2.11.0
+TORCH_VENV ?= .venv-torch-$(TORCH)
+TORCH_EXTRAS ?= peft,tensorboard,dev
+
+.PHONY: install train test test-quick lint install-torch test-torch
 
 install: $(INSTALLED)
 
@@ -28,3 +33,16 @@ test: lint
 
 test-quick: install
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+
+# Composer and Foundry pin torch. pip can't override a pin, and uv can.
+install-torch:
+	@$(PYTHON) scripts/check_python.py --no-xla
+	test -x $(TORCH_VENV)/bin/python || $(PYTHON) -m venv $(TORCH_VENV)
+	$(TORCH_VENV)/bin/python -m pip install uv
+	printf 'torch==$(TORCH)\ntorchvision\n' > $(TORCH_VENV)/overrides.txt
+	grep -Ev '^(torch|torchvision|triton|nvidia-.*)==' constraints.txt > $(TORCH_VENV)/constraints.txt
+	$(TORCH_VENV)/bin/uv pip install --python $(TORCH_VENV)/bin/python --editable '.[$(TORCH_EXTRAS)]' \
+		--override $(TORCH_VENV)/overrides.txt --constraint $(TORCH_VENV)/constraints.txt
+
+test-torch: install-torch
+	$(TORCH_VENV)/bin/python -m pytest -n 2 --dist loadfile

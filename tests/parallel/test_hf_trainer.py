@@ -89,6 +89,7 @@ def spmd_before_and_after():
 
 @pytest.mark.slow
 def test_use_fsdp_v2_turns_spmd_on():
+    pytest.importorskip("torch_xla")
     assert run_ranks(spmd_before_and_after, 1) == [(False, True)]
 
 

@@ -10,6 +10,7 @@ from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, step_metrics, tiny_config
 from tests.support.wrappers import assert_tensors_close
 
+pytest.importorskip("torch_xla")
 pytestmark = pytest.mark.slow
 
 STEPS = 6

@@ -8,6 +8,7 @@ from foundry_ext.errors import ConfigError
 from tests.support.processes import run_ranks
 from tests.support.runs import tiny_config
 
+pytest.importorskip("torch_xla")
 pytestmark = pytest.mark.slow
 
 
