@@ -16,14 +16,15 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config import RunConfig
 from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError
+from foundry_ext.optim.shards import local, sharded_dim
 from foundry_ext.parallel.failures import ending_together
-from foundry_ext.parallel.fsdp import DataParallel, Replicas, Shards
+from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
 from foundry_ext.parallel.tensor import TensorParallel, split_gradients_like_parameters
 
-# The busiest axis comes last, so that its ranks are neighbours, on one node.
+# Tensor parallelism communicates most. As the last axis, its ranks are consecutive and so on one node.
 _AXES = ("pipeline", "replicate", "shard", "tensor")
 
 
@@ -36,8 +37,9 @@ class DistributedRuntime(Runtime):
         sizes = tuple(getattr(layout, axis) for axis in _AXES)
         self.mesh = init_device_mesh(device_type, sizes, mesh_dim_names=_AXES)
         self._timeout = datetime.timedelta(seconds=config.dist_timeout)
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for axis in _AXES:  # A mesh's groups don't inherit the timeout.
-            dist.distributed_c10d._set_pg_timeout(self._timeout, self.mesh.get_group(axis))
+            set_timeout(self._timeout, self.mesh.get_group(axis))
 
         self.stage_index, replica, shard, self._tensor_rank = map(self.mesh.get_local_rank, _AXES)
         self.data_size = layout.data_size
@@ -47,7 +49,7 @@ class DistributedRuntime(Runtime):
         self._data = self._choose_data_parallelism()
         self._tensor = TensorParallel(self.mesh["tensor"]) if layout.tensor > 1 else None
         self._pipeline: Pipeline | None = None
-        # For each parameter that this stage shares with others, by name: their ranks at this position.
+        # By name, each parameter that other pipeline stages hold too, and the group that sums its gradient.
         self._shared: dict[str, dist.ProcessGroup] = {}
 
     def _choose_data_parallelism(self) -> DataParallel:
@@ -57,8 +59,8 @@ class DistributedRuntime(Runtime):
                 return DataParallel()
             # DDP takes no DTensors, nor several forward passes before a backward pass.
             if layout.replicate == layout.devices:
-                return Replicas(self.mesh)
-        return Shards(
+                return DDP(self.mesh)
+        return FSDP(
             self.mesh,
             self.device,
             block_dtype=AUTOCAST_DTYPES.get(self.precision),
@@ -85,11 +87,9 @@ class DistributedRuntime(Runtime):
         weights = getattr(model, "weights", None)
         if weights is None:
             super().materialise(model, module)
-            _copy_from_first_rank(module)  # Nothing says that such a model was seeded alike everywhere.
-        elif self.layout.pipeline > 1:
-            weights.fill(module, self.device, local=True)  # The stages have different modules to fill.
-        else:
-            weights.fill(module, self.device)
+            _copy_from_first_rank(module)  # Each rank may have initialised such a model differently.
+        else:  # Pipeline stages fill different modules, so they can't take values from rank 0.
+            weights.fill(module, self.device, local=self.layout.pipeline > 1)
 
     def split_block(self, model: nn.Module, block: nn.Module) -> None:
         if self._tensor:
@@ -109,9 +109,8 @@ class DistributedRuntime(Runtime):
         self._data.apply_to_root(model)
 
     def sum_over_data(self, counts: Sequence[float]) -> list[float]:
-        return self._sum_once_per_slice(
-            torch.tensor(counts, dtype=torch.float64, device=self.device)
-        ).tolist()
+        values = torch.tensor(counts, dtype=torch.float64, device=self.device)
+        return self._sum_once_per_slice(values).tolist()
 
     def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
         def before_stage_backward(is_last: bool) -> None:
@@ -140,7 +139,7 @@ class DistributedRuntime(Runtime):
             if parameter.grad is not None:
                 holders = stage_ranks * (self._shared[name].size() if name in self._shared else 1)
                 copies = holders // _piece_count(parameter)
-                squares.append(squared_norm(_local(parameter.grad)) / copies)
+                squares.append(squared_norm(local(parameter.grad)) / copies)
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64)
         total = total.to(self.device)
         dist.all_reduce(total)
@@ -177,7 +176,7 @@ class DistributedRuntime(Runtime):
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                parts.append(_local(parameter.grad))
+                parts.append(local(parameter.grad))
         if len(parts) == 1 and parts[0].device == self.device:
             dist.all_reduce(parts[0], group=group)  # An embedding's gradient is too large to copy.
         elif parts:
@@ -187,15 +186,11 @@ class DistributedRuntime(Runtime):
                 part.copy_(total.view_as(part))
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
 def _piece_count(parameter: Tensor) -> int:
     if not isinstance(parameter, DTensor):
         return 1
-    mesh = parameter.device_mesh
-    return math.prod(mesh.size(axis) for axis, place in enumerate(parameter.placements) if place.is_shard())
+    axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
+    return math.prod(size for size, placement in axes if sharded_dim(placement) is not None)
 
 
 def _copy_from_first_rank(module: nn.Module) -> None:

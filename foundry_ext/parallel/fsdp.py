@@ -1,6 +1,7 @@
 """Data parallelism: DDP for plain replicas, and FSDP2 for everything else."""
 
 import functools
+import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable
@@ -26,6 +27,9 @@ from foundry_ext.parallel import gloo
 
 log = logging.getLogger(__name__)
 
+_DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters  # torch 2.13 renamed one
+_SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
+
 
 class DataParallel:
     """Leaves the model alone, for a layout with one slice of the batch."""
@@ -43,13 +47,13 @@ class DataParallel:
         """Hold back whatever communication can wait for the step's last microbatch."""
 
     def gather_root(self, model: Any) -> None:
-        """Make the head whole for a backward pass that follows another, as in a pipeline."""
+        """Gather the head again: in a pipeline, the previous backward pass has just resharded it."""
 
     def release(self) -> None:
-        """Put the stored parameters back after a forward pass that no backward pass follows."""
+        """Reshard the parameters after a forward pass that no backward pass follows."""
 
 
-class Replicas(DataParallel):
+class DDP(DataParallel):
     """DDP without its wrapper module, which would change the state-dict keys."""
 
     def __init__(self, mesh: DeviceMesh) -> None:
@@ -58,13 +62,8 @@ class Replicas(DataParallel):
         self.divisor = 1 if self._on_gloo else self._group.size()
 
     def apply_to_root(self, model: Any) -> None:
-        replicate(
-            model,
-            process_group=self._group,
-            gradient_as_bucket_view=True,
-            broadcast_buffers=False,
-            init_sync=False,
-        )
+        options = {"gradient_as_bucket_view": True, "init_sync": False, _SYNC_BUFFERS: False}
+        replicate(model, process_group=self._group, **options)
         if self._on_gloo:
             model.register_comm_hook(self._group, gloo.sum_each_gradient)
 
@@ -72,7 +71,7 @@ class Replicas(DataParallel):
         model.set_requires_gradient_sync(is_last)
 
 
-class Shards(DataParallel):
+class FSDP(DataParallel):
     """FSDP2, with one unit for each block and one for the rest. With replicas this is HSDP."""
 
     def __init__(
@@ -95,8 +94,8 @@ class Shards(DataParallel):
 
         averages = gloo.reduce_scatter_averages(device)
         replicas = mesh.get_group("replicate")
-        # FSDP2's own HSDP averages with an all-reduce that gloo refuses, so there a hook adds replicas up.
-        self._replicas_to_add = replicas if replicas.size() > 1 and not averages else None
+        # FSDP2's own HSDP needs a backend that averages. With any other, a hook adds the replicas up.
+        self._hook = None if averages else functools.partial(gloo.complete_sum, self._shard_count, replicas)
         self._mesh = mesh["replicate", "shard"] if replicas.size() > 1 and averages else mesh["shard"]
         self.divisor = self._mesh.size() if averages else 1
 
@@ -105,11 +104,12 @@ class Shards(DataParallel):
             return  # The root takes it: a unit needs a forward method, and would untie what it shares.
         # The CPU's layer norm takes no 16-bit weights with 32-bit activations, and autocast leaves it alone.
         needs_float32 = self._on_cpu and any(isinstance(part, nn.LayerNorm) for part in block.modules())
-        self._make_unit(block, None if needs_float32 else self._block_dtype)
+        self._make_unit(block, None if needs_float32 else self._block_dtype, self._reshard_after_forward)
 
     def apply_to_root(self, model: Any) -> None:
         # The embedding stays in full precision, and with it the residual stream, as on one device.
-        self._make_unit(model, None)
+        # The head stays gathered after the forward pass, since a loss may still ask it for logits.
+        self._make_unit(model, None, reshard_after_forward=False)
         if hasattr(model, "eval_forward"):
             register_fsdp_forward_method(model, "eval_forward")
         if hasattr(model, "generate"):
@@ -132,19 +132,19 @@ class Shards(DataParallel):
         finally:
             self.release()
 
-    def _make_unit(self, module: Any, dtype: torch.dtype | None) -> None:
+    def _make_unit(self, module: Any, dtype: torch.dtype | None, reshard_after_forward: bool) -> None:
         fully_shard(
             module,
             mesh=self._mesh,
-            reshard_after_forward=self._reshard_after_forward,
+            reshard_after_forward=reshard_after_forward,
             shard_placement_fn=self._placement,
             # Inputs are left to autocast: a float32 mask's minimum becomes -inf in 16 bits.
             mp_policy=MixedPrecisionPolicy(dtype, dtype and torch.float32, cast_forward_inputs=False),
             offload_policy=self._offload,
         )
         self._units.append(module)
-        if self._replicas_to_add is not None:
-            module.set_all_reduce_hook(functools.partial(dist.all_reduce, group=self._replicas_to_add))
+        if self._hook:
+            module.set_all_reduce_hook(self._hook)
 
     def _placement(self, parameter: nn.Parameter) -> Shard:
         """Shard the columns of a matrix whose rows tensor parallelism has split.

@@ -10,12 +10,20 @@ from torch import Tensor
 def reduce_scatter_averages(device: torch.device) -> bool:
     """Whether the backend averages when FSDP2 asks it to. All ranks must call this.
 
-    gloo sums without saying so, which clipping and Adam would hide. It is probed, not assumed, so that a
-    repaired gloo still gives the right gradient.
+    torch 2.7's gloo sums without saying so, which clipping and Adam would hide. Newer ones average.
     """
     result = torch.empty(1, device=device)
-    dist.reduce_scatter_tensor(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
+    reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    reduce_scatter(result, torch.ones(dist.get_world_size(), device=device), op=dist.ReduceOp.AVG)
     return result.item() < 1.5
+
+
+def complete_sum(shards: int, replicas: dist.ProcessGroup, gradients: Tensor) -> None:
+    """An FSDP2 all-reduce hook for a gloo that can't average. It leaves the sum over all data ranks."""
+    if gradients.dtype not in (torch.float32, torch.bfloat16):
+        gradients.mul_(shards)  # For other types FSDP2 divides by itself, and asks only for a sum.
+    if replicas.size() > 1:
+        dist.all_reduce(gradients, group=replicas)
 
 
 def sum_each_gradient(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -36,8 +44,8 @@ def sum_each_gradient(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torc
 class Transfers:
     """Starts a pipeline stage's sends and receives in place of torch's schedule.
 
-    The schedule batches a send with a receive and keeps only the last handle. NCCL gives one handle for
-    the batch, but gloo gives one each and abandons the send whose handle is dropped, so 1F1B deadlocks.
+    In torch 2.7 the schedule batches a send with a receive and keeps only the last handle. gloo gives a
+    handle for each, and abandons the send whose handle is dropped, so 1F1B deadlocks.
     """
 
     def __init__(self) -> None:

@@ -27,13 +27,13 @@ class TensorParallel:
         self._partial: list[tuple[nn.Module, str]] = []
 
     def partial_parameters(self) -> list[nn.Parameter]:
-        """Those that every rank holds whole but applies to its own part, so each has part of the gradient."""
+        """Replicated parameters that act on split activations, so that their gradients must be summed."""
         return [owner.get_parameter(name) for owner, name in self._partial]
 
     def split_block(self, model: nn.Module, block: nn.Module) -> None:
         for region_name, styles in _regions(model, block).items():
             region = block.get_submodule(region_name)
-            span = _SplitSpan(self._mesh, has_dropout=_has_dropout(region))
+            hooks = _RegionHooks(self._mesh, has_dropout=_has_dropout(region))
             for name, style in styles.items():
                 layer = region.get_submodule(name)
                 if isinstance(layer, nn.Embedding):
@@ -41,15 +41,15 @@ class TensorParallel:
                     layers.compute_as(layer, layers.ColumnEmbedding)
                 elif style == "colwise":
                     self._split_outputs(layer)
-                    layer.register_forward_pre_hook(span.enter)
+                    layer.register_forward_pre_hook(hooks.enter)
                 else:
                     self._split_inputs(layer)
-                    layer.register_forward_hook(span.leave)
-            region.register_forward_hook(span.close, always_call=True)
+                    layer.register_forward_hook(hooks.leave)
+            region.register_forward_hook(hooks.close, always_call=True)
             self._adjust_region(region, styles)
 
     def split_vocabulary(self, model: Any) -> None:
-        """Split the embeddings and the head by token, keeping ties. Adapted ones stay whole."""
+        """Split the embeddings and the head by token, keeping ties. Those with LoRA adapters stay whole."""
         ends = (model.hf_model.get_input_embeddings(), model.hf_model.get_output_embeddings())
         weights = {end.weight for end in ends if isinstance(end, nn.Embedding | nn.Linear)}
         for module in model.modules():
@@ -86,7 +86,7 @@ class TensorParallel:
         for attribute in _HEAD_ATTRIBUTES:
             if hasattr(region, attribute):
                 setattr(region, attribute, getattr(region, attribute) // self._mesh.size())
-        # A layer beside the projections that is narrower than the model acts on heads, as a q/k norm does.
+        # Another layer here that isn't as wide as the model, such as a q/k norm, sees only this rank's heads.
         exit_name = next(name for name, style in styles.items() if style == "rowwise")
         width = _base(region.get_submodule(exit_name)).out_features
         for child_name, child in region.named_children():
@@ -103,54 +103,54 @@ def split_gradients_like_parameters(model: nn.Module) -> None:
             parameter.grad = gradient.redistribute(placements=cast(DTensor, parameter).placements)
 
 
-class _SplitSpan:
-    """The stretch from a layer's colwise projections to its rowwise one, where ranks hold different data."""
+class _RegionHooks:
+    """Mark where ranks hold different data: from a layer's colwise projections to its rowwise one."""
 
     def __init__(self, mesh: DeviceMesh, *, has_dropout: bool) -> None:
         self._group = mesh.get_group()
         self._rank = mesh.get_local_rank()
         self._has_dropout = has_dropout
         self._last_input: tuple[Tensor, Tensor] | None = None
-        self._shared_random: tuple[torch.Generator, Tensor] | None = None
+        self._shared_rng: tuple[torch.Generator, Tensor] | None = None
 
     def enter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         given, *others = args
         if self._has_dropout:
-            self._draw_privately(given.device)
+            self._use_rank_rng(given.device)
         if torch.compiler.is_compiling():  # A checkpointed graph may not change outside objects.
-            return (layers.fan_out(given, self._group), *others)
+            return (layers.CopyToRanks.apply(given, self._group), *others)
         # q, k and v read one tensor, so one all-reduce serves the three gradients.
         if self._last_input is None or self._last_input[0] is not given:
-            self._last_input = (given, layers.fan_out(given, self._group))
+            self._last_input = (given, layers.CopyToRanks.apply(given, self._group))
         return (self._last_input[1], *others)
 
     def leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         self.close()
-        return layers.add_up(output, self._group)
+        return layers.ReduceFromRanks.apply(output, self._group)
 
     def close(self, *hook_arguments: Any) -> None:
         """Also runs when recomputation stops early, which it does by raising."""
         if self._has_dropout:
-            self._draw_together()
+            self._restore_shared_rng()
         if not torch.compiler.is_compiling():
             self._last_input = None
 
     @torch.compiler.disable
-    def _draw_privately(self, device: torch.device) -> None:
+    def _use_rank_rng(self, device: torch.device) -> None:
         """Tensor ranks share one random stream, which would drop the same positions in each rank's heads."""
-        if self._shared_random is None:
+        if self._shared_rng is None:
             seed = int(torch.randint(2**31, ()))
             generators = torch.cuda.default_generators
             generator = generators[device.index] if device.type == "cuda" else torch.default_generator
-            self._shared_random = (generator, generator.get_state())
+            self._shared_rng = (generator, generator.get_state())
             generator.manual_seed(seed + self._rank)
 
     @torch.compiler.disable
-    def _draw_together(self) -> None:
-        if self._shared_random is not None:
-            generator, state = self._shared_random
+    def _restore_shared_rng(self) -> None:
+        if self._shared_rng is not None:
+            generator, state = self._shared_rng
             generator.set_state(state)
-            self._shared_random = None
+            self._shared_rng = None
 
 
 def _regions(model: nn.Module, block: nn.Module) -> dict[str, dict[str, str]]:

@@ -14,12 +14,16 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
+from foundry_ext.optim.shards import local
+
 
 def _all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
     return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", group))
 
 
-class _FanOut(torch.autograd.Function):
+class CopyToRanks(torch.autograd.Function):
+    """Enters a tensor-parallel region: all ranks hold the input, and each gives part of its gradient."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
         ctx.group = group
@@ -30,7 +34,9 @@ class _FanOut(torch.autograd.Function):
         return _all_reduce(gradient, ctx.group), None
 
 
-class _AddUp(torch.autograd.Function):
+class ReduceFromRanks(torch.autograd.Function):
+    """Leaves a tensor-parallel region: sums the ranks' partial results, so that all hold the whole."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
         return _all_reduce(tensor, group)
@@ -38,20 +44,6 @@ class _AddUp(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
-
-
-def fan_out(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Hand a tensor that all ranks hold to work that each does a part of. Its gradient is their sum."""
-    return _FanOut.apply(tensor, group)
-
-
-def add_up(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    """Sum the ranks' partial results into a tensor that all of them hold."""
-    return _AddUp.apply(tensor, group)
-
-
-def _local(parameter: Tensor | None) -> Any:
-    return parameter.to_local() if isinstance(parameter, DTensor) else parameter
 
 
 def _mesh_of(parameter: Tensor) -> DeviceMesh:
@@ -83,7 +75,7 @@ class ColumnLinear(nn.Linear):
     """Gives this rank's output features."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.linear(input, _local(self.weight), _local(self.bias))
+        return functional.linear(input, local(self.weight), local(self.bias))
 
 
 class RowLinear(nn.Linear):
@@ -91,14 +83,14 @@ class RowLinear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         bias = None if self.bias is None else self.bias / _mesh_of(self.weight).size()
-        return functional.linear(input, _local(self.weight), bias)
+        return functional.linear(input, local(self.weight), bias)
 
 
 class ColumnEmbedding(nn.Embedding):
     """Gives this rank's columns of each row, such as its heads' position bias."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return functional.embedding(input, _local(self.weight), self.padding_idx)
+        return functional.embedding(input, local(self.weight), self.padding_idx)
 
 
 class VocabularyEmbedding(nn.Embedding):
@@ -112,10 +104,8 @@ class VocabularyEmbedding(nn.Embedding):
         elsewhere = (below & (input >= 0)) | (above & (input < self.num_embeddings))
         padding = self.padding_idx
         padding = padding - start if padding is not None and start <= padding < start + length else None
-        vectors = functional.embedding(
-            (input - start).masked_fill(elsewhere, 0), _local(self.weight), padding
-        )
-        return add_up(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), mesh.get_group())
+        vectors = functional.embedding((input - start).masked_fill(elsewhere, 0), local(self.weight), padding)
+        return ReduceFromRanks.apply(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), mesh.get_group())
 
 
 class VocabularyHead(nn.Linear):
@@ -123,6 +113,8 @@ class VocabularyHead(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         mesh = _mesh_of(self.weight)
-        logits = functional.linear(fan_out(input, mesh.get_group()), _local(self.weight), _local(self.bias))
         start, length = part_of(self.out_features, mesh)
-        return add_up(functional.pad(logits, (start, self.out_features - start - length)), mesh.get_group())
+        input = CopyToRanks.apply(input, mesh.get_group())
+        logits = functional.linear(input, local(self.weight), local(self.bias))
+        padded = functional.pad(logits, (start, self.out_features - start - length))
+        return ReduceFromRanks.apply(padded, mesh.get_group())

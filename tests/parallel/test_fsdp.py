@@ -1,5 +1,6 @@
 """Memory, precision, models that aren't ours, and the differences between gloo and NCCL."""
 
+import contextlib
 import gc
 from unittest import mock
 
@@ -21,6 +22,7 @@ from tests.support.layouts import (
     error_of,
     lay_out,
     one_step,
+    slope_along_gradient,
     train_on_layout,
     train_plainly,
     whole,
@@ -78,7 +80,7 @@ HSDP = {"replicate": 2, "shard": 2}
 
 @ranks
 def trained_where_the_backend_averages():
-    """NCCL's path, with gloo made to average, and the CPU's streams to give the events that HSDP needs."""
+    """NCCL's path, with an old gloo made to average, and CPU streams to give the events that HSDP needs."""
 
     def averaging(collective):
         def call(*args, op=dist.ReduceOp.SUM, group=None, **kwargs):
@@ -88,24 +90,45 @@ def trained_where_the_backend_averages():
 
         return call
 
-    stock_averages = gloo.reduce_scatter_averages(torch.device("cpu"))
-    with (
-        mock.patch.object(dist, "reduce_scatter_tensor", averaging(dist.reduce_scatter_tensor)),
-        mock.patch.object(dist, "all_reduce", averaging(dist.all_reduce)),
-        mock.patch.object(torch.cpu.Stream, "record_event", return_value=torch.cpu.Event()),
-    ):
+    with contextlib.ExitStack() as patches:
+        if not gloo.reduce_scatter_averages(torch.device("cpu")):
+            for name in ("reduce_scatter_tensor", "all_reduce"):
+                patches.enter_context(mock.patch.object(dist, name, averaging(getattr(dist, name))))
+            patches.enter_context(
+                mock.patch.object(torch.cpu.Stream, "record_event", return_value=torch.cpu.Event())
+            )
         placements = next(lay_out(Case("llama", HSDP))[0].parameters()).placements
         runs = [train_on_layout(Case("llama", sizes)) for sizes in (HSDP, {"replicate": 2, "pipeline": 2})]
-    return stock_averages, [placement.is_replicate() for placement in placements], runs
+    return [placement.is_replicate() for placement in placements], runs
 
 
 def test_gradients_are_right_whether_or_not_the_backend_averages():
     results = ranks[trained_where_the_backend_averages]
-    stock_averages, replicated_axes, _ = results[0]
-    assert not stock_averages, "gloo averages now, so the workaround can go"
+    replicated_axes, _ = results[0]
     assert replicated_axes == [True, False]
-    for run in zip(*(runs for _, _, runs in results), strict=True):
+    for run in zip(*(runs for _, runs in results), strict=True):
         assert_matches_plain(run, Case("llama", {}))
+
+
+@ranks
+def step_in_float64():
+    return slope_along_gradient(Case("llama", HSDP))
+
+
+def test_gradients_are_right_in_a_type_that_fsdp_averages_by_itself():
+    for step in ranks[step_in_float64]:
+        assert step["norm"] == pytest.approx(step["slope"], rel=1e-3)
+
+
+@ranks
+def step_with_rows_split_twice():
+    return one_step(*lay_out(Case("llama_biased", {"shard": 2, "tensor": 2})), 0)
+
+
+def test_the_norm_counts_a_strided_shard_once():
+    for step in ranks[step_with_rows_split_twice]:
+        expected = torch.cat([gradient.flatten() for gradient in step["gradients"].values()]).double().norm()
+        assert step["norm"] == pytest.approx(expected.item(), rel=1e-6)
 
 
 @ranks

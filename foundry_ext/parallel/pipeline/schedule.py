@@ -29,14 +29,14 @@ class _Packing:
     microbatches differ in size, and gives zeros for whatever the next stage doesn't differentiate.
     """
 
-    outline: Carry  # with meta tensors
+    template: Carry  # with meta tensors
 
     @classmethod
     def of(cls, carry: Carry) -> "_Packing":
         return cls(pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), carry))
 
     def blank(self, device: torch.device | str) -> Tensor:
-        tensors = _tensors(self.outline)
+        tensors = _tensors(self.template)
         dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.bool)
         return torch.empty(sum(tensor.numel() for tensor in tensors), dtype=dtype, device=device)
 
@@ -45,9 +45,9 @@ class _Packing:
         return torch.cat([*parts, parts[0].new_zeros(len(like) - sum(map(len, parts)))])
 
     def unpack(self, message: Tensor) -> Carry:
-        sizes = [tensor.numel() for tensor in _tensors(self.outline)]
+        sizes = [tensor.numel() for tensor in _tensors(self.template)]
         parts = iter(message.split([*sizes, len(message) - sum(sizes)]))
-        return pytree.tree_map_only(Tensor, lambda t: next(parts).view(t.shape).to(t.dtype), self.outline)
+        return pytree.tree_map_only(Tensor, lambda t: next(parts).view(t.shape).to(t.dtype), self.template)
 
 
 def _tensors(tree: Any) -> list[Tensor]:
@@ -55,7 +55,7 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 
 class Pipeline:
-    """Runs one stage together with the same position's ranks in the other stages."""
+    """Runs this rank's stage. `group` has one rank for each stage, in order."""
 
     def __init__(self, stage: Stage, group: dist.ProcessGroup, runtime: Runtime) -> None:
         self.stage = stage
@@ -75,7 +75,7 @@ class Pipeline:
                 "and run it on the exported model, or set parallelism.pipeline to 1."
             )
         output, _, _ = self._relay(batch)
-        # Every stage updates the same metrics, so all of them ask for the logits or none does.
+        # Fetching the logits is a collective, which is safe because every stage updates the same metrics.
         shared = HeadOutput(
             self._from_last_stage(lambda: dict(output)),
             lambda hidden: self._from_last_stage(lambda: output["logits"]),
@@ -113,12 +113,13 @@ class Pipeline:
             microbatches.backward(call)
 
         torch_stage = _TorchStage(
-            _Calling(forward),
+            _FunctionModule(forward),
             self.stage.index,
             self.stage.count,
             self._device,
-            input_args=() if self.stage.is_first else (message_in,),
-            output_args=(message_out,),
+            # Newer torch sends a gradient back only for the examples that require one.
+            input_args=() if self.stage.is_first else (message_in.requires_grad_(),),
+            output_args=(message_out.requires_grad_(),),
             group=self._group,
         )
         torch_stage.around_backward = backward
@@ -168,7 +169,7 @@ class Pipeline:
         return output, incoming, outgoing
 
 
-class _Calling(nn.Module):
+class _FunctionModule(nn.Module):
     """Hides the model from torch's stage, which would keep an FSDP2 model's whole gradients unsharded."""
 
     def __init__(self, forward: Callable[..., Tensor]) -> None:
@@ -202,20 +203,20 @@ class _TorchStage(PipelineStage):
             self.around_backward(bwd_chunk_id, call)
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._hand_over(super().get_fwd_recv_ops(fwd_chunk_id))
+        return self._start(super().get_fwd_recv_ops(fwd_chunk_id))
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._hand_over(super().get_fwd_send_ops(fwd_chunk_id))
+        return self._start(super().get_fwd_send_ops(fwd_chunk_id))
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._hand_over(super().get_bwd_recv_ops(bwd_chunk_id))
+        return self._start(super().get_bwd_recv_ops(bwd_chunk_id))
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return self._hand_over(super().get_bwd_send_ops(bwd_chunk_id))
+        return self._start(super().get_bwd_send_ops(bwd_chunk_id))
 
     def finish_sends(self) -> None:
         if self._transfers:
             self._transfers.finish()
 
-    def _hand_over(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
+    def _start(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
         return self._transfers.start(operations) if self._transfers else operations
