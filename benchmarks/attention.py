@@ -21,6 +21,7 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from foundry_ext.attention.adapt import adapt_attention
+
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.attention.select import configure_attn_implementation
 from foundry_ext.ops.attention.dispatch import attention

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from foundry_ext.attention.kernel import attend
+from foundry_ext.attention import attend
 from foundry_ext.ops.attention.pattern import Pattern
 
 BLOCKWISE = "blockwise"
@@ -27,9 +27,9 @@ _MASK_ARGUMENTS = ["attention_mask", "input_tensor", "cache_position", "past_key
 
 
 class AdaptedSdpa(str):
-    """Equal to "sdpa", which transformers uses for generation, while telling reports that our kernels train.
+    """The backend name "sdpa" on a model that trains with our kernels and generates with SDPA.
 
-    A flag of its own on the config would end up in the saved config.json.
+    The type carries that fact, because an attribute on the config would be saved in config.json.
     """
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.models.t5.modeling_t5 import T5Attention, T5Stack
 
-from foundry_ext.attention.kernel import attend
+from foundry_ext.attention import attend
 from foundry_ext.ops.attention.pattern import Pattern, additive_mask, masked_score
 
 
@@ -29,7 +29,7 @@ class BlockwiseT5Attention(T5Attention):
         return self.relative_attention_bias(buckets.to(device, non_blocking=True)).t().contiguous()
 
     def runs_blockwise(
-        self, mask: Tensor | None, past_key_value: Any, layer_head_mask: Any, output_attentions: bool
+        self, mask: Tensor | None, past_key_value: Any, layer_head_mask: Any, output_attentions: Any
     ) -> bool:
         unusual = past_key_value is not None or layer_head_mask is not None or output_attentions
         return not (unusual or self.pruned_heads) and (mask is None or _masks_keys_only(mask))
@@ -42,14 +42,11 @@ class BlockwiseT5Attention(T5Attention):
         position_bias: Tensor | None = None,
         past_key_value: Any = None,
         layer_head_mask: Tensor | None = None,
-        query_length: Any = None,
-        use_cache: bool = False,
-        output_attentions: bool = False,
-        cache_position: Tensor | None = None,
+        **options: Any,
     ) -> tuple[Any, ...]:
         is_self_attention = key_value_states is None
         causal = self.is_decoder and is_self_attention
-        if not self.runs_blockwise(mask, past_key_value, layer_head_mask, output_attentions):
+        if not self.runs_blockwise(mask, past_key_value, layer_head_mask, options.get("output_attentions")):
             if causal and position_bias is None and past_key_value is None:
                 mask = _with_causality(mask, hidden_states)
             return super().forward(
@@ -59,10 +56,7 @@ class BlockwiseT5Attention(T5Attention):
                 position_bias,
                 past_key_value,
                 layer_head_mask,
-                query_length,
-                use_cache,
-                output_attentions,
-                cache_position,
+                **options,
             )
 
         if is_self_attention and position_bias is None:

@@ -27,7 +27,7 @@ def xla_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -
     mesh = xs.get_global_mesh()
     if suits_pallas(query, value, pattern) and _splits_evenly(query, mesh) and _has_pallas():
         return pallas_attention(query, key, value, pattern, mesh)
-    # torch's checkpoint fails on XLA, and lacks the barrier that stops XLA from keeping the scores anyway.
+    # torch's checkpoint fails on XLA. torch_xla's also adds a barrier, or XLA would keep the scores anyway.
     return chunked_attention(query, key, value, pattern, recompute=checkpoint)
 
 
@@ -35,7 +35,7 @@ def suits_pallas(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
     """The kernel has no soft-cap, window or dropout, and gains nothing on less than one block of queries."""
     if pattern.softcap is not None or pattern.window is not None or pattern.dropout:
         return False
-    # torch_xla gets the bias's gradient from the kernel that computes the queries'.
+    # torch_xla computes the bias's gradient only together with the queries' gradient.
     if pattern.bias is not None and pattern.bias.requires_grad and not query.requires_grad:
         return False
     queries, width = query.shape[2:]

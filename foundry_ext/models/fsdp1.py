@@ -6,16 +6,16 @@ from functools import partial
 import torch
 from composer.utils import dist
 from torch import nn
+from transformers import PreTrainedModel
 
-from foundry_ext.models.initial import Recipe
 from foundry_ext.models.structure import find_block_lists
-from foundry_ext.models.weights import Weights
+from foundry_ext.models.weights import Initialiser, Weights
 
 
-def describe_to_fsdp1(model: nn.Module, weights: Weights) -> None:
+def describe_to_fsdp1(model: PreTrainedModel, weights: Weights) -> None:
     block_types = tuple({type(block) for blocks in find_block_lists(model) for block in blocks})
-    # FSDP1 replaces the parameters before it asks for values, so recipes are found by their module.
-    recipes = {
+    # FSDP1 replaces the parameters before it asks for values, so initialisers are found by their module.
+    initialisers = {
         module: {
             name: weights.pending[parameter]
             for name, parameter in module.named_parameters(recurse=False)
@@ -24,8 +24,8 @@ def describe_to_fsdp1(model: nn.Module, weights: Weights) -> None:
         for module in model.modules()
     }
     receives_weights = weights.from_first_rank and dist.get_global_rank() != 0
-    model.fsdp_wrap_fn = model.activation_checkpointing_fn = partial(_is_block, block_types)  # type: ignore[assignment]
-    model.param_init_fn = partial(_initialise, {} if receives_weights else recipes)  # type: ignore[assignment]
+    model.fsdp_wrap_fn = model.activation_checkpointing_fn = partial(_is_block, block_types)
+    model.param_init_fn = partial(_initialise, {} if receives_weights else initialisers)
 
 
 def _is_block(block_types: tuple[type, ...], module: nn.Module) -> bool:
@@ -33,6 +33,6 @@ def _is_block(block_types: tuple[type, ...], module: nn.Module) -> bool:
 
 
 @torch.no_grad()
-def _initialise(recipes: Mapping[nn.Module, Mapping[str, Recipe]], module: nn.Module) -> None:
-    for name, recipe in recipes.get(module, {}).items():
-        getattr(module, name).copy_(recipe())
+def _initialise(initialisers: Mapping[nn.Module, Mapping[str, Initialiser]], module: nn.Module) -> None:
+    for name, initialiser in initialisers.get(module, {}).items():
+        getattr(module, name).copy_(initialiser())

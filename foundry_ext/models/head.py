@@ -47,15 +47,12 @@ def loss_from_logits(logits: Tensor, targets: Tensor, z_loss: float) -> HeadLoss
 
 
 def reproduces_logits(model: PreTrainedModel, logits_of: Callable[[PreTrainedModel, Any], Tensor]) -> bool:
-    """Whether `logits_of` gives what the model's own forward does, tried on a twin without layers.
+    """Whether `logits_of` gives what the model's own forward does, tried on a copy without blocks.
 
     Some families scale or cap around their head. The fused loss would then be silently wrong.
     """
     tokens = torch.arange(8).unsqueeze(0)
-    batch = {
-        "input_ids": tokens,
-        **({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {}),
-    }
+    batch = {"input_ids": tokens} | ({"decoder_input_ids": tokens} if model.config.is_encoder_decoder else {})
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         try:
             twin = _twin_without_blocks(model, vocab_size=8)
@@ -75,5 +72,5 @@ def _twin_without_blocks(model: PreTrainedModel, vocab_size: int) -> PreTrainedM
         del blocks[:]
     for module in twin.modules():
         for name, parameter in module.named_parameters(recurse=False):
-            module._parameters[name] = nn.Parameter(torch.randn(parameter.shape))  # large: a cap will show
+            module._parameters[name] = nn.Parameter(torch.randn(parameter.shape))  # large enough to hit a cap
     return twin.eval()

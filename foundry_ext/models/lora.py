@@ -11,8 +11,7 @@ from transformers import PreTrainedModel
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
-from foundry_ext.models.initial import Recipe, named_generator
-from foundry_ext.models.weights import Weights, is_weightless
+from foundry_ext.models.weights import Initialiser, Weights, is_weightless, named_generator
 
 
 def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, seed: int) -> Any:
@@ -44,20 +43,20 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         raise ConfigError(f"model.peft_config doesn't fit this model: {error}") from None
 
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
-    recipes: dict[nn.Parameter, Recipe] = {}
+    initialisers: dict[nn.Parameter, Initialiser] = {}
     for name, parameter in parameters.items():
         if saved is not None and (key := _saved_name(name, saved)):
-            recipes[parameter] = partial(_saved_value, saved[key], key, parameter.shape)
+            initialisers[parameter] = partial(_saved_value, saved[key], key, parameter.shape)
         elif saved is not None and ".lora_" in name:
             raise ConfigError(
                 f"The adapter '{path}' has no tensor for {name}. Check that it fits this model."
             )
         elif ".modules_to_save." in name and parameter.is_meta:
             original = parameters[name.replace("modules_to_save.default", "original_module")]
-            recipes[parameter] = weights.pending[original]
+            initialisers[parameter] = weights.pending[original]
         elif ".lora_" in name and not derives_from_weights:
-            recipes[parameter] = partial(_drawn_value, name, parameter.shape, config, seed)
-    weights.add(recipes)
+            initialisers[parameter] = partial(_drawn_value, name, parameter.shape, config, seed)
+    weights.add(initialisers)
     return adapted
 
 

@@ -13,6 +13,7 @@ from composer.models.huggingface import maybe_get_underlying_model
 from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from transformers import PreTrainedModel
 
@@ -20,10 +21,10 @@ from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, metrics
-from foundry_ext.models.building import build_model
+from foundry_ext.models.building import add_weights, build_empty_model
 from foundry_ext.models.flops import FlopRate, decoder_flop_rates
 from foundry_ext.models.fsdp1 import describe_to_fsdp1
-from foundry_ext.models.hf_config import find_flavor
+from foundry_ext.models.hf_config import build_config, find_flavor
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import Weights
@@ -72,7 +73,14 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         settings = ModelOptions.parse(given)
         if model is None:
             flavor = find_flavor(settings.flavor, self.flavors) if settings.flavor else flavor
-            model, weights = build_model(self, settings, flavor, tokenizer)
+            config, vocab_size = build_config(
+                settings, flavor, tokenizer, self.model_types, type(self).__name__
+            )
+            model = build_empty_model(config, settings)
+            self.config = model.config  # for initial_weight and transform_model
+            model, weights = add_weights(
+                model, settings, vocab_size, self.initial_weight, self.transform_model
+            )
         elif unusable := settings.model_fields_set - _OPTIONS_FOR_A_BUILT_MODEL:
             raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
         else:
@@ -102,7 +110,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
     def from_model_args(cls, args: BaseModelArgs) -> Self:
         options = dict(args.options)
         if args.hf_config:
-            ModelOptions.parse(options)  # some checks need the flavor's name, which is about to go
+            ModelOptions.parse(options)  # now, while `flavor` is still a name that the checks can read
             options["flavor"] = dataclasses.replace(args, tokenizer=None)
         return cls(tokenizer=args.tokenizer, **options)
 
@@ -243,14 +251,11 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
     def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
         # Composer's callback leaves its prompts on the host when the model is on XLA.
         device = next(self.parameters()).device
-        if device.type == "xla":
-            input_ids = input_ids.to(device)
-            kwargs = {
-                key: value.to(device) if isinstance(value, Tensor) else value for key, value in kwargs.items()
-            }
+        if device.type != "cpu":  # Parameters that are offloaded to the CPU don't say where inputs belong.
+            input_ids, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (input_ids, kwargs))
         return super().generate(input_ids, **kwargs)
 
-    # What the code that lays a model out, or measures it, asks.
+    # For parallelism and for speed reports.
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `nn.Module.to`, and materialises a model built on meta: a plain Trainer calls this."""

@@ -16,16 +16,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def local_gradient(parameter: Tensor) -> Tensor:
-    """The finished gradient of `local(parameter)`."""
-    gradient = parameter.grad
-    assert gradient is not None
-    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
-        # Tensor parallelism can leave it as partial sums.
-        if gradient.placements != parameter.placements:
-            gradient = gradient.redistribute(placements=parameter.placements)
-        return gradient.to_local()
-    return gradient
+def local_gradient(parameter: Any) -> Tensor:
+    """The gradient of `local(parameter)`. It first lays `parameter.grad` out like the parameter.
+
+    Tensor parallelism can leave a gradient as partial sums, or replicated where a split is uneven.
+    """
+    if isinstance(parameter.grad, DTensor) and parameter.grad.placements != parameter.placements:
+        parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+    return local(parameter.grad)
 
 
 def sharded_dim(placement: Placement) -> int | None:

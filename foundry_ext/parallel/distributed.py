@@ -16,13 +16,13 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config import RunConfig
 from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError
-from foundry_ext.optim.shards import local, sharded_dim
+from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.parallel.failures import ending_together
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
-from foundry_ext.parallel.tensor import TensorParallel, split_gradients_like_parameters
+from foundry_ext.parallel.tensor import TensorParallel
 
 # Tensor parallelism communicates most. As the last axis, its ranks are consecutive and so on one node.
 _AXES = ("pipeline", "replicate", "shard", "tensor")
@@ -127,7 +127,6 @@ class DistributedRuntime(Runtime):
                 microbatches.run(index)
         self.scale_gradients(model, self._data.divisor)
         if self._tensor:
-            split_gradients_like_parameters(model)
             self._add_up_gradients(self._tensor.partial_parameters(), self.mesh.get_group("tensor"))
         for name, group in self._shared.items():
             self._add_up_gradients([model.get_parameter(name)], group)
@@ -139,7 +138,7 @@ class DistributedRuntime(Runtime):
             if parameter.grad is not None:
                 holders = stage_ranks * (self._shared[name].size() if name in self._shared else 1)
                 copies = holders // _piece_count(parameter)
-                squares.append(squared_norm(local(parameter.grad)) / copies)
+                squares.append(squared_norm(local_gradient(parameter)) / copies)
         total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64)
         total = total.to(self.device)
         dist.all_reduce(total)
@@ -176,7 +175,7 @@ class DistributedRuntime(Runtime):
             if parameter.requires_grad:
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
-                parts.append(local(parameter.grad))
+                parts.append(local_gradient(parameter))
         if len(parts) == 1 and parts[0].device == self.device:
             dist.all_reduce(parts[0], group=group)  # An embedding's gradient is too large to copy.
         elif parts:

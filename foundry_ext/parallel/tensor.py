@@ -2,12 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
 
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import split_style
@@ -93,14 +92,6 @@ class TensorParallel:
             if child_name not in styles and next(child.children(), None) is None:
                 named = child.named_parameters()
                 self._partial += [(child, name) for name, value in named if width not in value.shape]
-
-
-def split_gradients_like_parameters(model: nn.Module) -> None:
-    """Autograd sometimes copies a gradient, and DTensor's copy of an uneven split is replicated."""
-    for parameter in model.parameters():
-        gradient = parameter.grad
-        if isinstance(gradient, DTensor) and gradient.placements != cast(DTensor, parameter).placements:
-            parameter.grad = gradient.redistribute(placements=cast(DTensor, parameter).placements)
 
 
 class _RegionHooks:

@@ -6,9 +6,12 @@ import pytest
 import torch
 import transformers
 
-from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.documents import attention_inputs
-from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
+from foundry_ext.attention.select import (
+    adapt_attention,
+    configure_attn_implementation,
+    print_attn_implementation,
+)
 from tests.support.attention import (
     DECODERS,
     assert_same_gradients,

@@ -3,8 +3,8 @@ import contextlib
 import pytest
 import torch
 
-from foundry_ext.attention.adapt import adapt_attention
 from foundry_ext.attention.documents import attention_inputs
+from foundry_ext.attention.select import adapt_attention
 from foundry_ext.errors import ConfigError
 from tests.support.attention import (
     DECODERS,

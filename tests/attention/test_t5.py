@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from foundry_ext.attention.adapt import adapt_attention
+from foundry_ext.attention.select import adapt_attention
 from tests.support.attention import assert_same_gradients, model_pair, random_tokens, summed_loss
 
 TOLERANCE = 5e-6  # transformers takes softmax and norms in float32 even for a float64 model

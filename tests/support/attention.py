@@ -6,8 +6,7 @@ import random
 import torch
 import transformers
 
-from foundry_ext.attention.adapt import adapt_attention
-from foundry_ext.attention.select import configure_attn_implementation
+from foundry_ext.attention.select import adapt_attention, configure_attn_implementation
 from foundry_ext.ops.attention.pattern import Pattern
 
 VOCABULARY = 50

@@ -1,5 +1,6 @@
 """Which mesh axes each tensor is split over on XLA. Pure functions: nothing here touches a device."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 from foundry_ext.config.layout import Layout
@@ -37,7 +38,7 @@ def parameter_spec(shape: Sequence[int], split_dim: int | None, layout: Layout) 
 def state_spec(
     shape: Sequence[int], parameter_shape: Sequence[int], spec: PartitionSpec, layout: Layout
 ) -> PartitionSpec:
-    """Optimizer state lies like its parameter; a factored moment is sharded by itself."""
+    """Optimizer state is sharded like its parameter; a factored moment is sharded by itself."""
     return spec if tuple(shape) == tuple(parameter_shape) else parameter_spec(shape, None, layout)
 
 
@@ -52,9 +53,7 @@ def hosts_feeding_slices(layout: Layout, hosts: int) -> int:
 
 def cpu_device_count(sizes: Sequence[int]) -> int:
     """How many CPU devices stand in for a TPU: four, unless the layout needs another number."""
-    fixed = 1
-    for size in sizes:
-        fixed *= max(size, 1)
+    fixed = math.prod(max(size, 1) for size in sizes)
     return 4 if -1 in sizes and 4 % fixed == 0 else fixed
 
 
