@@ -34,11 +34,13 @@ test: lint
 test-quick: install
 	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
 
-# Composer and Foundry pin torch. pip can't override a pin, and uv can.
+# Composer and Foundry pin torch. pip can't override a pin, and uv can. torchvision comes first,
+# because the override would also lift the pin that matches it to torch.
 install-torch:
 	@$(PYTHON) scripts/check_python.py --no-xla
 	test -x $(TORCH_VENV)/bin/python || $(PYTHON) -m venv $(TORCH_VENV)
 	$(TORCH_VENV)/bin/python -m pip install uv
+	$(TORCH_VENV)/bin/uv pip install --python $(TORCH_VENV)/bin/python torch==$(TORCH) torchvision
 	printf 'torch==$(TORCH)\ntorchvision\n' > $(TORCH_VENV)/overrides.txt
 	grep -Ev '^(torch|torchvision|triton|nvidia-.*)==' constraints.txt > $(TORCH_VENV)/constraints.txt
 	$(TORCH_VENV)/bin/uv pip install --python $(TORCH_VENV)/bin/python --editable '.[$(TORCH_EXTRAS)]' \
