@@ -40,7 +40,7 @@ class Checkpoints(Callback):
         self._folder = open_save_folder(config, run_dir, self._downloads)
         self._schedule = SaveSchedule(config.save_interval)
         # Weights from load_path exist nowhere else that a resumed run would look.
-        adapter_only = bool(config.model.get("should_save_peft_only")) and not config.load_path
+        adapter_only = config.model.options.should_save_peft_only and not config.load_path
         ignore_keys = list(config.save_ignore_keys or [])
         self._snapshots = SnapshotTaker(ranks, config.save_weights_only, adapter_only, ignore_keys)
         self._saver = BackgroundSaver(self._folder)

@@ -12,7 +12,7 @@ from omegaconf import Container, OmegaConf, ValueNode, grammar_parser
 from omegaconf.errors import GrammarParseError, InterpolationToMissingValueError, OmegaConfBaseException
 from omegaconf.grammar_visitor import GrammarVisitor
 
-from foundry_ext.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, Budget, plain_copy
+from foundry_ext.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, Budget, bounded_copy
 from foundry_ext.config.problems import Key, Problems, dotted
 from foundry_ext.config.secret_patterns import is_secret
 from foundry_ext.errors import nearest_hint
@@ -73,7 +73,7 @@ class _Resolver:
         self._parse = functools.cache(grammar_parser.parse)
         self._values, self._problems = values, problems
         self._result, self._work = Budget(problems), Budget(problems)
-        plain_copy(values, self._result)  # overrides and Python mappings are not yet counted
+        bounded_copy(values, self._result)  # overrides and Python mappings are not yet counted
         self._written = 0  # how many `${` the config holds
         self._key: Key = ()
         self._failed = ""  # the innermost `${...}` that raised
@@ -119,7 +119,7 @@ class _Resolver:
             except Exception:
                 self._failed = self._failed or reference.getText()
                 raise
-            value = plain_copy(result._value() if isinstance(result, ValueNode) else result, self._work, self._key)
+            value = bounded_copy(result._value() if isinstance(result, ValueNode) else result, self._work, self._key)
             is_text = isinstance(value, str | int) and not isinstance(value, bool)
             self._reads.append((self._key, reference.getText(), str(value) if is_text else ""))
             return result

@@ -36,13 +36,13 @@ class Budget:
             raise self.problems.error(key[:3], TOO_LARGE)
 
 
-def plain_copy(value: Any, budget: Budget, key: Key = ()) -> Any:
+def bounded_copy(value: Any, budget: Budget, key: Key = ()) -> Any:
     """A copy made of dicts and lists, in which no two keys share a block. `${...}` is left as it is."""
     budget.spend(key, value)
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=False)
     if isinstance(value, Mapping):
-        return {name: plain_copy(child, budget, (*key, name)) for name, child in value.items()}
+        return {name: bounded_copy(child, budget, (*key, name)) for name, child in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_copy(child, budget, (*key, index)) for index, child in enumerate(value)]
+        return [bounded_copy(child, budget, (*key, index)) for index, child in enumerate(value)]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

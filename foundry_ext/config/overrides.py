@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from foundry_ext.config.interpolation import look_up, split_key, walk
-from foundry_ext.config.limits import Budget, plain_copy
+from foundry_ext.config.limits import Budget, bounded_copy
 from foundry_ext.config.problems import Key, Origins, Problems, dotted
 from foundry_ext.config.reading import read_value
 from foundry_ext.errors import ConfigError, nearest_hint
@@ -28,7 +28,7 @@ def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: 
         current = look_up(parent, (name,))
         reference = isinstance(current, str) and re.fullmatch(r"\$\{([\w.\-]+)\}", current)
         if reference and (rest or isinstance(value, dict)):
-            current = parent[name] = plain_copy(look_up(values, split_key(reference[1])), budget, key)
+            current = parent[name] = bounded_copy(look_up(values, split_key(reference[1])), budget, key)
         if rest:
             if not isinstance(current, dict | list):
                 parent[name] = {}
@@ -38,7 +38,7 @@ def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: 
             for inner_name, inner_value in value.items():
                 assign(current, (*key, inner_name), (), inner_value)
         else:
-            parent[name] = plain_copy(value, budget, key)
+            parent[name] = bounded_copy(value, budget, key)
             problems.origins.overridden.add(key)
 
     for number, override in enumerate(overrides, start=1):

@@ -13,7 +13,7 @@ from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_mapping, read_text
 from foundry_ext.config.schema import RunConfig
-from foundry_ext.config.sections import plain_copy
+from foundry_ext.config.limits import Budget, bounded_copy
 from foundry_ext.config.validation import validate
 from foundry_ext.errors import ConfigError
 
@@ -40,7 +40,8 @@ def parse_config(config: RunConfig | Mapping[str, Any]) -> RunConfig:
             f"Expected a mapping of settings, not a {type(config).__name__}. "
             "To read a file, use foundry_ext.config.load_config."
         )
-    return _parse(plain_copy(config, resolve=False), Problems(Origins()))
+    problems = Problems(Origins())
+    return _parse(bounded_copy(config, Budget(problems)), problems)
 
 
 def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from omegaconf._yaml import get_yaml_loader  # OmegaConf.create would stop at the first malformed ${...}
 
-from foundry_ext.config.limits import MAX_DEPTH, MAX_FILE_BYTES, TOO_DEEP, Budget, plain_copy
+from foundry_ext.config.limits import MAX_DEPTH, MAX_FILE_BYTES, TOO_DEEP, Budget, bounded_copy
 from foundry_ext.config.problems import Key, Problems
 from foundry_ext.errors import ConfigError, nearest_hint
 
@@ -65,7 +65,7 @@ def read_value(text: str, problems: Problems) -> Any:
             return None
         loader = _Loader("")
         _note_lines(root, (), loader, Budget(problems))
-        return plain_copy(loader.construct_document(root), Budget(problems))
+        return bounded_copy(loader.construct_document(root), Budget(problems))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise problems.error((), _explain_syntax(error, text, line), line) from None

@@ -13,14 +13,14 @@ from foundry_ext.config.loaders import TextLoaderOptions
 from foundry_ext.config.model import ModelOptions
 
 
-def plain_copy(value: Any, resolve: bool = True) -> Any:
+def plain_copy(value: Any) -> Any:
     """Dicts, lists and text all the way down, from OmegaConf's containers, tuples and paths too."""
     if OmegaConf.is_config(value):
-        value = OmegaConf.to_container(value, resolve=resolve)
+        value = OmegaConf.to_container(value, resolve=True)
     if isinstance(value, Mapping):
-        return {key: plain_copy(item, resolve) for key, item in value.items()}
+        return {key: plain_copy(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain_copy(item, resolve) for item in value]
+        return [plain_copy(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from foundry_ext.data.examples import Examples
-from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 
 _TOKENS_AT_ONCE = 1 << 18  # several small batches are made together, to spread NumPy's cost per call
 
@@ -94,10 +94,5 @@ def count_tokens(batch: Mapping[str, Any], is_encoder_decoder: bool) -> dict[str
     """
     mask = batch.get("attention_mask")
     total = batch["input_ids"].numel() if mask is None else int(mask.sum())
-    scored = batch["labels"] != IGNORE_INDEX
-    if not is_encoder_decoder:
-        scored = scored[:, 1:]
-        if (document := batch.get("sequence_id")) is not None:
-            scored = scored & (document[:, 1:] == document[:, :-1])
-    labels = int(scored.sum())
+    labels = int((target_tokens(batch, not is_encoder_decoder) != IGNORE_INDEX).sum())
     return {"total": total + labels if is_encoder_decoder else total, "loss_generating": labels}

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, Self
 import torch
 from composer.models import HuggingFaceModel
 from composer.models.huggingface import maybe_get_underlying_model
-from omegaconf import OmegaConf
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils._pytree import tree_map_only
@@ -19,6 +18,7 @@ from transformers import PreTrainedModel
 
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.config.model import ModelOptions
+from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, metrics
 from foundry_ext.models.building import add_weights, build_empty_model
@@ -29,7 +29,7 @@ from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import Weights
 from foundry_ext.ops.loss.fused import HeadLoss
-from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.ops.loss.terms import target_tokens
 from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
@@ -68,7 +68,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         model = options.pop("model", None)
         if isinstance(om_model_config, nn.Module):
             model, om_model_config = om_model_config, None
-        given = {**_plain(om_model_config or {}), **_plain(options)}
+        given = {**plain_copy(om_model_config or {}), **plain_copy(options)}
         flavor = given.pop("flavor") if isinstance(given.get("flavor"), BaseModelArgs) else None
         settings = ModelOptions.parse(given)
         if model is None:
@@ -96,7 +96,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
             shift_labels=is_causal,
             allow_embedding_resizing=settings.allow_embedding_resizing,
-            should_save_peft_only=settings.should_save_peft_only,
+            should_save_peft_only=settings.state_dict_is_adapter_only,
         )
         self.z_loss = settings.z_loss
         self.weights = weights
@@ -151,15 +151,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     def targets(self, batch: Batch) -> Tensor:
         """The token that each position should predict, or -100."""
-        labels = batch["labels"]
-        if not self.shift_labels:
-            return labels
-        following = labels[:, 1:]
-        if (documents := batch.get("sequence_id")) is not None:
-            following = following.masked_fill(documents[:, 1:] != documents[:, :-1], IGNORE_INDEX)
-        if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
-            following = following.masked_fill(mask[:, :-1] == 0, IGNORE_INDEX)  # padding predicts nothing
-        return nn.functional.pad(following, (0, 1), value=IGNORE_INDEX)
+        return target_tokens(batch, self.shift_labels)
 
     def forward(self, batch: Batch) -> HeadOutput:
         device_type = batch["input_ids"].device.type
@@ -296,12 +288,3 @@ def _means(sums: HeadLoss) -> dict[str, Tensor]:
         "correct": sums.correct,
         "count": sums.count,
     }
-
-
-def _plain(value: Any) -> Any:
-    """A copy made of dicts and lists, so that the caller's config is never changed."""
-    if OmegaConf.is_config(value):
-        return OmegaConf.to_container(value, resolve=True)
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig
-from foundry_ext.config.layout import Layout
+from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.parallel.failures import ending_together
@@ -31,11 +31,12 @@ _AXES = ("pipeline", "replicate", "shard", "tensor")
 class DistributedRuntime(Runtime):
     """One rank of a torch.distributed job: gloo on CPUs, NCCL on GPUs."""
 
-    def __init__(self, config: RunConfig, layout: Layout, device_type: str) -> None:
-        super().__init__(config, layout, device_type)
+    def __init__(self, config: RunConfig, placement: Placement) -> None:
+        super().__init__(config, placement)
+        layout = self.layout
         initialize_dist(self.composer_device, timeout=config.dist_timeout)
         sizes = tuple(getattr(layout, axis) for axis in _AXES)
-        self.mesh = init_device_mesh(device_type, sizes, mesh_dim_names=_AXES)
+        self.mesh = init_device_mesh(self.device_type, sizes, mesh_dim_names=_AXES)
         self._timeout = datetime.timedelta(seconds=config.dist_timeout)
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for axis in _AXES:  # A mesh's groups don't inherit the timeout.

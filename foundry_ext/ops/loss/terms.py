@@ -1,6 +1,7 @@
 """The types and per-token formulas that the tiled and the static loss share."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,19 @@ Sums = tuple[Tensor, Tensor, Tensor]
 """Over the counted tokens: cross-entropy, squared log-sum-exp, and correct predictions."""
 Gradients = tuple[Tensor | None, Tensor | None, Tensor | None]
 """Of the hidden states, the weight and the bias; None where not needed."""
+
+
+def target_tokens(batch: Mapping[str, Any], is_causal: bool) -> Tensor:
+    """The token that each position should predict, or `IGNORE_INDEX`."""
+    labels = batch["labels"]
+    if not is_causal:
+        return labels
+    following = labels[:, 1:]
+    if (documents := batch.get("sequence_id")) is not None:
+        following = following.masked_fill(documents[:, 1:] != documents[:, :-1], IGNORE_INDEX)
+    if (mask := batch.get("attention_mask")) is not None and mask.ndim == 2:
+        following = following.masked_fill(mask[:, :-1] == 0, IGNORE_INDEX)  # padding predicts nothing
+    return torch.nn.functional.pad(following, (0, 1), value=IGNORE_INDEX)
 
 
 class VocabShard(NamedTuple):
