@@ -12,7 +12,16 @@ extras = {
     "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
     "peft": ["peft>=0.16,<0.17"],
     "tensorboard": ["tensorboard>=2.9"],
-    "dev": ["build", "import-linter", "moto[server]", "mypy", "pytest", "pytest-xdist", "ruff", "types-PyYAML"],
+    "dev": [
+        "build",
+        "import-linter",
+        "moto[server]",
+        "mypy",
+        "pytest",
+        "pytest-xdist",
+        "ruff",
+        "types-PyYAML",
+    ],
 }
 
 setup(

@@ -119,7 +119,9 @@ class _Resolver:
             except Exception:
                 self._failed = self._failed or reference.getText()
                 raise
-            value = bounded_copy(result._value() if isinstance(result, ValueNode) else result, self._work, self._key)
+            value = bounded_copy(
+                result._value() if isinstance(result, ValueNode) else result, self._work, self._key
+            )
             is_text = isinstance(value, str | int) and not isinstance(value, bool)
             self._reads.append((self._key, reference.getText(), str(value) if is_text else ""))
             return result
@@ -159,7 +161,9 @@ class _Resolver:
         return value
 
     def finish(self) -> None:
-        reads = {(key, _NAME.findall(reference)[0], text) for key, reference, text in set(self._reads) if text}
+        reads = {
+            (key, _NAME.findall(reference)[0], text) for key, reference, text in set(self._reads) if text
+        }
         # A variable that a secret key reads is a secret, whatever its name.
         logins = {
             (name, text)

@@ -9,11 +9,11 @@ from typing import Any
 from foundry_ext.config import fsdp
 from foundry_ext.config.checks import parse_sections
 from foundry_ext.config.interpolation import resolve, walk
+from foundry_ext.config.limits import Budget, bounded_copy
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_mapping, read_text
 from foundry_ext.config.schema import RunConfig
-from foundry_ext.config.limits import Budget, bounded_copy
 from foundry_ext.config.validation import validate
 from foundry_ext.errors import ConfigError
 

@@ -90,7 +90,9 @@ def _note_lines(node: yaml.Node, key: Key, loader: Any, budget: Budget) -> None:
         entries: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
         for position, (name_node, value) in enumerate(node.value):
             line = name_node.start_mark.line + 1
-            name = f"<<{position}" if name_node.tag == f"{_TAG}merge" else _scalar(name_node, loader, problems)
+            name = (
+                f"<<{position}" if name_node.tag == f"{_TAG}merge" else _scalar(name_node, loader, problems)
+            )
             if name is None:
                 raise problems.error(key, "a key must be a name. Quote text that starts with `{`.", line)
             if name in entries:
