@@ -108,7 +108,7 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
     import torch
 
     from foundry_ext.data.loaders import LoaderContext, build_dataloader
-    from foundry_ext.data.tokenizer import sentinel_ids
+    from foundry_ext.models.sentinels import sentinel_ids
 
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     path = write_corpus(folder / "a.jsonl", repeated(documents_of(args), args.megabytes))

@@ -11,9 +11,9 @@ from foundry_ext import spec
 if TYPE_CHECKING:
     from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
     from foundry_ext.config.convert import convert_config_to_fsdp2
-    from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
     from foundry_ext.models.gemma import ComposerHFGemma
     from foundry_ext.models.llama import ComposerHFLlama
+    from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
     from foundry_ext.models.t5 import ComposerHFT5
     from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
     from foundry_ext.parallel.hf_trainer import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
@@ -58,7 +58,7 @@ _HOMES = {
     "HuggingFaceModelWithZLoss": "models.wrapper",
     "ModelProtocol": "spec",
     "TrainSpec": "spec",
-    "adapt_tokenizer_for_denoising": "data.tokenizer",
+    "adapt_tokenizer_for_denoising": "models.sentinels",
     "apply_to_train_specs": "spec",
     "configure_attn_implementation": "attention.select",
     "convert_config_to_fsdp2": "config.convert",

@@ -13,10 +13,10 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.utils.checkpoint import checkpoint
 
+from foundry_ext.config.layout import BATCH_AXES
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.dispatch import prepare
 from foundry_ext.ops.attention.pattern import Pattern, expand_bias, repeat_heads
-from foundry_ext.parallel.xla.sharding import BATCH_AXES
 
 _HEAD_AXIS = "tensor"
 _LANES = 128

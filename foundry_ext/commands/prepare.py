@@ -1,8 +1,8 @@
 """`foundry-ext prepare`: fill the token cache ahead of a run."""
 
 from foundry_ext.config import RunConfig
-from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
 from foundry_ext.data.tokens.corpus import load_corpus
+from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
 from foundry_ext.parallel.start import find_devices
 from foundry_ext.training.resolve import resolve_run
 

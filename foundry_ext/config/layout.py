@@ -9,6 +9,8 @@ from foundry_ext.errors import ConfigError
 
 REMAINING = -1
 
+BATCH_AXES = ("replicate", "shard")  # the mesh axes that a batch is split over
+
 
 @dataclass(frozen=True)
 class Layout:

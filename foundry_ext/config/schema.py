@@ -146,7 +146,9 @@ class RunConfig(Strict):
     def loaders(self) -> dict[Key, LoaderSection]:
         """Every loader, by its key in the config."""
         single: dict[Key, Any] = {("train_loader",): self.train_loader, ("eval_loader",): self.eval_loader}
-        listed = {("eval_loaders", index): loader for index, loader in enumerate(self.eval_loaders or ())}
+        listed: dict[Key, Any] = {
+            ("eval_loaders", index): loader for index, loader in enumerate(self.eval_loaders or ())
+        }
         return {key: loader for key, loader in {**single, **listed}.items() if loader is not None}
 
     def to_dict(self) -> dict[str, Any]:

@@ -38,7 +38,7 @@ class Section(dict[str, Any]):
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _: type, handler: GetCoreSchemaHandler) -> CoreSchema:
-        def keep_or_wrap(value: Any, as_dict: Any) -> Self:
+        def keep_or_wrap(value: Any, as_dict: Any) -> "Section":
             return value if isinstance(value, cls) else cls(as_dict(value))
 
         return core_schema.no_info_wrap_validator_function(keep_or_wrap, handler(dict[str, Any]))

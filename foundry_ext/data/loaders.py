@@ -21,9 +21,9 @@ from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
 from foundry_ext.data.examples import Examples
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
-from foundry_ext.data.tokenizer import adapt_tokenizer_for_denoising
 from foundry_ext.data.tokens.corpus import load_corpus
 from foundry_ext.errors import ConfigError, DataError
+from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
 from foundry_ext.spec import TrainSpec
 
 _EVAL_SEED = 0  # not the run's, so that runs with different seeds are scored on the same examples

@@ -2,13 +2,14 @@
 
 import importlib.metadata
 import sys
+from typing import Any
 
 
 def is_loaded() -> bool:
     return sys.modules.get("llmfoundry") is not None
 
 
-def may_have_plugin(registry: str, **selection: str) -> bool:
+def may_have_plugin(registry: str, **selection: Any) -> bool:
     """Whether anything but Foundry itself could have put an entry in this registry."""
     return is_loaded() or bool(importlib.metadata.entry_points(group=f"llmfoundry_{registry}", **selection))
 

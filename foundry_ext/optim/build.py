@@ -53,7 +53,9 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     """As in Foundry, a parameter joins the first group that matches, and the rest form group 0."""
     if section.param_groups is None:
         return model.parameters()
-    groups = [{**group, "params": []} for group in ({}, *plain_copy(section.param_groups))]
+    groups: list[dict[str, Any]] = [
+        {**group, "params": []} for group in ({}, *plain_copy(section.param_groups))
+    ]
     patterns = [(group.pop("param_str_match"), group) for group in groups[1:]]
     for name, parameter in model.named_parameters():
         group = next((group for pattern, group in patterns if re.search(pattern, name)), groups[0])

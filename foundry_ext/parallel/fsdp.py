@@ -62,7 +62,7 @@ class DDP(DataParallel):
         self.divisor = 1 if self._on_gloo else self._group.size()
 
     def apply_to_root(self, model: Any) -> None:
-        options = {"gradient_as_bucket_view": True, "init_sync": False, _SYNC_BUFFERS: False}
+        options: dict[str, Any] = {"gradient_as_bucket_view": True, "init_sync": False, _SYNC_BUFFERS: False}
         replicate(model, process_group=self._group, **options)
         if self._on_gloo:
             model.register_comm_hook(self._group, gloo.sum_each_gradient)

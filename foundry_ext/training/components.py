@@ -20,7 +20,7 @@ from foundry_ext.training import registry
 
 def logged_config(config: RunConfig, placement: Placement, parameters: int) -> dict[str, Any]:
     """The run's settings as Foundry shows them to loggers and callbacks."""
-    logged = without_secrets(config) | {
+    logged: dict[str, Any] = without_secrets(config) | {
         "n_gpus": placement.layout.devices,
         "n_params": parameters,
         "precision": placement.precision,

@@ -6,8 +6,8 @@ import pytest
 from huggingface_hub.utils import reset_sessions
 
 from foundry_ext import adapt_tokenizer_for_denoising
-from foundry_ext.data.tokenizer import sentinel_ids
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.sentinels import sentinel_ids
 from foundry_ext.training.built_ins import build_tokenizer
 from tests.support.texts import SENTINELS, byte_tokenizer, unigram_tokenizer
 

@@ -55,7 +55,7 @@ class RunLock:
                 )
 
     def check(self) -> None:
-        self._ranks.each(lambda: self._lease and self._lease.check())
+        self._ranks.each(lambda: self._lease.check() if self._lease else None)
 
     def release(self) -> None:
         self.is_held = False
@@ -176,8 +176,8 @@ def _parse(content: bytes) -> dict[str, Any]:
 
 
 def _in_use(where: str, holder: dict[str, Any]) -> CheckpointError:
-    holder = f" (process {holder['pid']} on {holder.get('host')})" if "pid" in holder else ""
+    who = f" (process {holder['pid']} on {holder.get('host')})" if "pid" in holder else ""
     return CheckpointError(
-        f"Another run is using {where}{holder}. "
+        f"Another run is using {where}{who}. "
         "Stop it first, or choose another run_name, run_dir or save_folder."
     )

@@ -9,7 +9,8 @@ from foundry_ext.config.loaders import DenoiserOptions
 from foundry_ext.data.objectives.denoisers import Corruption, choose_denoisers, fit_corruptions
 from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, random_partition
-from foundry_ext.data.tokenizer import leading_ids, sentinel_ids
+from foundry_ext.data.tokenizer import leading_ids
+from foundry_ext.models.sentinels import sentinel_ids
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.data.tokenizer import sentinel_ids
+from foundry_ext.models.sentinels import sentinel_ids
 
 Encode = Callable[[list[str]], list[list[int]]]
 

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from foundry_ext.config.layout import Layout
+from foundry_ext.config.layout import BATCH_AXES, Layout
 from foundry_ext.models.structure import split_style
 
-AXES = ("replicate", "shard", "tensor")
-BATCH_AXES = ("replicate", "shard")
+AXES = (*BATCH_AXES, "tensor")
 PartitionSpec = tuple[str | tuple[str, ...] | None, ...]
 
 
