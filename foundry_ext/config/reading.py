@@ -60,7 +60,7 @@ def read_value(text: str, problems: Problems) -> Any:
         for event in yaml.parse(text, _Loader):  # a loop, whereas `compose` can overflow the C stack
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise problems.error((), TOO_DEEP, event.start_mark and event.start_mark.line + 1)
+                raise problems.error((), TOO_DEEP, event.start_mark.line + 1)  # type: ignore[union-attr]
         if (root := yaml.compose(text, _Loader)) is None:
             return None
         loader = _Loader("")

@@ -8,7 +8,7 @@ import torch
 from llmfoundry.optim.outlier_detection import OutlierDetector
 from torch import Tensor
 
-from foundry_ext.optim.base import HostCountedOptimizer, changing_numbers, decoupled_decay
+from foundry_ext.optim.base import HostCountedOptimizer, decoupled_decay, step_scalars
 from foundry_ext.optim.shards import local, local_gradient
 
 
@@ -23,7 +23,7 @@ class DecoupledLionW(HostCountedOptimizer, llmfoundry.optim.DecoupledLionW):
 
     def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
         beta1, beta2 = group["betas"]
-        lr, keep = changing_numbers(parameters[0], group["lr"], 1 - decoupled_decay(group))
+        lr, keep = step_scalars(parameters[0], group["lr"], 1 - decoupled_decay(group))
         for parameter in parameters:
             weight, gradient = local(parameter), local_gradient(parameter)
             momentum = local(self.state[parameter]["exp_avg"])

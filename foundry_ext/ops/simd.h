@@ -15,7 +15,7 @@
 
 namespace {
 
-// A product keeps PATCH_ROWS x PATCH_VECTORS sums in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
+// A matmul keeps PATCH_ROWS x PATCH_VECTORS sums in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
 #if defined(__AVX512F__)
 constexpr int VECTOR_BYTES = 64, PATCH_VECTORS = 4;
 #elif defined(__AVX2__)
@@ -144,7 +144,7 @@ INLINE void panel(const Operands<T>& o, int64_t rows, int64_t column) {
 
 // c = a b, or c += a b. a[m][k] is at m * a_stride + k * a_step; columns is a whole number of vectors.
 template <class T, bool ADD>
-__attribute__((noinline)) void product(T* c, int64_t c_stride, const T* a, int64_t a_stride, int64_t a_step,
+__attribute__((noinline)) void matmul(T* c, int64_t c_stride, const T* a, int64_t a_stride, int64_t a_step,
                                        const T* b, int64_t b_stride, int64_t rows, int64_t columns,
                                        int64_t depth) {
   const Operands<T> o{c, a, b, c_stride, a_stride, a_step, b_stride, depth};

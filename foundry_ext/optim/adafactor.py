@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from foundry_ext.optim.base import HostCountedOptimizer, changing_numbers, check_range
+from foundry_ext.optim.base import HostCountedOptimizer, check_range, step_scalars
 from foundry_ext.optim.shards import (
     local,
     local_gradient,
@@ -70,7 +70,7 @@ class Adafactor(HostCountedOptimizer):
         return state
 
     def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
-        lr, newness = changing_numbers(parameters[0], group["lr"], step ** group["decay_rate"])
+        lr, newness = step_scalars(parameters[0], group["lr"], step ** group["decay_rate"])
         for parameter in parameters:
             weight = local(parameter)
             size = lr

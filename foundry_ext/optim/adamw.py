@@ -8,7 +8,7 @@ import composer.optim
 import torch
 from torch import Tensor
 
-from foundry_ext.optim.base import HostCountedOptimizer, changing_numbers, check_range, decoupled_decay
+from foundry_ext.optim.base import HostCountedOptimizer, check_range, decoupled_decay, step_scalars
 from foundry_ext.optim.shards import local, local_gradient, root_mean_square
 
 
@@ -33,7 +33,7 @@ class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
         if all(map(_can_fuse, operands)) and (lr or not decay):
             _fused_step(operands, step, lr, group["betas"], group["eps"], decay / lr if decay else 0.0)
             return
-        keep, size, correction = changing_numbers(
+        keep, size, correction = step_scalars(
             parameters[0], 1 - decay, lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
         )
         for weight, gradient, *moments in operands:
@@ -69,7 +69,7 @@ class ScaledAdamW(_Adam):
     def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
         lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
         correction = math.sqrt(1 - beta2**step)
-        keep, size = changing_numbers(
+        keep, size = step_scalars(
             parameters[0], 1 - lr * group["weight_decay"], lr * correction / (1 - beta1**step)
         )
         for parameter in parameters:

@@ -50,7 +50,7 @@ class HostCountedOptimizer(torch.optim.Optimizer):
         return step
 
 
-def changing_numbers(like: Tensor, *values: float) -> Sequence[Any]:
+def step_scalars(like: Tensor, *values: float) -> Sequence[Any]:
     """Numbers that differ from step to step, in a form that XLA takes as input to the compiled step.
 
     As Python numbers some would be compiled in (0, 1 and any `alpha=`), and a new value would recompile.

@@ -56,7 +56,9 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     groups: list[dict[str, Any]] = [
         {**group, "params": []} for group in ({}, *plain_copy(section.param_groups))
     ]
-    patterns = [(group.pop("param_str_match"), group) for group in groups[1:]]
+    patterns: list[tuple[str, dict[str, Any]]] = [
+        (group.pop("param_str_match"), group) for group in groups[1:]
+    ]
     for name, parameter in model.named_parameters():
         group = next((group for pattern, group in patterns if re.search(pattern, name)), groups[0])
         group["params"].append(parameter)

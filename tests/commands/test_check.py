@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foundry_ext.commands.check.command import check, choose_hardware, planned_devices
-from foundry_ext.commands.check.model_summary import make_outline
+from foundry_ext.commands.check.model_summary import summarize_model
 from foundry_ext.commands.check.plan import make_plan
 from foundry_ext.commands.listing import shipped_yaml
 from foundry_ext.config import load_config, parse_config
@@ -78,13 +78,13 @@ def test_traced_activations_are_those_of_a_real_pass(tmp_path, family, precision
     layers = {"num_layers" if family == "t5" else "num_hidden_layers": 5}
     config = parse_config(tiny_config(family, tmp_path, model__config_overrides=layers, precision=precision))
     run = resolve_run(config, find_devices)
-    outline = make_outline(run)
-    footprint, rows = outline.footprint, 3
-    expected = footprint.kept_outside_blocks.size(rows, 1, True)
-    expected += sum(stack.depth * stack.kept_per_block.size(rows, 1, True) for stack in footprint.stacks)
+    summary = summarize_model(run)
+    footprint, rows = summary.footprint, 3
+    expected = footprint.saved_outside_blocks.size(rows, 1, True)
+    expected += sum(stack.depth * stack.saved_per_block.size(rows, 1, True) for stack in footprint.stacks)
 
     model = run.spec.cls.from_model_args(run.model_args(run.tokenizer))
-    batch = {"input_ids": torch.ones(rows, 32).long(), "labels": torch.ones(rows, outline.target_len).long()}
+    batch = {"input_ids": torch.ones(rows, 32).long(), "labels": torch.ones(rows, summary.target_len).long()}
     kept = {}
 
     def keep(tensor):
@@ -105,7 +105,7 @@ def test_frozen_weights_and_a_small_optimizer_need_less(tmp_path):
     def parts(**changes):
         config = parse_config(tiny_config("llama", tmp_path, **changes))
         a100 = choose_hardware("a100")
-        return make_plan(config, a100, planned_devices(config, a100, 1)).outline.footprint.blocks
+        return make_plan(config, a100, planned_devices(config, a100, 1)).model.footprint.blocks
 
     adam = parts()
     assert adam.optimizer == 2 * adam.gradients == 2 * adam.weights

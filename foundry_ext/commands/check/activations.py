@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from foundry_ext.commands.check.memory import Kept, Stack
+from foundry_ext.commands.check.memory import SavedActivations, Stack
 from foundry_ext.models.structure import find_block_lists, split_style
 
 _TRACED_BLOCKS = 2  # a stack's first block can be special; the second stands for all the others
@@ -25,7 +25,7 @@ class _Tally:
 
 def trace_activations(
     model: Any, input_len: int, target_len: int, dtype: torch.dtype | None
-) -> tuple[list[Stack], Kept]:
+) -> tuple[list[Stack], SavedActivations]:
     """What each stack of blocks keeps, and what the rest of the model does, under autocast to `dtype`.
 
     This uses `model` up: its weights are replaced, and its blocks cut down.
@@ -41,10 +41,10 @@ def trace_activations(
             _trace(model, block_lists, _batch(rows, input_len, target_len), dtype) for rows in (2, 4)
         )
 
-    def kept(owner: nn.Module) -> Kept:
+    def kept(owner: nn.Module) -> SavedActivations:
         whole, split = (four[owner].whole - two[owner].whole) / 2, (four[owner].split - two[owner].split) / 2
         fixed = two[owner].whole + two[owner].split - 2 * (whole + split)
-        return Kept(whole, split, max(fixed, 0))
+        return SavedActivations(whole, split, max(fixed, 0))
 
     stacks = [
         Stack(depth, kept(blocks[-1]), two[blocks[-1]].input_bytes / 2)

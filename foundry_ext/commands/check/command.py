@@ -62,21 +62,19 @@ def planned_devices(config: RunConfig, hardware: Hardware, count: int | None = N
 
 
 def _work(plan: "Plan") -> dict[str, str]:
-    outline, run, rows = plan.outline, plan.arrangement, plan.config.global_train_batch_size
-    trained = (
-        f", {outline.trained_parameters:,} trained" if outline.trained_parameters < outline.parameters else ""
-    )
-    targets = f" → {outline.target_len}" if outline.is_encoder_decoder else ""
-    tokens, flops = rows * outline.tokens_per_row, rows * outline.flops_per_row
+    model, run, rows = plan.model, plan.settings, plan.config.global_train_batch_size
+    trained = f", {model.trained_parameters:,} trained" if model.trained_parameters < model.parameters else ""
+    targets = f" → {model.target_len}" if model.is_encoder_decoder else ""
+    tokens, flops = rows * model.tokens_per_row, rows * model.flops_per_row
     steps = plan.steps
     every = {0: "", 1: ", recomputing every block"}.get(
         run.recompute_every, f", recomputing one block in {run.recompute_every}"
     )
     return {
-        "Model": outline.name,
-        "Parameters": f"{outline.parameters:,}{trained}",
-        "Attention": outline.attention,
-        "Batch": f"{rows} rows of {outline.input_len}{targets} tokens",
+        "Model": model.name,
+        "Parameters": f"{model.parameters:,}{trained}",
+        "Attention": model.attention,
+        "Batch": f"{rows} rows of {model.input_len}{targets} tokens",
         "Tokens": f"{tokens:,} a step"
         + (
             f"; {quantities.count(tokens * steps)} in {steps:,} steps"
@@ -107,7 +105,7 @@ def _suggestion(plan: "Plan") -> str:
         return "No layout fits this machine. To plan for another, give --hardware and --devices."
     if other is None:
         return "No layout fits. Lower max_seq_len, or raise global_train_batch_size to use more devices."
-    now, then = plan.arrangement, other.arrangement
+    now, then = plan.settings, other.settings
     written = plan.config.parallelism
     sizes = {"replicate": 1, "shard": then.layout.shard, "tensor": then.layout.tensor, "pipeline": 1}
     words = [f"--devices {then.layout.devices}"]
@@ -132,9 +130,9 @@ def _time(plan: "Plan") -> dict[str, str]:
         peak, kind = cpu_flop_rate(), "measured"
     else:
         one = hardware.peak_flops(plan.precision) or hardware.half_precision_flops
-        peak, kind = one * plan.arrangement.layout.devices, "peak"
+        peak, kind = one * plan.settings.layout.devices, "peak"
     share = DEVICE_TYPES[hardware.device_type].utilisation
-    seconds = plan.config.global_train_batch_size * plan.outline.flops_per_row / (peak * share)
+    seconds = plan.config.global_train_batch_size * plan.model.flops_per_row / (peak * share)
     total = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
     return {
         "Time": f"{total}{seconds:.3g} s a step, at {share:.0%} of the {kind} {quantities.flop_rate(peak)}"
@@ -144,8 +142,8 @@ def _time(plan: "Plan") -> dict[str, str]:
 def _example(plan: "Plan") -> dict[str, str]:
     from foundry_ext.commands.check.preview import decoded_example
 
-    config, outline = plan.config, plan.outline
-    if outline.tokenizer is None:
+    config, model = plan.config, plan.model
+    if model.tokenizer is None:
         return {"Example": "none, without the tokenizer"}
     try:
         problems = Problems(config.origins)
@@ -158,8 +156,8 @@ def _example(plan: "Plan") -> dict[str, str]:
     if shards is None or os.path.exists(shards):
         example = decoded_example(
             config.train_loader,
-            outline.tokenizer,
-            is_encoder_decoder=outline.is_encoder_decoder,
+            model.tokenizer,
+            is_encoder_decoder=model.is_encoder_decoder,
             max_seq_len=config.max_seq_len,
         )
     if example is None:

@@ -7,7 +7,7 @@ from foundry_ext.config.layout import Layout
 
 
 @dataclass(frozen=True)
-class Kept:
+class SavedActivations:
     """Bytes that a forward pass keeps for the backward pass."""
 
     whole_per_row: float
@@ -24,12 +24,12 @@ class Stack:
     """A run of like blocks, such as an encoder."""
 
     depth: int
-    kept_per_block: Kept
+    saved_per_block: SavedActivations
     input_per_row: float  # all that a recomputed block keeps
 
 
 @dataclass(frozen=True)
-class Tensors:
+class ParameterBytes:
     """The bytes of a group of parameters, and of what training them takes."""
 
     weights: int
@@ -41,11 +41,11 @@ class Tensors:
 class Footprint:
     """What the estimate needs to know about a model."""
 
-    blocks: Tensors
-    rest: Tensors  # embeddings, final norms and the head
-    head: Tensors
+    blocks: ParameterBytes
+    rest: ParameterBytes  # embeddings, final norms and the head
+    head: ParameterBytes
     stacks: list[Stack]
-    kept_outside_blocks: Kept
+    saved_outside_blocks: SavedActivations
     labels_per_row: int
     vocabulary: int
     fuses_head: bool
@@ -53,7 +53,7 @@ class Footprint:
 
 
 @dataclass(frozen=True)
-class Arrangement:
+class MemorySettings:
     """The settings that decide memory."""
 
     device_type: str
@@ -66,7 +66,7 @@ class Arrangement:
     pipeline_schedule: str = "1f1b"
 
 
-def step_memory(model: Footprint, run: Arrangement, logits_bytes: float) -> dict[str, float]:
+def step_memory(model: Footprint, run: MemorySettings, logits_bytes: float) -> dict[str, float]:
     """Bytes by part on the fullest device, at the fullest moment of a step.
 
     That is either the start of the backward pass, with all activations alive, or its end, with all gradients.
@@ -132,11 +132,11 @@ def _held_outside_blocks(model: Footprint, layout: Layout, part: str) -> float:
     return (rest if layout.pipeline == 1 else max(head, rest - head)) / layout.tensor
 
 
-def _activations(model: Footprint, run: Arrangement, with_copies: bool) -> float:
+def _activations(model: Footprint, run: MemorySettings, with_copies: bool) -> float:
     layout = run.layout
     in_blocks, largest_block, redone = 0.0, 0.0, 0.0
     for stack in model.stacks:
-        block = stack.kept_per_block.size(run.rows, layout.tensor, with_copies)
+        block = stack.saved_per_block.size(run.rows, layout.tensor, with_copies)
         recomputed = math.ceil(stack.depth / run.recompute_every) if run.recompute_every else 0
         in_blocks += (stack.depth - recomputed) * block + recomputed * stack.input_per_row * run.rows
         largest_block = max(largest_block, block)
@@ -146,7 +146,7 @@ def _activations(model: Footprint, run: Arrangement, with_copies: bool) -> float
         in_flight = (
             run.microbatches if run.pipeline_schedule == "gpipe" else min(run.microbatches, layout.pipeline)
         )
-    outside = model.kept_outside_blocks.size(run.rows, layout.tensor, with_copies)
+    outside = model.saved_outside_blocks.size(run.rows, layout.tensor, with_copies)
     # The backward pass works on gradients about half the size of what a block kept. Without the fused loss,
     # it has two more tensors the size of the logits.
     working = (

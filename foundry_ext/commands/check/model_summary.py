@@ -11,7 +11,7 @@ from torch import nn
 
 from foundry_ext.attention.select import training_backend
 from foundry_ext.commands.check.activations import trace_activations
-from foundry_ext.commands.check.memory import Footprint, Tensors
+from foundry_ext.commands.check.memory import Footprint, ParameterBytes
 from foundry_ext.config.layout import SplitLimits
 from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, TextLoaderOptions
 from foundry_ext.data.loaders import LoaderContext, build_objective
@@ -26,7 +26,7 @@ _USUAL_SENTINELS = 100
 
 
 @dataclass(frozen=True)
-class Outline:
+class ModelSummary:
     """A model and the rows that it will be fed."""
 
     name: str
@@ -46,7 +46,7 @@ class Outline:
         return self.input_len + self.target_len * self.is_encoder_decoder
 
 
-def make_outline(run: ResolvedRun) -> Outline:
+def summarize_model(run: ResolvedRun) -> ModelSummary:
     config = run.config
     tokenizer = _tokenizer_if_needed_or_at_hand(run)
     model = _weightless_model(run, tokenizer)
@@ -67,18 +67,18 @@ def make_outline(run: ResolvedRun) -> Outline:
     count = sum(parameter.numel() for parameter in parameters)
     flops = model.flops_per_batch(row) if hasattr(model, "flops_per_batch") else 6 * count * input_len
 
-    def sizes(group: Iterable[nn.Parameter]) -> Tensors:
+    def sizes(group: Iterable[nn.Parameter]) -> ParameterBytes:
         members = list(group)
-        return Tensors(
+        return ParameterBytes(
             weights=sum(parameter.nbytes for parameter in members),
             gradients=sum(parameter.nbytes for parameter in members if parameter.requires_grad),
             optimizer=sum(state_bytes.get(parameter, 0) for parameter in members),
         )
 
     dtype = _AUTOCAST_DTYPES.get(run.placement.precision, torch.bfloat16)
-    stacks, kept_outside = trace_activations(model, input_len, target_len, dtype)
+    stacks, saved_outside = trace_activations(model, input_len, target_len, dtype)
     fuses_head = getattr(model, "fuses_head", False)
-    return Outline(
+    return ModelSummary(
         name=run.model_name,
         tokenizer=tokenizer,
         is_encoder_decoder=is_encoder_decoder,
@@ -94,7 +94,7 @@ def make_outline(run: ResolvedRun) -> Outline:
             rest=sizes(parameter for parameter in parameters if parameter not in in_blocks),
             head=sizes([head]),
             stacks=stacks,
-            kept_outside_blocks=kept_outside,
+            saved_outside_blocks=saved_outside,
             labels_per_row=target_len,
             vocabulary=len(head),
             fuses_head=fuses_head,

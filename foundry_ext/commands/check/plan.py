@@ -9,8 +9,8 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from foundry_ext.commands.check.memory import Arrangement, Footprint, saved_bytes, step_memory
-from foundry_ext.commands.check.model_summary import Outline, make_outline
+from foundry_ext.commands.check.memory import Footprint, MemorySettings, saved_bytes, step_memory
+from foundry_ext.commands.check.model_summary import ModelSummary, summarize_model
 from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware
 from foundry_ext.config.layout import Layout, check_layout
@@ -30,8 +30,8 @@ class Plan:
     config: RunConfig
     hardware: Hardware
     precision: str
-    outline: Outline
-    arrangement: Arrangement
+    model: ModelSummary
+    settings: MemorySettings
     process_bytes: int  # what Python and the libraries take before any weights exist
 
     @property
@@ -39,19 +39,19 @@ class Plan:
         """None where that depends on the data or the clock."""
         amount, unit = split_time(self.config.max_duration)
         rows = self.config.global_train_batch_size
-        per_step = {"ba": 1, "sp": rows, "tok": rows * self.outline.tokens_per_row}.get(unit)
+        per_step = {"ba": 1, "sp": rows, "tok": rows * self.model.tokens_per_row}.get(unit)
         return math.ceil(amount / per_step) if per_step else None
 
     @property
     def capacity(self) -> float:
         """Of one device. Processes on a CPU share its memory."""
-        sharing = self.arrangement.layout.devices if self.hardware.device_type == "cpu" else 1
+        sharing = self.settings.layout.devices if self.hardware.device_type == "cpu" else 1
         return self.hardware.memory / sharing
 
     @property
     def memory(self) -> dict[str, float]:
         """Bytes by part, on the fullest device."""
-        model, run = self.outline.footprint, self.arrangement
+        model, run = self.model.footprint, self.settings
         parts = step_memory(model, run, _logits_bytes(model, run, self.precision))
         if self.hardware.device_type == "cpu":
             parts["checkpoint copy"] = self._checkpoint_copy(parts)
@@ -71,45 +71,45 @@ class Plan:
         amount, unit = split_time(self.config.save_interval)
         if not amount:
             return 0.0
-        size = saved_bytes(self.outline.footprint, self.arrangement.layout)
+        size = saved_bytes(self.model.footprint, self.settings.layout)
         only_at_the_end = unit == "ba" and self.steps is not None and amount >= self.steps
         return max(size - parts["activations"] - parts["loss"], 0) if only_at_the_end else size
 
     def _alternatives(self) -> Iterator["Plan"]:
-        devices = self.arrangement.layout.devices
+        devices = self.settings.layout.devices
         most_devices = devices if self.hardware.device_type == "cpu" else _MOST_DEVICES
         batch = self.config.global_train_batch_size
-        recomputations = sorted({self.arrangement.recompute_every, 1}, key=lambda every: every == 1)
+        recomputations = sorted({self.settings.recompute_every, 1}, key=lambda every: every == 1)
         while devices <= most_devices:
             for tensor in (size for size in (1, 2, 4, 8) if devices % size == 0):
                 layout = Layout(shard=devices // tensor, tensor=tensor)
                 try:
-                    check_layout(layout, self.outline.split_limits, batch, None)
+                    check_layout(layout, self.model.split_limits, batch, None)
                 except ConfigError:
                     continue
                 device_rows = batch // layout.data_size
-                most_rows = min(device_rows, self.arrangement.rows)
+                most_rows = min(device_rows, self.settings.rows)
                 for every in recomputations:
                     for rows in (size for size in range(most_rows, 0, -1) if device_rows % size == 0):
-                        arrangement = dataclasses.replace(
-                            self.arrangement,
+                        settings = dataclasses.replace(
+                            self.settings,
                             layout=layout,
                             rows=rows,
                             microbatches=device_rows // rows,
                             recompute_every=every,
                             reshard_after_forward=True,
                         )
-                        yield dataclasses.replace(self, arrangement=arrangement)
+                        yield dataclasses.replace(self, settings=settings)
             devices *= 2
 
 
 def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
     run = resolve_run(config, lambda _: devices)
     placement, precision = run.placement, run.placement.precision
-    outline = make_outline(run)
+    model = summarize_model(run)
     batch, microbatch = config.global_train_batch_size, config.device_train_microbatch_size
-    check_layout(placement.layout, outline.split_limits, batch, microbatch)
-    arrangement = Arrangement(
+    check_layout(placement.layout, model.split_limits, batch, microbatch)
+    settings = MemorySettings(
         device_type=placement.device_type,
         layout=placement.layout,
         rows=placement.microbatch_size,
@@ -119,7 +119,7 @@ def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
         cpu_offload=config.parallelism.cpu_offload,
         pipeline_schedule=config.parallelism.pipeline_schedule,
     )
-    return Plan(config, hardware, precision, outline, arrangement, psutil.Process().memory_info().rss)
+    return Plan(config, hardware, precision, model, settings, psutil.Process().memory_info().rss)
 
 
 @tuned_cpu()
@@ -135,7 +135,7 @@ def cpu_flop_rate() -> float:
     return 2 * size**3 / min(seconds)
 
 
-def _logits_bytes(model: Footprint, run: Arrangement, precision: str) -> float:
+def _logits_bytes(model: Footprint, run: MemorySettings, precision: str) -> float:
     labels, vocabulary = run.rows * model.labels_per_row, model.vocabulary / run.layout.tensor
     if DEVICE_TYPES[run.device_type].is_spmd:
         logits = labels * vocabulary

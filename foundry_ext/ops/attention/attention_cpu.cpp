@@ -122,7 +122,7 @@ class Worker {
     std::fill_n(largest, TILE, HIDDEN);
     for (int64_t start = from_key; start < to_key; start += BLOCK) {
       const int64_t count = std::min(BLOCK, to_key - start);
-      product<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
+      matmul<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
       V peak[TILE / W], added[TILE / W] = {};
       std::memcpy(peak, largest, sizeof peak);
       for (int64_t j = 0; j < count; ++j) {
@@ -150,7 +150,7 @@ class Worker {
       if (start == from_key) sum.clear();
       for (int64_t i = 0; i < height; ++i)
         if (shrink[i] != 1) copy_rows<T>(sum + i * dv, 0, sum + i * dv, 0, 1, dv, shrink[i]);
-      product<T, true>(sum, dv, scores, 1, TILE, value + start * dv, dv, height, dv, count);
+      matmul<T, true>(sum, dv, scores, 1, TILE, value + start * dv, dv, height, dv, count);
     }
     for (int64_t i = 0; i < height; ++i) {
       T* statistics = c.statistics.at<T>(row, head, top + i);
@@ -169,7 +169,7 @@ class Worker {
       const T* statistics = c.statistics.at<T>(row, head, top + i);
       largest[i] = statistics[0], normaliser[i] = statistics[1];
     }
-    // Summed in the order of the products below, so that they cancel exactly when one key has all the weight.
+    // Summed in the order of the matmuls below, so that they cancel exactly when one key has all the weight.
     copy_rows<T>(output, dv, c.output.at<T>(row, head, top), c.output.stride, height, c.value_width);
     transpose<T>(sum, TILE, output, dv, height, c.value_width);
     for (int64_t at = 0; at < c.value_width * TILE; at += W)
@@ -178,8 +178,8 @@ class Worker {
     sum.clear();
     for (int64_t start = from_key; start < to_key; start += BLOCK) {
       const int64_t count = std::min(BLOCK, to_key - start);
-      product<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
-      product<T, false>(grad_scores, TILE, value + start * dv, dv, 1, grad_t, TILE, count, TILE,
+      matmul<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
+      matmul<T, false>(grad_scores, TILE, value + start * dv, dv, 1, grad_t, TILE, count, TILE,
                         c.value_width);
       for (int64_t j = 0; j < count; ++j) {
         const bool unmasked = seen_by_all(start + j);
@@ -194,9 +194,9 @@ class Worker {
           store(grad_scores + j * TILE + i, softcap ? slope * softcap * (1 - squashed * squashed) : slope);
         }
       }
-      product<T, true>(grad_value + start * dv, dv, scores, TILE, 1, grad, dv, count, dv, height);
-      product<T, true>(grad_key + start * dk, dk, grad_scores, TILE, 1, query, dk, count, dk, height);
-      product<T, true>(sum, dk, grad_scores, 1, TILE, key + start * dk, dk, height, dk, count);
+      matmul<T, true>(grad_value + start * dv, dv, scores, TILE, 1, grad, dv, count, dv, height);
+      matmul<T, true>(grad_key + start * dk, dk, grad_scores, TILE, 1, query, dk, count, dk, height);
+      matmul<T, true>(sum, dk, grad_scores, 1, TILE, key + start * dk, dk, height, dk, count);
     }
     copy_rows<T>(c.grad_query.at<T>(row, head, top), c.grad_query.stride, sum, dk, height, c.key_width,
                  query_scale);
