@@ -58,7 +58,8 @@ def step_scalars(like: Tensor, *values: float) -> Sequence[Any]:
     if like.device.type != "xla":
         return values
     dtype = torch.promote_types(like.dtype, torch.float32)
-    return torch.tensor([*values, 0.0], dtype=dtype).to(like.device).unbind()[:-1]  # never one lone number
+    # XLA compiles a one-element tensor in as a constant, so send at least two.
+    return torch.tensor([*values, 0.0], dtype=dtype).to(like.device).unbind()[:-1]
 
 
 def decoupled_decay(group: dict[str, Any]) -> float:
