@@ -13,9 +13,9 @@ from foundry_ext.spec import TrainSpec
 
 
 class ComposerHFT5(HuggingFaceModelWithZLoss):
-    """T5, T5 v1.1, FLAN-T5 and UL2 checkpoints."""
+    """T5, T5 v1.1, FLAN-T5, UL2, ByT5, mT5 and umT5."""
 
-    model_types = ("t5",)
+    model_types = ("t5", "mt5", "umt5")
     flavors = T5_FLAVORS
     overflows_in_fp16 = True
     tensor_plan: ClassVar[Mapping[str, str]] = {

@@ -6,6 +6,7 @@ from tests.support.attention import assert_same_gradients, model_pair, random_to
 
 TOLERANCE = 5e-6  # transformers takes softmax and norms in float32 even for a float64 model
 INPUTS, TARGETS = 27, 11
+every_family = pytest.mark.parametrize("family", ["t5", "mt5", "umt5"])
 
 
 def t5_batch(rows=3):
@@ -24,9 +25,11 @@ def loss_of(model, batch, **options):
     return summed_loss(model(**batch, use_cache=False, **options).logits, targets)
 
 
+@every_family
 @pytest.mark.parametrize("masks", [(), ("attention_mask",), ("attention_mask", "decoder_attention_mask")])
-def test_loss_and_all_gradients_match_eager(masks):
-    plain, adapted = model_pair("t5")
+def test_loss_and_all_gradients_match_eager(family, masks):
+    plain, adapted = model_pair(family)
+    assert type(adapted.decoder.block[1].layer[1].EncDecAttention).__name__.startswith("Blockwise")
     batch = {name: value for name, value in t5_batch().items() if name in masks or "ids" in name}
     losses = loss_of(adapted, batch), loss_of(plain, batch)
     sum(losses).backward()
@@ -48,20 +51,28 @@ def test_a_fully_padded_row_is_finite_under_autocast():
     assert all(parameter.grad.isfinite().all() for parameter in adapted.parameters())
 
 
+@every_family
 @pytest.mark.parametrize("option", ["decoder_head_mask", "cross_attn_head_mask", "output_attentions"])
-def test_options_that_need_the_attention_weights_match_eager(option):
-    plain, adapted = model_pair("t5")
+def test_options_that_need_the_attention_weights_match_eager(family, option):
+    plain, adapted = model_pair(family)
     options = {option: option == "output_attentions" or torch.tensor([[1.0, 0, 1, 0.5], [0, 1, 1, 1]])}
     losses = [loss_of(model, t5_batch(), **options) for model in (adapted, plain)]
     torch.testing.assert_close(*losses, rtol=1e-7, atol=0)
 
 
+def test_umt5_gives_its_attention_weights_when_asked():
+    theirs, ours = (model(**t5_batch(), output_attentions=True) for model in model_pair("umt5"))
+    for kind in ("encoder_attentions", "decoder_attentions", "cross_attentions"):
+        torch.testing.assert_close(ours[kind], theirs[kind])
+
+
+@every_family
 @pytest.mark.parametrize("use_cache", [True, False])
-def test_generation_matches_eager(use_cache):
+def test_generation_matches_eager(family, use_cache):
     batch = {name: value for name, value in t5_batch().items() if "decoder" not in name}
     options = {"max_new_tokens": 5, "return_dict_in_generate": True, "output_logits": True}
     theirs, ours = (
-        model.eval().generate(**batch, **options, use_cache=use_cache).logits for model in model_pair("t5")
+        model.eval().generate(**batch, **options, use_cache=use_cache).logits for model in model_pair(family)
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 

@@ -32,6 +32,7 @@ _OPTIONS = {
     "t5": {**_T5, "dropout_rate": 0.0, "decoder_start_token_id": 0, "relative_attention_max_distance": 20},
 }
 DECODERS = [family for family in _OPTIONS if family != "t5"]
+_OPTIONS["mt5"] = _OPTIONS["umt5"] = _OPTIONS["t5"]
 
 
 def tiny_hf_config(family, **changes):
