@@ -45,7 +45,7 @@ install-torch:
 	printf 'torch==$(TORCH)\ntorchvision\n' > $(TORCH_VENV)/overrides.txt
 	grep -Ev '^(torch|torchvision|triton|nvidia-.*)==' constraints.txt > $(TORCH_VENV)/constraints.txt
 	$(TORCH_VENV)/bin/uv pip install --python $(TORCH_VENV)/bin/python --editable '.[$(TORCH_EXTRAS)]' \
-		--override $(TORCH_VENV)/overrides.txt --constraint $(TORCH_VENV)/constraints.txt
+		--override $(TORCH_VENV)/overrides.txt --constraint $(TORCH_VENV)/constraints.txt --compile-bytecode
 
 test-torch: install-torch
 	$(TORCH_VENV)/bin/python -m pytest -n 2 --dist loadfile

@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 import tempfile
 
 import pytest
@@ -28,3 +29,26 @@ def restored_specs():
     yield
     train_specs().clear()
     train_specs().update(before)
+
+
+@pytest.fixture
+def no_network(monkeypatch):
+    """Fails the test afterwards, since libraries swallow the errors of requests that they can do without."""
+    attempts = []
+
+    def refuse(*arguments, **_):
+        attempts.append(arguments)
+        raise OSError("this test allows no network")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    monkeypatch.setattr(socket.socket, "connect", refuse)
+    yield
+    assert not attempts
+
+
+@pytest.fixture
+def datasets_online(monkeypatch, no_network):
+    """`datasets` as a user has it: offline, it would make no request whatever we did."""
+    monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", True)
+    monkeypatch.setattr("datasets.load.get_session", lambda: pytest.fail("datasets made a request"))

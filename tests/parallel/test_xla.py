@@ -203,6 +203,11 @@ def test_the_exported_model_has_the_trained_logits(on_xla, folder):
     assert_tensors_close({"logits": exported(**batch).logits}, {"logits": logits})
 
 
+def assert_refused(config, message):
+    with pytest.raises(ConfigError, match=message):
+        train(config)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
@@ -213,5 +218,4 @@ def test_the_exported_model_has_the_trained_logits(on_xla, folder):
     ],
 )
 def test_what_xla_lacks_is_refused(settings, message, tmp_path):
-    with pytest.raises(ConfigError, match=message):
-        train(tiny_config("llama", tmp_path, **{"device": "xla", **settings}))
+    run_ranks(assert_refused, 1, tiny_config("llama", tmp_path, **{"device": "xla", **settings}), message)

@@ -19,7 +19,7 @@ def cached_programs(folder, pretend_tpu):
     config = parse_config(tiny_config("llama", folder, device="xla"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "has_tpu", lambda: pretend_tpu)  # the devices stay CPUs
-        xla._start_spmd(config)
+        xla.start_spmd(config.parallelism)
     assert xla._read([torch.ones(3, device="xla").sum()]).tolist() == [3]
     return [
         path.parent.relative_to(folder).as_posix() for path in folder.glob("**/xla/**/*") if path.is_file()
