@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
+from unittest.mock import patch
 
 import torch
 from composer.models import HuggingFaceModel
@@ -88,16 +89,18 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
         is_causal = not model.config.is_encoder_decoder
         train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)
-        super().__init__(
-            model,
-            tokenizer,
-            use_logits=True,
-            metrics=train_metrics if settings.use_train_metrics else [],
-            eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
-            shift_labels=is_causal,
-            allow_embedding_resizing=settings.allow_embedding_resizing,
-            should_save_peft_only=settings.state_dict_is_adapter_only,
-        )
+        # To learn this, Composer would import every causal model in transformers, which takes seconds.
+        with patch("composer.models.huggingface._is_registered_causal_lm", lambda _: is_causal):
+            super().__init__(
+                model,
+                tokenizer,
+                use_logits=True,
+                metrics=train_metrics if settings.use_train_metrics else [],
+                eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
+                shift_labels=is_causal,
+                allow_embedding_resizing=settings.allow_embedding_resizing,
+                should_save_peft_only=settings.state_dict_is_adapter_only,
+            )
         self.z_loss = settings.z_loss
         self.weights = weights
         # Counted now, while this process still sees the whole structure.

@@ -1,8 +1,10 @@
 """`train`, the way in for the command line and for Python."""
 
+import contextlib
+import gc
 import importlib.util
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from foundry_ext.config import RunConfig, parse_config
@@ -17,9 +19,25 @@ def train(config: RunConfig | Mapping[str, Any]) -> "RuntimeTrainer":
     _set_library_environment(checked)
 
     # Imported only now, so that a mistake is reported at once and the libraries see their environment.
-    from foundry_ext.training.fit import fit
+    with _collector_paused():
+        from foundry_ext.training.fit import fit
 
     return fit(checked)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The libraries' imports make a million lasting objects, which the collector would scan over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if not gc.get_freeze_count():  # together these move them to the oldest generation, with no scan
+            gc.freeze()
+            gc.unfreeze()
+        if was_enabled:
+            gc.enable()
 
 
 def _set_library_environment(config: RunConfig) -> None:

@@ -7,6 +7,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from composer import Trainer
@@ -59,12 +60,14 @@ class RuntimeTrainer(Trainer):
         self._loss_fn = loss_fn
         self._max_skipped_steps = max_skipped_steps
         self._clipping = Clipping(algorithms, runtime)
-        super().__init__(
-            device=runtime.composer_device,
-            precision=runtime.precision,
-            algorithms=self._clipping.other_algorithms,
-            **settings,
-        )
+        # Composer spends a second asking for the processor's name, and then logs only its own version.
+        with patch("composer.utils.collect_env.get_cpu_model", str):
+            super().__init__(
+                device=runtime.composer_device,
+                precision=runtime.precision,
+                algorithms=self._clipping.other_algorithms,
+                **settings,
+            )
         state = self.state
         state.__class__ = State
         state.skipped_steps, state.step_record, state.step_flops = 0, {}, 0
