@@ -57,8 +57,9 @@ def test_text_is_tokenised_once_even_when_it_is_touched_or_moved(book):
     assert readings(book) == 1
 
 
-def test_a_known_source_is_not_even_hashed(book, monkeypatch):
+def test_a_known_source_is_not_even_hashed_and_no_encoder_is_built(book, monkeypatch):
     first = tokens_of(book)
+    monkeypatch.setattr("foundry_ext.data.tokens.encoder.plain_text_encoder", lambda _: pytest.fail("built"))
     monkeypatch.setattr(FileSource, "content_key", lambda self: pytest.fail("read the text again"))
     assert tokens_of(book) == first
 

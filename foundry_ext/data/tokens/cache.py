@@ -52,13 +52,13 @@ def cache_root(configured: str | None) -> Path:
 def cached_tokens(source: Source, encoder: DocumentEncoder, root: Path) -> TokenFile:
     """The source's tokens. Of several processes that ask at once, one does the work and the others wait."""
     signature = source.signature()
-    pointer = root / "seen" / _key(signature, encoder)
+    pointer = root / "seen" / _key(signature, encoder.signature)
     if found := _follow(pointer, root):
         return found
     with _locked(pointer, source):
         if found := _follow(pointer, root):
             return found
-        entry = root / _key(source.content_key(), encoder)
+        entry = root / _key(source.content_key(), encoder.fingerprint)
         if not (found := _open(entry)):
             with _locked(entry, source):
                 found = _open(entry) or _build(source, signature, encoder, entry)
@@ -67,8 +67,8 @@ def cached_tokens(source: Source, encoder: DocumentEncoder, root: Path) -> Token
     return found
 
 
-def _key(data: object, encoder: DocumentEncoder) -> str:
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, data, encoder.fingerprint]).encode()).hexdigest()[:32]
+def _key(data: object, encoder: str) -> str:
+    return hashlib.sha256(json.dumps([FORMAT_VERSION, data, encoder]).encode()).hexdigest()[:32]
 
 
 def _follow(pointer: Path, root: Path) -> TokenFile | None:

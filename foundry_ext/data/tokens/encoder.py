@@ -8,6 +8,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.sources.documents import Document
 from foundry_ext.data.tokenizer import leading_ids
-from foundry_ext.data.tokens.plain_text import plain_text_encoder
+from foundry_ext.data.tokens.plain_text import Encode, plain_text_encoder, tokenizer_signature
 from foundry_ext.errors import ConfigError, DataError
 
 _PIECE = 1 << 12  # characters; tokenizers slow down on long strings
@@ -39,17 +40,43 @@ class DocumentEncoder:
             raise ConfigError("The tokenizer needs an eos_token to end each document with.")
         # We run our own threads: the pool in `tokenizers` would hang in a forked loader worker.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        self._tokenizer = tokenizer
         self.eos_id = tokenizer.eos_token_id
         self._start = leading_ids(tokenizer)
         self._pad_id = tokenizer.pad_token_id
-        self._id_limit = max(tokenizer.get_vocab().values()) + 1
-        self.dtype = np.dtype("<u2" if self._id_limit <= 1 << 16 else "<u4")
-        self._encode, description = plain_text_encoder(tokenizer)
-        framing = json.dumps([self._start, self.eos_id, self._pad_id])
-        self.fingerprint = hashlib.sha256((framing + description).encode()).hexdigest()
-        # Some tokenizers put a space before every text, and would double the one at a cut.
+        self._framing = json.dumps([self._start, self.eos_id, self._pad_id])
+
+    # The rest takes about a second to make, and a run whose tokens are cached needs only `signature`.
+
+    @cached_property
+    def signature(self) -> str:
+        """Changes whenever `fingerprint` may have."""
+        return tokenizer_signature(self._tokenizer, self._framing) or self.fingerprint
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256((self._framing + self._plain_text[1]).encode()).hexdigest()
+
+    @cached_property
+    def dtype(self) -> np.dtype:
+        return np.dtype("<u2" if self._id_limit <= 1 << 16 else "<u4")
+
+    @cached_property
+    def _id_limit(self) -> int:
+        return max(self._tokenizer.get_vocab().values()) + 1
+
+    @cached_property
+    def _plain_text(self) -> tuple[Encode, str]:
+        return plain_text_encoder(self._tokenizer)
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
+        return self._plain_text[0](texts)
+
+    @cached_property
+    def _drops_space(self) -> bool:
+        """Some tokenizers put a space before every text, and would double the one at a cut."""
         whole, left, right = self._encode(["one two", "one", " two"])
-        self._drops_space = whole != left + right and whole == left + self._encode(["two"])[0]
+        return whole != left + right and whole == left + self._encode(["two"])[0]
 
     def encode(self, documents: Iterable[Document], source_name: str) -> Iterator[np.ndarray]:
         """Runs of tokens, in the order of the documents."""
