@@ -144,6 +144,7 @@ class Checkpoints(Callback):
     def _save(self, state: State) -> None:
         if self._schedule.is_saved(state) or not self._folder.accepts_saves:
             return
+        state.read_step()
         self._saver.wait()  # It is still reading the staging buffers.
         self._lock.check()
         snapshot = self._snapshots.take(state)

@@ -49,6 +49,8 @@ class Runtime:
 
     # Whether each process can work on a batch of its own, with no regard to the others.
     ranks_take_own_batches = True
+    # Whether steps end with `update_if`, in place of `read_totals`, the optimizer and `end_step`.
+    reads_late = False
 
     def __init__(self, config: RunConfig, placement: Placement) -> None:
         self.config = config
@@ -149,12 +151,21 @@ class Runtime:
         values = torch.stack([value.float().reshape(()) for value in (*totals.values(), norm)]).cpu().tolist()
         return dict(zip(totals, values[:-1], strict=True)), values[-1]
 
-    def scale_gradients(self, model: nn.Module, factor: float) -> None:
+    def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
         if factor != 1.0 and (gradients := local_gradients(model)):
             torch._foreach_mul_(gradients, factor)
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Called after the optimizer's step, or in place of a skipped one."""
+
+    def update_if(
+        self, accepted: Tensor, optimizer: torch.optim.Optimizer, scalars: Sequence[Tensor]
+    ) -> Callable[[], tuple[bool, list[float]]]:
+        """Start an update that the device leaves out unless `accepted`, and don't wait for it.
+
+        The result fetches `accepted` and `scalars`. Call it before the optimizer is next stepped or saved.
+        """
+        raise NotImplementedError
 
     def evaluate(self, model: Any, batch: Any) -> Any:
         """`model.eval_forward` for a placed batch. Metrics then add the result up over all ranks."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from composer.algorithms import GradientClipping
 from composer.core import Algorithm
-from torch import nn
+from torch import Tensor, nn
 
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.runtime import Runtime, local_gradients
@@ -30,12 +30,15 @@ class Clipping:
                 )
             self.other_algorithms.append(algorithm)
 
-    def apply(self, model: nn.Module, norm: float) -> None:
+    def apply(self, model: nn.Module, norm: Tensor | float) -> None:
         if self._stock is None:
             return
         threshold = float(self._stock.clipping_threshold)
         if self._stock.clipping_type == "norm":
-            self._runtime.scale_gradients(model, min(1.0, threshold / (norm + 1e-6)))
+            factor = threshold / (norm + 1e-6)
+            self._runtime.scale_gradients(
+                model, factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(1.0, factor)
+            )
         else:
             for gradient in local_gradients(model):
                 gradient.clamp_(-threshold, threshold)

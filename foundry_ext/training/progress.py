@@ -13,6 +13,7 @@ from composer.utils import create_interval_scheduler, dist
 from tqdm import tqdm
 
 from foundry_ext import quantities
+from foundry_ext.training.late_reads import when_read
 
 _STEPS_AVERAGED = 20
 _SECONDS_BETWEEN_LINES = 10
@@ -77,6 +78,9 @@ class Progress(LoggerDestination):
             )
 
     def batch_end(self, state: State, logger: Logger) -> None:
+        when_read(state, lambda: self._add_step(state))
+
+    def _add_step(self, state: State) -> None:
         record = state.step_record
         # The first step includes compilation, and would spoil the rates of those after it.
         if self._steps_seen == 1:
@@ -97,7 +101,7 @@ class Progress(LoggerDestination):
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         """Comes after every callback's batch_end, so their metrics belong to this step."""
-        self._print_line_if_due(state, Event.BATCH_CHECKPOINT)
+        when_read(state, lambda: self._print_line_if_due(state, Event.BATCH_CHECKPOINT))
 
     def epoch_checkpoint(self, state: State, logger: Logger) -> None:
         self._print_line_if_due(state, Event.EPOCH_CHECKPOINT)

@@ -17,6 +17,7 @@ from composer.utils import dist
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import TrainingError
 from foundry_ext.files import write_atomically
+from foundry_ext.training.late_reads import when_read
 
 _EVAL_NAMES = {
     "LanguageCrossEntropy": "eval_cross_entropy",
@@ -68,7 +69,7 @@ class MetricsFile(Callback):
         _replace(self._path, "".join(map(_line, kept)))
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        self._append(state.step_record)
+        when_read(state, lambda: self._append(state.step_record))
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step, label = int(state.timestamp.batch), state.dataloader_label

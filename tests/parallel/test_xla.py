@@ -67,7 +67,7 @@ VARIANTS = {
 
 class XlaObserver(FirstGradients):
     def __init__(self):
-        self.compilations, self.reads, self.shardings = [], [], {}
+        self.compilations, self.reads, self.unread, self.shardings = [], [], [], {}
 
     @staticmethod
     def count(metric):
@@ -92,6 +92,7 @@ class XlaObserver(FirstGradients):
 
     def batch_end(self, state, logger):
         self.reads[-1] += self.count("TransferFromDeviceTime")
+        self.unread.append(bool(state.unread))
         self.note("parameters", state.model.named_parameters())
         moments = state.optimizers[0].state
         named = (
@@ -177,7 +178,10 @@ def test_nothing_compiles_after_step_3_and_a_step_reads_once(case, on_xla, folde
     compilations = on_xla[case]["compilations"]
     assert compilations[0] > 0
     assert compilations[3:] == [compilations[2]] * (STEPS - 3)  # in "t5", evaluations fall in between
-    assert on_xla[case]["reads"][1:STEPS] == [1] * (STEPS - 1)
+    # Step 1 is read at once, as is a step before an evaluation.
+    reads = [0, 0, 1, 0, 1] if case == "t5" else [0, 1, 1, 1, 1]
+    assert on_xla[case]["reads"][1:STEPS] == reads
+    assert on_xla[case]["unread"] == [False] + [True] * (STEPS - 1)
 
 
 def test_no_operation_falls_back_to_the_cpu(on_xla):

@@ -20,7 +20,7 @@ def cached_programs(folder, pretend_tpu):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "has_tpu", lambda: pretend_tpu)  # the devices stay CPUs
         xla.start_spmd(config.parallelism)
-    assert xla._read([torch.ones(3, device="xla").sum()]).tolist() == [3]
+    assert xla._run([torch.ones(3, device="xla").sum()]).tolist() == [3]
     return [
         path.parent.relative_to(folder).as_posix() for path in folder.glob("**/xla/**/*") if path.is_file()
     ]

@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ from foundry_ext.parallel.xla import has_tpu
 from foundry_ext.parallel.xla import sharding as xla_sharding
 from foundry_ext.parallel.xla.recompute import xla_checkpoint
 from foundry_ext.parallel.xla.sharding import PartitionSpec
+from foundry_ext.parallel.xla.update import step_where
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +39,7 @@ class XlaRuntime(Runtime):
     """Marks how parameters, gradients, optimizer state and inputs lie on the mesh; XLA does the rest."""
 
     ranks_take_own_batches = False
+    reads_late = True
 
     def __init__(self, config: RunConfig, placement: Placement) -> None:
         super().__init__(config, placement)
@@ -146,44 +148,51 @@ class XlaRuntime(Runtime):
 
     def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
         for index in range(len(microbatches.batches)):
-            if index:
-                xm.mark_step()  # the last one is run together with the gradient's norm
             microbatches.run(index)
+            xm.mark_step()
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
         return (
             torch.stack([gradient.float().square().sum() for gradient in local_gradients(model)]).sum().sqrt()
         )
 
-    def read_totals(self, totals: Any, norm: Tensor) -> tuple[dict[str, float], float]:
-        *values, norm_value = _read([*totals.values(), norm]).tolist()
-        return dict(zip(totals, values, strict=True)), norm_value
-
-    def scale_gradients(self, model: nn.Module, factor: float) -> None:
-        on_device = self.scalar(factor)
+    def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
+        on_device = factor if isinstance(factor, Tensor) else self.scalar(factor)
         for gradient in local_gradients(model):
             gradient.mul_(on_device)
 
-    def end_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def update_if(
+        self, accepted: Tensor, optimizer: torch.optim.Optimizer, scalars: Sequence[Tensor]
+    ) -> Callable[[], tuple[bool, list[float]]]:
+        undo = step_where(accepted, optimizer)
         if not self._state_is_sharded:
             self.shard_optimizer_state(optimizer)
-        xm.mark_step()
+        results = _run([accepted, *scalars])
+
+        def fetch() -> tuple[bool, list[float]]:
+            is_accepted, *values = results.cpu().tolist()
+            if not is_accepted:
+                undo()
+                self._state_is_sharded = False  # a first step's state is made anew
+            return bool(is_accepted), values
+
+        return fetch
 
     def evaluate(self, model: Any, batch: Any) -> Any:
         outputs = super().evaluate(model, batch)
         if isinstance(outputs, HeadOutput):
             names = [name for name, value in outputs.items() if value.ndim == 0]
-            outputs.update(zip(names, _read([outputs[name] for name in names]), strict=True))
+            outputs.update(zip(names, _run([outputs[name] for name in names]).cpu(), strict=True))
             return outputs
         xm.mark_step()
         return outputs.cpu() if isinstance(outputs, Tensor) else outputs
 
 
-def _read(scalars: Sequence[Tensor]) -> Tensor:
-    """Run what has been traced, and fetch these results in one transfer."""
+def _run(scalars: Sequence[Tensor]) -> Tensor:
+    """Start what has been traced, and return these results as one tensor: one transfer fetches them."""
     stacked = torch.stack([scalar.detach().float().reshape(()) for scalar in scalars])
     xm.mark_step()
-    return stacked.cpu()
+    return stacked
 
 
 def start_spmd(parallelism: ParallelismConfig) -> int:
