@@ -118,6 +118,9 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str, line: int) -> str:
     """The line's text is left out, because it may hold a secret."""
     if re.match(r" *\t", "".join(text.splitlines()[line - 1 : line])):
         return "indented with a tab. YAML allows only spaces there."
+    if pasted := re.search(r"(?m)(^ *|^[^#\n]*:)\u00a0", text):
+        number = text.count("\n", 0, pasted.start()) + 1
+        return f"line {number} has a non-breaking space, as text from a web page can. Retype its spaces."
     if "another document" in str(error.problem):
         return "`---` starts a second document. Keep one config in a file."
     began = ""

@@ -70,6 +70,7 @@ def laughs(reference, levels=12):
 
 BROKEN = {
     "tab": (VALID.replace("  flavor", "\tflavor"), "run.yaml:5: indented with a tab"),
+    "pasted": (VALID.replace("flavor: ", "flavor:\u00a0"), "line 5 has a non-breaking space"),
     "duplicate": (
         VALID.replace("  lr: 0.0003", "  lr: 0.0003\n  lr: 1"),
         "run.yaml:18: optimizer.lr: duplicate key, first set on line 17",
