@@ -112,6 +112,8 @@ class Progress(LoggerDestination):
 
     def eval_end(self, state: State, logger: Logger) -> None:
         prefix = f"metrics/{state.dataloader_label}/"
+        if f"{prefix}TokenAccuracy" in self._logged:  # Foundry's name for the same figure; loggers get both
+            self._logged.pop(f"{prefix}MaskedAccuracy", None)
         results = self._take_logged(prefix)
         if results:
             self._print(f"{state.dataloader_label} at step {int(state.timestamp.batch)}: {results}")
