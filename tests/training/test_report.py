@@ -74,3 +74,41 @@ def test_what_is_not_a_run_is_named(tmp_path, text, message):
         (tmp_path / "metrics.jsonl").write_text(text)
     with pytest.raises(DataError, match=message):
         draw([tmp_path], tmp_path / "a.png")
+
+
+def write_records(folder, records):
+    folder.mkdir(parents=True)
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("run_count", [1, 2])
+def test_each_evaluator_has_a_line_of_its_own_for_each_of_its_metrics(tmp_path, run_count):
+    labels = [f"eval/{number}" for number in range(12)]
+    records = [
+        {"step": step, "label": label, "eval_cross_entropy": number + step}
+        for step in (1, 2)
+        for number, label in enumerate(labels)
+    ]
+    records[-1] |= {"eval_exact_match": 0.25, "eval_Custom": -3}
+    runs = [write_records(tmp_path / f"cost $5_$6 {number}", records) for number in range(run_count)]
+    figure = draw(runs, tmp_path / "a.png")
+    drawn = curves(figure)
+    assert drawn["Held-out cross-entropy"] == [[[1, n + 1], [2, n + 2]] for n in range(12)] * run_count
+    assert (drawn["Exact match"], drawn["Custom"]) == ([[[2, 0.25]]] * run_count, [[[2, -3]]] * run_count)
+
+    def look(line):
+        return line.get_color(), line.get_linestyle(), line.get_marker()
+
+    lines = figure.axes[1].lines
+    assert len(set(map(look, lines))) == 12 * run_count
+    assert look(figure.axes[6].lines[0]) == look(lines[11])
+    assert [text.get_text() for text in figure.legends[1].texts] == labels
+
+
+@pytest.mark.slow
+def test_loss_spikes_are_marked(tmp_path):
+    records = [{"step": 1, "loss": 2}, {"step": 2, "loss": 9, "spike": "skip"}, {"step": 3, "loss": 2}]
+    figure = draw([write_records(tmp_path / "run", records)], tmp_path / "a.png")
+    assert figure.axes[0].collections[0].get_offsets().tolist() == [[2, 9]]
