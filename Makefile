@@ -1,14 +1,14 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 YAML ?= yamls/t5_tpu.yaml
 # On a TPU machine: make train EXTRAS=tpu,peft
-EXTRAS ?= xla,peft,tensorboard,dev
+EXTRAS ?= xla,peft,eval,tensorboard,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
 
 # A newer torch, without XLA: make test-torch TORCH=2.11.0 PYTHON=python3.12
 TORCH ?= 2.11.0
 TORCH_VENV ?= .venv-torch-$(TORCH)
-TORCH_EXTRAS ?= peft,tensorboard,dev
+TORCH_EXTRAS ?= peft,eval,tensorboard,dev
 
 .PHONY: install train test test-quick lint install-torch test-torch
 

@@ -10,6 +10,7 @@ xla = ["torch_xla==2.7.0"]
 extras = {
     "xla": xla,
     "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
+    "eval": ["lm-eval>=0.4.13,<0.5"],
     "peft": ["peft>=0.16,<0.17"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [
@@ -49,6 +50,7 @@ setup(
         "pyarrow>=15",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
+        "regex",
         "tqdm",
         "xxhash>=3",
         "zstandard>=0.22",  # `datasets` reads .zst files with it

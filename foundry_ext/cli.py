@@ -13,6 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from foundry_ext import __version__
+from foundry_ext.commands.model_arguments import (
+    EvalOptions,
+    GenerateOptions,
+    add_eval_arguments,
+    add_generate_arguments,
+)
 from foundry_ext.errors import ConfigError, DataError, FoundryExtError
 from foundry_ext.training.library_noise import quiet_libraries
 
@@ -71,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command("prepare", _prepare, "tokenise a run's text ahead of training", reads_config=True)
 
+    add_eval_arguments(command("eval", _eval, "score a model on text, on pairs or on benchmark tasks"))
+    add_generate_arguments(command("generate", _generate, "continue, fill in or answer prompts"))
+
     export = command("export", _export, "turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run for its latest")
     export.add_argument("out", metavar="OUT", help="the folder to write")
@@ -120,6 +129,26 @@ def _prepare(args: argparse.Namespace) -> None:
     from foundry_ext.commands.prepare import prepare
 
     prepare(config)
+
+
+def _eval(args: argparse.Namespace) -> None:
+    from foundry_ext.training.run import importing_libraries
+
+    options = EvalOptions.of(args)
+    with importing_libraries():
+        from foundry_ext.commands.eval import evaluate
+
+    evaluate(options)
+
+
+def _generate(args: argparse.Namespace) -> None:
+    from foundry_ext.training.run import importing_libraries
+
+    options = GenerateOptions.of(args)
+    with importing_libraries():
+        from foundry_ext.commands.generate import generate
+
+    generate(options)
 
 
 def _export(args: argparse.Namespace) -> None:

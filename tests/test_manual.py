@@ -38,7 +38,7 @@ def commands():
 def test_a_command_parses_and_its_settings_are_valid(words, tmp_path):
     args = cli._parser().parse_args(words)
     assert args.run.__name__ == "_" + words[0].replace("-", "_")
-    if hasattr(args, "overrides"):
+    if hasattr(args, "file") and hasattr(args, "overrides"):
         (tmp_path / "mine.yaml").write_text(SMALLEST_RUN)
         is_shipped = args.file.startswith("yamls/")
         assert load_config(ROOT / args.file if is_shipped else tmp_path / "mine.yaml", args.overrides).model

@@ -74,6 +74,11 @@ class Runtime:
         """How many data-parallel devices share the rows that this process loads."""
         return self.layout.data_size // self.data_size
 
+    @property
+    def generates_with_cache(self) -> bool:
+        """Whether transformers' `generate` works, which calls the whole model on shapes that grow."""
+        return self.ranks_take_own_batches and self.layout.data_size == self.layout.devices
+
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
 

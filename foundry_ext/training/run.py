@@ -16,13 +16,18 @@ if TYPE_CHECKING:
 def train(config: RunConfig | Mapping[str, Any]) -> "RuntimeTrainer":
     """Start the run that `config` describes, or continue it, and return its Trainer."""
     checked = parse_config(config)
-    _set_library_environment(checked)
 
     # Imported only now, so that a mistake is reported at once and the libraries see their environment.
-    with _collector_paused():
+    with importing_libraries(checked):
         from foundry_ext.training.fit import fit
 
     return fit(checked)
+
+
+def importing_libraries(config: RunConfig | None = None) -> contextlib.AbstractContextManager[None]:
+    """Surrounds the first import of torch and Composer. A command that has no config gets the defaults."""
+    _set_library_environment(config or RunConfig.model_construct())
+    return _collector_paused()
 
 
 @contextlib.contextmanager

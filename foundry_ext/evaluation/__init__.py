@@ -1,0 +1,1 @@
+"""Measure a model: the likelihood of text, generated answers, and lm-evaluation-harness's tasks."""

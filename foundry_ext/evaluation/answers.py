@@ -1,0 +1,136 @@
+"""Answer held-out prompts, and score the answers by exact match and ROUGE."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import regex
+from torch import Tensor
+from torchmetrics.functional.text import rouge_score
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.evaluation.decoding import Decoder, Tokens, end_ids
+from foundry_ext.evaluation.progress import with_progress
+from foundry_ext.evaluation.text import decode, special_ids
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.parallel.runtime import Runtime
+
+_ROUGE = ("rouge1", "rouge2", "rougeL")
+METRICS = ("exact_match", *_ROUGE)
+# ROUGE's usual words are runs of a-z and 0-9, which would score most languages zero. These are the same on
+# ASCII. In a script that is written without spaces, each character is a word.
+_UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
+_WORD = regex.compile(rf"(?V1)[{_UNSPACED}]|[[\p{{L}}\p{{M}}\p{{N}}]--[{_UNSPACED}]]+")
+
+
+class Pair(NamedTuple):
+    prompt: Tokens
+    response: Tokens
+
+
+class Answer(NamedTuple):
+    prompt: str
+    reference: str
+    prediction: str
+    cut_short: bool  # whether the prediction reached the length limit
+
+
+def pairs_in(batch: Mapping[str, Tensor], is_causal: bool) -> Iterator[Pair]:
+    """The examples in a `finetuning` batch. A conversation's response is its last assistant turn."""
+    columns = {name: values.numpy() for name, values in batch.items()}
+    for row, (inputs, labels) in enumerate(zip(columns["input_ids"], columns["labels"], strict=True)):
+        real = (
+            columns["attention_mask"][row] != 0 if "attention_mask" in columns else np.ones(len(inputs), bool)
+        )
+        scored = labels != IGNORE_INDEX
+        if not is_causal:
+            if scored.any():
+                yield Pair(inputs[real].tolist(), labels[scored].tolist())
+            continue
+        examples = columns["sequence_id"][row] if "sequence_id" in columns else np.zeros(len(inputs), int)
+        for example in dict.fromkeys(examples[scored].tolist()):
+            own = real & (examples == example)
+            end = np.flatnonzero(scored[own])[-1] + 1
+            start = max(np.flatnonzero(~scored[own][:end]), default=0) + 1
+            yield Pair(inputs[own][:start].tolist(), inputs[own][start:end].tolist())
+
+
+def gather_pairs(by_batch: list[list[Pair]], runtime: Runtime, ranks: Ranks) -> list[Pair]:
+    """All ranks' pairs in the loader's order. Ranks that split one model have read the same ones."""
+    slices = dict(ranks.gather((runtime.data_rank, by_batch)))
+    batches = zip(*(slices[rank] for rank in sorted(slices)), strict=True)
+    return [pair for batch in batches for part in batch for pair in part]
+
+
+def answer_prompts(
+    model: Any,
+    tokenizer: PreTrainedTokenizerBase,
+    runtime: Runtime,
+    ranks: Ranks,
+    pairs: Sequence[Pair],
+    batch_size: int,
+    max_new_tokens: int | None,
+) -> list[Answer]:
+    """Greedy answers, in the order of `pairs`. Every rank passes all pairs, and gets all answers."""
+    special = special_ids(tokenizer) - {tokenizer.unk_token_id}
+    # A chat template's turns may end with a token that no config names.
+    ends = end_ids(model, tokenizer) | ({pair.response[-1] for pair in pairs} & special)
+    limit = max_new_tokens or 2 * max(len(pair.response) for pair in pairs)
+    decoder = Decoder(model, runtime, ends, limit)
+
+    # Prompts of like length go together, in batches that don't depend on the number of ranks.
+    order = sorted(range(len(pairs)), key=lambda index: -len(pairs[index].prompt))
+    longest = len(pairs[order[0]].prompt)
+    starts = range(0, len(order), batch_size * runtime.data_size)
+    made: dict[int, Tokens] = {}
+    for start in with_progress(starts, len(starts), "Generating"):
+        own = order[start + runtime.data_rank * batch_size :][:batch_size]
+        # A rank with nothing left still takes part, since the others may need its shards.
+        prompts = [pairs[index].prompt for index in own or order[-1:]]
+        if runtime.generates_with_cache:
+            outputs = decoder.generate(prompts)
+        else:
+            outputs = decoder.generate_without_cache(
+                prompts + prompts[-1:] * (batch_size - len(prompts)), longest
+            )
+        made.update(zip(own, outputs, strict=False))
+    made = {index: tokens for part in ranks.gather(made) for index, tokens in part.items()}
+
+    def text(tokens: Tokens, hidden: set[int | None]) -> str:
+        return decode(tokenizer, [token for token in tokens if token not in hidden]).strip()
+
+    # What the tokenizer can't spell stays in the reference as <unk>, which no prediction can match.
+    return [
+        Answer(
+            decode(tokenizer, pair.prompt),
+            text(pair.response, {*ends}),
+            text(made[index], {*ends, tokenizer.unk_token_id, tokenizer.pad_token_id}),
+            cut_short=made[index][-1] not in ends,
+        )
+        for index, pair in enumerate(pairs)
+    ]
+
+
+def score_answer(prediction: str, reference: str) -> dict[str, float]:
+    """ROUGE is the F-measure, without stemming."""
+    rouge = rouge_score(
+        prediction, reference, normalizer=str.lower, tokenizer=_WORD.findall, rouge_keys=_ROUGE
+    )
+    return {
+        "exact_match": float(prediction == reference),
+        **{k: float(rouge[f"{k}_fmeasure"]) for k in _ROUGE},
+    }
+
+
+def score_answers(answers: Sequence[Answer]) -> tuple[dict[str, float], bytes]:
+    """The mean of each metric, and the predictions as JSON Lines."""
+    scores = [score_answer(answer.prediction, answer.reference) for answer in answers]
+    lines = (
+        json.dumps(answer._asdict() | {name: round(own[name], 6) for name in own}, ensure_ascii=False) + "\n"
+        for answer, own in zip(answers, scores, strict=True)
+    )
+    means = {name: math.fsum(own[name] for own in scores) / len(scores) for name in METRICS}
+    return means, "".join(lines).encode()

@@ -1,0 +1,83 @@
+"""Cross-entropy, perplexity and bits per byte over a loader's batches."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.errors import DataError
+from foundry_ext.evaluation.text import special_ids
+from foundry_ext.models.head import loss_from_logits
+from foundry_ext.models.output import HeadOutput
+from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
+from foundry_ext.parallel.runtime import Runtime
+
+_BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+@dataclass
+class Likelihood:
+    """Sums over the batches that this rank has scored."""
+
+    model: nn.Module
+    runtime: Runtime
+    is_causal: bool
+    _nats: list[float] = field(default_factory=list)
+    _correct: int = 0
+    _scored: Counter[int] = field(default_factory=Counter)
+
+    @torch.no_grad()
+    def add(self, batch: Mapping[str, Tensor]) -> None:
+        targets = target_tokens(batch, self.is_causal)
+        outputs = self.runtime.evaluate(self.model, self.runtime.composer_device.batch_to_device(dict(batch)))
+        if isinstance(outputs, HeadOutput):
+            nats, correct = float(outputs["cross_entropy"]) * float(outputs["count"]), outputs["correct"]
+        else:  # Foundry's models give logits
+            sums = loss_from_logits(outputs, targets.to(outputs.device), z_loss=0.0)
+            nats, correct = float(sums.cross_entropy), sums.correct
+        self._nats.append(nats)
+        self._correct += int(correct)
+        self._scored.update(targets[targets != IGNORE_INDEX].tolist())
+
+    def results(self, tokenizer: PreTrainedTokenizerBase, ranks: Ranks) -> dict[str, float]:
+        """The figures for all ranks' batches. Every rank must call this."""
+        parts = ranks.gather((self._nats, self._correct, self._scored))
+        nats = math.fsum(value for part in parts for value in part[0])  # the same in any order
+        scored: Counter[int] = sum((part[2] for part in parts), Counter())
+        if not (tokens := scored.total()):
+            raise DataError("The data has no token to score. Check that its texts or responses aren't empty.")
+        size = sum(length * scored[token] for token, length in byte_lengths(tokenizer, scored).items())
+        cross_entropy = nats / tokens
+        return {
+            "cross_entropy": cross_entropy,
+            "perplexity": torch.tensor(cross_entropy, dtype=torch.float64).exp().item(),  # may be infinite
+            "bits_per_byte": nats / math.log(2) / size if size else math.nan,
+            "token_accuracy": sum(part[1] for part in parts) / tokens,
+            "tokens": tokens,
+            "bytes": size,
+        }
+
+
+def byte_lengths(tokenizer: PreTrainedTokenizerBase, tokens: Iterable[int]) -> dict[int, int]:
+    """How many bytes of UTF-8 each token stands for. A special token stands for none."""
+    special = special_ids(tokenizer)
+    # Each is decoded after another token, since some tokenizers drop the space that starts a text.
+    before = tokenizer.tokenize("a")
+    skipped = len(tokenizer.convert_tokens_to_string(before))
+
+    def length(piece: str) -> int:
+        text = tokenizer.convert_tokens_to_string([*before, piece])[skipped:]
+        if text and text.count("\ufffd") == piece.count("\ufffd"):
+            return len(text.encode())
+        # Part of a character: SentencePiece spells a byte as <0xE2>, and the others as one character.
+        return 1 if _BYTE_PIECE.fullmatch(piece) else len(piece)
+
+    return {
+        token: 0 if token in special else length(tokenizer.convert_ids_to_tokens(token)) for token in tokens
+    }

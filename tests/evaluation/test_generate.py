@@ -1,0 +1,143 @@
+"""`foundry-ext generate`, and the decoding under it."""
+
+import pytest
+import torch
+from transformers import GenerationConfig
+
+from foundry_ext import train
+from foundry_ext.commands.saved_model import open_model
+from foundry_ext.errors import ConfigError
+from foundry_ext.evaluation.decoding import Decoder
+from foundry_ext.parallel.start import start_runtime
+from tests.support.runs import tiny_config
+from tests.support.scoring import command, plain_model
+from tests.support.stand_ins import saved_model
+from tests.support.tokenizers import tiny_tokenizer
+
+TEMPLATE = (
+    "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+
+
+def lively_model(folder, family, **settings):
+    """Large weights make each token depend on all those before it."""
+    folder = saved_model(folder, family)
+    model = plain_model(folder).float()
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1 and "embed" not in name and "shared" not in name:
+            torch.nn.init.normal_(parameter, std=0.4)
+    model.config.update(settings)
+    model.save_pretrained(folder)
+    return folder
+
+
+def greedy(model, prompt, count):
+    """One whole forward pass for each token."""
+    made = []
+    while len(made) < count and 1 not in made:
+        if model.config.is_encoder_decoder:
+            inputs = {"input_ids": torch.tensor([prompt]), "decoder_input_ids": torch.tensor([[0, *made]])}
+        else:
+            inputs = {"input_ids": torch.tensor([prompt + made])}
+        made.append(model(**inputs, use_cache=False).logits[0, -1].argmax().item())
+    return made
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = lively_model(tmp_path_factory.mktemp("published"), "llama")
+    GenerationConfig(do_sample=True, temperature=3.0, repetition_penalty=9.0).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def generated(capsys):
+    def generate(*words):
+        capsys.readouterr()
+        command("generate", *words)
+        return capsys.readouterr().out
+
+    return generate
+
+
+@pytest.mark.parametrize("family", ["t5", "llama", "gemma2", "gemma3_text"])
+def test_a_padded_batch_is_decoded_as_each_prompt_alone(tmp_path, family):
+    folder = lively_model(tmp_path, family, **({"sliding_window": 6} if "gemma" in family else {}))
+    prompts = [list(range(40, 40 + length)) for length in (9, 2, 5)]
+    expected = [greedy(plain_model(folder), prompt, 8) for prompt in prompts]
+    with open_model(str(folder), False) as saved:
+        run = saved.resolve("cpu", None, to_generate=True)
+        runtime, model = start_runtime(run.config, run.placement), saved.build(run)
+        runtime.materialise(model, model)
+    decoder = Decoder(model, runtime, {1}, max_new_tokens=8)
+    assert decoder.generate_without_cache(prompts, longest_prompt=11) == expected
+    assert decoder.generate(prompts) == expected
+    # One after another, since transformers keeps Gemma's cache between calls.
+    assert [decoder.generate([prompt])[0] for prompt in prompts] == expected
+
+
+def test_prompts_are_continued_greedily_whatever_the_generation_config_says(llama, generated):
+    tokenizer, model = tiny_tokenizer(), plain_model(llama)
+    expected = [p + tokenizer.decode(greedy(model, tokenizer.encode(p), 6)) for p in ("the red", "a")]
+    assert generated(llama, "the red", "a", "--max_new_tokens", 6) == "\n\n".join(expected) + "\n"
+
+
+def test_a_seed_repeats_a_sample(llama, generated):
+    def sample(*words):
+        return generated(llama, "the", "--max_new_tokens", 12, "--temperature", 2, *words)
+
+    assert sample("--seed", 1) == sample("--seed", 1) != sample("--seed", 2)
+    assert sample() != sample()
+    assert sample("--top_p", 1e-6) == generated(llama, "the", "--max_new_tokens", 12)
+
+
+def test_a_chat_model_answers_through_its_template(tmp_path, generated):
+    folder, tokenizer = lively_model(tmp_path, "llama"), tiny_tokenizer()
+    tokenizer.chat_template = TEMPLATE
+    tokenizer.save_pretrained(folder)
+
+    def continuation(text):
+        return tokenizer.decode(greedy(plain_model(folder), tokenizer.encode(text), 5))
+
+    words = [folder, "Hi", "--max_new_tokens", 5]
+    assert generated(*words) == continuation("[user]Hi</s>[assistant]").strip() + "\n"
+    assert generated(*words, "--system", "Be kind") == (
+        continuation("[system]Be kind</s>[user]Hi</s>[assistant]").strip() + "\n"
+    )
+    assert generated(*words, "--no-chat") == "Hi" + continuation("Hi") + "\n"
+
+
+def test_sentinels_are_filled(tmp_path, generated, monkeypatch):
+    tokenizer, seen = tiny_tokenizer(), []
+
+    def answer(self, prompts):
+        seen.extend(map(tokenizer.decode, prompts))
+        return [tokenizer.encode("<extra_id_0> red<extra_id_1> a ship<extra_id_0> no</s>")]
+
+    monkeypatch.setattr(Decoder, "generate", answer)  # random weights would never name a sentinel
+    folder = saved_model(tmp_path, "t5")
+    assert generated(folder, "The <extra_id_0> fox sees <extra_id_1>.") == "The red fox sees a ship.\n"
+    assert generated(folder, "<extra_id_0>, <extra_id_1> or <extra_id_2>") == "red, a ship or <extra_id_2>\n"
+    assert seen[0] == "The<extra_id_0> fox sees<extra_id_1>.</s>"
+    with pytest.raises(ConfigError, match="in order"):
+        generated(folder, "The <extra_id_1>")
+
+    train(tiny_config("t5", tmp_path, max_duration="1ba"))
+    assert generated(tmp_path / "run", "The fox is ") == "The fox is red\n"
+    assert seen[-1] == "The fox is<extra_id_0></s>"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["a", "--top_p", "0.5"], "Add --temperature"),
+        (["a", "--chat"], "no chat template"),
+        (["a", "--system", "b", "--no-chat"], "Remove one"),
+        (["a" * 2048], "2,048 tokens, and the model takes 2,048"),
+    ],
+)
+def test_mistakes(llama, words, message):
+    with pytest.raises(ConfigError, match=message):
+        command("generate", llama, *words)
