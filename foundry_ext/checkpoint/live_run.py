@@ -20,6 +20,7 @@ from foundry_ext.checkpoint.ranks import Ranks
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADDED = "wrapper."  # starts the name of a tensor that a subclass keeps beside its transformers model
 _WRAPPER_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "_orig_module"}
 _PEFT_PARTS = {"base_layer", "original_module"}
 
@@ -55,6 +56,9 @@ def named_tensors(wrapper: nn.Module) -> dict[str, torch.Tensor]:
     """This process's live parameters and persistent buffers, a tied weight under each of its names."""
     # FSDP2's state-dict hook puts the sharded parameters back if an evaluation left them gathered.
     state = inner_model(wrapper).state_dict(keep_vars=True)
+    if isinstance(wrapper, HuggingFaceModel):
+        everything = nn.Module.state_dict(wrapper, keep_vars=True)  # Composer's may hold only an adapter
+        state |= {ADDED + key: value for key, value in everything.items() if not key.startswith("model.")}
     return {plain_name(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
 

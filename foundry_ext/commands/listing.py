@@ -30,6 +30,7 @@ def overview() -> str:
     yamls = {name: _summary(file) for name, file in shipped_yamls().items()}
     return (
         f"Models and their flavors (model.name, model.flavor)\n{_table(models)}"
+        "  hf_decoder takes other decoders by pretrained_model_name_or_path.\n"
         "  Foundry's models, such as hf_causal_lm and mpt_causal_lm, run too.\n\n"
         f"YAMLs\n{_table(yamls)}\n"
         "Start from one with: foundry-ext list NAME > my-run.yaml\n"

@@ -83,7 +83,7 @@ KEYS: dict[str, dict[str, str]] = {
     },
     # Those of our own models and loaders have full schemas, which sections.py applies.
     "model": dict.fromkeys(
-        "hf_t5 ext_hf_t5 hf_llama hf_gemma hf_causal_lm mpt_causal_lm contrastive_lm "  # noqa: SIM905
+        "hf_t5 ext_hf_t5 hf_llama hf_gemma hf_decoder hf_causal_lm mpt_causal_lm contrastive_lm "  # noqa: SIM905
         "finetune_embedding_model openai_causal_lm openai_chat fmapi_causal_lm fmapi_chat".split(),
         "*",
     ),

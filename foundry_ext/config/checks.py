@@ -25,7 +25,7 @@ from foundry_ext.config.validation import choices, validate
 from foundry_ext.config.values import as_number
 
 # Model names whose options are ModelOptions, each with its flavors.
-_FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_causal_lm": {}}
+_FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_decoder": {}, "hf_causal_lm": {}}
 _SECTIONS = {
     "model": ModelSection,
     "tokenizer": TokenizerSection,
@@ -82,13 +82,15 @@ def _unquote_numbers(block: Any) -> None:
             look_up(block, key[:-1])[key[-1]] = as_number(value)
 
 
-def check_model_options(model: Component, flavors: Collection[str], problems: Problems) -> None:
+def check_model_options(
+    model: Component, flavors: Collection[str], problems: Problems, schema: type[ModelOptions] = ModelOptions
+) -> None:
     """Check the section of a model whose options are ModelOptions."""
     flavor = model.block.get("flavor")
     if isinstance(flavor, str) and flavor not in flavors:
         hint = choices(flavor, flavors) or " `foundry-ext list` shows the models that have flavors."
         problems.add((*model.key, "flavor"), f"{model.name} has no flavor '{flavor}'.{hint}")
-    options = validate(ModelOptions, model.block, model.key, problems)
+    options = validate(schema, model.block, model.key, problems)
     if options is None:
         return
     model.block.options = options

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from foundry_ext.config.schema import ParallelismConfig
 from foundry_ext.errors import ConfigError
@@ -79,6 +79,7 @@ class SplitLimits:
     has_pipelining_fn: bool
     head_counts: Mapping[str, int]  # by config key, the numbers that tensor parallelism has to divide
     block_count: int
+    refusals: Mapping[str, str] = field(default_factory=dict)  # by axis, why the model can't be split on it
 
 
 def check_layout(
@@ -107,6 +108,12 @@ def _check_model_splits(layout: Layout, model: SplitLimits) -> None:
             f"Tensor and pipeline parallelism need one of our wrappers with a plain linear head, which "
             f"this {model.name} lacks. Use parallelism.replicate or parallelism.shard."
         )
+    for axis, size in asdict(layout).items():
+        if size > 1 and axis in model.refusals:
+            raise ConfigError(
+                f"parallelism.{axis} doesn't work with this model: {model.refusals[axis]}. "
+                "Use parallelism.replicate or parallelism.shard."
+            )
     undivided = {key: count for key, count in head_counts.items() if count % layout.tensor}
     if undivided:
         counts = " or ".join(f"{key} ({count})" for key, count in undivided.items())

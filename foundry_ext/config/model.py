@@ -1,5 +1,8 @@
 """The options of our wrappers: the `model` section of a YAML, and their keyword arguments."""
 
+import os
+import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
@@ -16,15 +19,23 @@ _ATTENTION_NAMES = {
     "flash_attention_2": "fa2",
     "flex_attention": "flex_attention",
 }
+_DTYPE_NAMES = {
+    **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+    **dict.fromkeys(("float16", "fp16", "f16"), "float16"),
+}
+_NO_EFFECT_ON_LOGITS = re.compile(r"drop|dtype|use_cache|output_|_loss_|(bos|eos|pad)_token_id")
+DTYPE_OVERRIDES = ("torch_dtype", "dtype")
 
 
 class ModelOptions(BaseModel):
     """What Foundry's `hf_t5` and `hf_causal_lm` accept, and our additions."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     name: str | None = None
     pretrained_model_name_or_path: str | None = None
+    revision: str | None = None
     flavor: str | None = None
     pretrained: bool | None = None  # unset: true with a path, as in Foundry, and false with a flavor
     init_device: Literal["cpu", "meta", "mixed"] = "cpu"
@@ -80,6 +91,17 @@ class ModelOptions(BaseModel):
             )
         if self.peft_config is not None and self.pretrained_lora_id_or_path:
             raise ValueError("pretrained_lora_id_or_path brings its own LoRA settings. Remove peft_config.")
+        if self.revision and (self.flavor or os.path.exists(self.pretrained_model_name_or_path or "")):
+            raise ValueError("revision is for a model on the hub, not a flavor or a folder. Remove it.")
+        if self.use_flash_attention_2 and _ATTENTION_NAMES[self.attn_implementation or "auto"] not in (
+            "auto",
+            "fa2",
+        ):
+            warnings.warn(
+                "model.use_flash_attention_2 overrides model.attn_implementation, as in Foundry.",
+                stacklevel=1,
+            )
+        self._check_dtype_override()
         if len(self._attention_requests()) > 1:
             raise ValueError(
                 "flash_attn, attn_implementation and use_flash_attention_2 ask for different backends. "
@@ -87,8 +109,32 @@ class ModelOptions(BaseModel):
             )
         return self
 
+    def _check_dtype_override(self) -> None:
+        if (asked := self._dtype_override()) is None:
+            return
+        if asked not in _DTYPE_NAMES:
+            raise ValueError(
+                f"config_overrides.torch_dtype must be float32, bfloat16 or float16, not {asked}."
+            )
+        if _DTYPE_NAMES[asked] != self.weights_dtype:
+            warnings.warn(
+                f"The weights are {self.weights_dtype}: as in Foundry, model.config_overrides.torch_dtype "
+                "applies only to weights that aren't pretrained, and model.master_weights_dtype wins.",
+                stacklevel=1,
+            )
+
+    def _dtype_override(self) -> str | None:
+        given = (value for key in DTYPE_OVERRIDES if (value := (self.config_overrides or {}).get(key)))
+        return next((str(value).removeprefix("torch.") for value in given), None)
+
+    @property
+    def weights_dtype(self) -> str:
+        """The name of a torch dtype."""
+        override = None if self.loads_weights else self._dtype_override()
+        return _DTYPE_NAMES[self.master_weights_dtype or override or "float32"]
+
     def _attention_requests(self) -> set[str]:
-        names = [self.flash_attn, self.attn_implementation, "fa2" if self.use_flash_attention_2 else None]
+        names = [self.flash_attn, "fa2" if self.use_flash_attention_2 else self.attn_implementation]
         return {_ATTENTION_NAMES[name] for name in names if name} - {"auto"}
 
     @property
@@ -99,6 +145,12 @@ class ModelOptions(BaseModel):
     @property
     def loads_weights(self) -> bool:
         return self.pretrained_model_name_or_path is not None and self.pretrained is not False
+
+    @property
+    def builds_published_model(self) -> bool:
+        """Whether `from_pretrained` on the path gives the same function, before LoRA and added tokens."""
+        changed = [key for key in self.config_overrides or {} if not _NO_EFFECT_ON_LOGITS.search(key)]
+        return self.loads_weights and not changed
 
     @property
     def state_dict_is_adapter_only(self) -> bool:

@@ -7,6 +7,7 @@ from accelerate import init_empty_weights
 from llmfoundry.utils.builders import build_composer_model
 from transformers.utils import is_flash_attn_2_available
 
+from foundry_ext.errors import ConfigError
 from foundry_ext.spec import BaseModelArgs
 
 
@@ -27,6 +28,10 @@ class FoundryModel:
             )
             options["init_device"] = "cpu"
         if name == "hf_causal_lm":
+            if options.pop("revision", None):
+                raise ConfigError(
+                    "Foundry's hf_causal_lm takes no model.revision. Use model.name: hf_decoder."
+                )
             options.setdefault("trust_remote_code", False)
         if not is_flash_attn_2_available() and (replaced := _do_without_flash_attn(name, options)):
             warnings.warn(

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from foundry_ext.config.flavors import GEMMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
@@ -13,6 +14,13 @@ class ComposerHFGemma(HuggingFaceModelWithZLoss):
 
     model_types = ("gemma", "gemma2", "gemma3_text")
     flavors = GEMMA_FLAVORS
+    unused_tokens = ("<image_soft_token>",)  # the last of Gemma 3's tokenizer, which the 1B model lacks
+
+    @classmethod
+    def correct_config(cls, config: PretrainedConfig) -> None:
+        # Gemma 1's published configs say gelu, though it was trained with the tanh form.
+        if getattr(config, "hidden_act", None) == "gelu":
+            config.hidden_act = getattr(config, "hidden_activation", None) or "gelu_pytorch_tanh"
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         # Its norms multiply by 1 + weight.

@@ -11,7 +11,8 @@ class HeadOutput(dict[str, Any]):
     """Loss terms from one pass over a batch, read as keys or as attributes.
 
     `loss`, `cross_entropy` and `z_loss` are means over the `count` label tokens, of which `correct`
-    were predicted. `hidden` is the head's input. `logits` is computed only if something asks for it.
+    were predicted; a mixture of experts may add `load_balancing`. `hidden` is the head's input.
+    `logits` is computed only if something asks for it.
     """
 
     def __init__(

@@ -4,13 +4,28 @@ import fnmatch
 from collections.abc import Mapping
 
 from torch import nn
+from transformers import PreTrainedModel
 
 
 def find_block_lists(model: nn.Module) -> list[nn.ModuleList]:
-    """The outermost module lists, in order: a decoder's layers, or an encoder's and then a decoder's."""
+    """The outermost module lists, in order: a decoder's layers, or an encoder's and then a decoder's.
+
+    A wrapper's are those of the model that it trains, whatever a subclass keeps beside it.
+    """
     if isinstance(model, nn.ModuleList):
         return [model]
-    return [block_list for child in model.children() for block_list in find_block_lists(child)]
+    children = getattr(model, "hf_model", model).children()
+    return [block_list for child in children for block_list in find_block_lists(child)]
+
+
+def blocks_of_other_models(wrapper: nn.Module) -> list[nn.Module]:
+    """The blocks of the transformers models, such as a teacher, that a subclass keeps beside its own."""
+    if not hasattr(wrapper, "hf_model"):
+        return []
+    own = set(wrapper.get_submodule("model").modules())
+    others = [each for each in wrapper.modules() if isinstance(each, PreTrainedModel) and each not in own]
+    blocks = (block for other in others for blocks in find_block_lists(other) for block in blocks)
+    return [block for block in dict.fromkeys(blocks) if block not in own]
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:

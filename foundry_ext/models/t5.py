@@ -5,8 +5,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from transformers import PretrainedConfig
 
 from foundry_ext.config.flavors import T5_FLAVORS
+from foundry_ext.errors import ConfigError
 from foundry_ext.models.flops import FlopRate, attention_flops, linear_flops
 from foundry_ext.models.wrapper import Batch, HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec
@@ -29,6 +31,14 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
         "layer.*.DenseReluDense.wi_1": "colwise",
         "layer.*.DenseReluDense.wo": "rowwise",
     }
+
+    @classmethod
+    def correct_config(cls, config: PretrainedConfig) -> None:
+        if config.model_type == "mt5" and config.tie_word_embeddings:
+            raise ConfigError(
+                "An mT5 with a tied head scales its output in transformers 4 and not in 5, so no export "
+                "would load rightly in both. Set model.config_overrides.tie_word_embeddings: false."
+            )
 
     def hidden_states(self, batch: Batch) -> Tensor:
         inputs, model = self._model_inputs(batch), self.hf_model

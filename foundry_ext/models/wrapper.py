@@ -1,6 +1,5 @@
 """The ComposerModel that every family's wrapper derives from."""
 
-import copy
 import dataclasses
 import warnings
 from collections.abc import Mapping
@@ -15,27 +14,29 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
-from transformers import PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel
 
-from foundry_ext.attention.documents import attention_inputs
+from foundry_ext.attention.decoder import backbone_of
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
-from foundry_ext.models import head, metrics
+from foundry_ext.models import head, metrics, objective
 from foundry_ext.models.building import add_weights, build_empty_model
+from foundry_ext.models.experts import Balancing
 from foundry_ext.models.flops import FlopRate, decoder_flop_rates
 from foundry_ext.models.fsdp1 import describe_to_fsdp1
-from foundry_ext.models.hf_config import build_config, find_flavor
+from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists
-from foundry_ext.models.weights import Weights
+from foundry_ext.models.tokens import rows_needed
+from foundry_ext.models.weights import InitialWeight, Weights
 from foundry_ext.ops.loss.fused import HeadLoss
 from foundry_ext.ops.loss.terms import target_tokens
 from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
 Batch = Mapping[str, Any]
-_OPTIONS_FOR_A_BUILT_MODEL = {
+_OPTIONS_FOR_BUILDING = set(ModelOptions.model_fields) - {
     "z_loss",
     "use_train_metrics",
     "additional_train_metrics",
@@ -54,7 +55,9 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     model_types: ClassVar[tuple[str, ...]] = ()  # the configs it takes; empty takes any
     flavors: ClassVar[Mapping[str, BaseModelArgs]] = {}
+    Options: ClassVar[type[ModelOptions]] = ModelOptions  # subclass it to declare more, in `self.options`
     overflows_in_fp16: ClassVar[bool] = False
+    unused_tokens: ClassVar[tuple[str, ...]] = ()  # in the family's tokenizer, but needing no embedding row
     tensor_plan: ClassVar[Mapping[str, str]] = {
         "self_attn.q_proj": "colwise",
         "self_attn.k_proj": "colwise",
@@ -71,18 +74,17 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             model, om_model_config = om_model_config, None
         given = {**plain_copy(om_model_config or {}), **plain_copy(options)}
         flavor = given.pop("flavor") if isinstance(given.get("flavor"), BaseModelArgs) else None
-        settings = ModelOptions.parse(given)
+        settings = self.Options.parse(given)
+        self.options = getattr(self, "options", settings)  # a subclass may have its own use for the name
         if model is None:
             flavor = find_flavor(settings.flavor, self.flavors) if settings.flavor else flavor
-            config, vocab_size = build_config(
-                settings, flavor, tokenizer, self.model_types, type(self).__name__
-            )
-            model = build_empty_model(config, settings)
+            config, vocab_size = build_config(settings, flavor, tokenizer, type(self))
+            model = build_empty_model(config, settings, tokenizer)
             self.config = model.config  # for initial_weight and transform_model
             model, weights = add_weights(
-                model, settings, vocab_size, self.initial_weight, self.transform_model
+                model, settings, vocab_size, self._weight_drawer(model), self.transform_model
             )
-        elif unusable := settings.model_fields_set - _OPTIONS_FOR_A_BUILT_MODEL:
+        elif unusable := settings.model_fields_set & _OPTIONS_FOR_BUILDING:
             raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
         else:
             weights = Weights()
@@ -106,18 +108,55 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         # Counted now, while this process still sees the whole structure.
         self.n_total_params = sum(parameter.numel() for parameter in self.parameters())
         self._flop_rates = self._count_flop_rates()
-        self.fuses_head = self._head_is_plain()
+        self._balancing = Balancing.of(self.hf_model)
+        base = HuggingFaceModelWithZLoss
+        has_own_loss = type(self).loss is not base.loss or type(self).forward is not base.forward
+        objective.check_objective(self.hf_model, only_warn=has_own_loss)
+        self.fuses_head = objective.head_is_plain(self)
         describe_to_fsdp1(self.model, weights)
 
     @classmethod
     def from_model_args(cls, args: BaseModelArgs) -> Self:
         options = dict(args.options)
         if args.hf_config:
-            ModelOptions.parse(options)  # now, while `flavor` is still a name that the checks can read
+            cls.Options.parse(options)  # now, while `flavor` is still a name that the checks can read
             options["flavor"] = dataclasses.replace(args, tokenizer=None)
-        return cls(tokenizer=args.tokenizer, **options)
+        # Some layouts build twice. The modules that a subclass adds must start alike on all of them.
+        with torch.random.fork_rng(devices=[]):
+            return cls(tokenizer=args.tokenizer, **options)
+
+    def _weight_drawer(self, model: PreTrainedModel) -> InitialWeight:
+        return self.initial_weight
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A wrapper inside this one, such as a teacher, is materialised along with it."""
+        super().__setattr__(name, value)
+        for inner in value.modules() if isinstance(value, nn.Module) and "weights" in vars(self) else ():
+            if isinstance(inner, HuggingFaceModelWithZLoss):
+                self.weights.pending |= inner.weights.pending
+                inner.weights = self.weights
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen module that a subclass added stays in evaluation mode: a teacher has no dropout."""
+        super().train(mode)
+        for child in self.children():
+            if child is not self.model and {each.requires_grad for each in child.parameters()} == {False}:
+                child.eval()
+        return self
+
+    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
+        if (
+            self.tokenizer is None
+            or allow_embedding_resizing
+            or (rows_needed(self.tokenizer, self.unused_tokens) > self.config.vocab_size)
+        ):
+            super()._check_tokenizer_and_maybe_resize_embeddings(allow_embedding_resizing)
 
     # What a subclass may override.
+
+    @classmethod
+    def correct_config(cls, config: PretrainedConfig) -> None:
+        """Mend or refuse the config, which has its overrides, before the model is built."""
 
     def transform_model(self, model: PreTrainedModel) -> PreTrainedModel:
         """Change the model before LoRA is added and before it is sharded."""
@@ -126,20 +165,17 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         """A parameter's first value when training from scratch. Draw only from `generator`."""
         if len(shape) > 1:
-            return torch.empty(shape).normal_(std=self.config.initializer_range, generator=generator)
+            return torch.empty(shape).normal_(std=initial_std(self.config), generator=generator)
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The head's input."""
-        return self.hf_model.get_decoder()(**self._model_inputs(batch), return_dict=True).last_hidden_state
+        return backbone_of(self.hf_model)(**self._model_inputs(batch), return_dict=True).last_hidden_state
 
     def loss(self, outputs: HeadOutput, batch: Batch) -> dict[str, Tensor]:
         """Means over this batch's label tokens. `total` is minimised, and every term is logged."""
-        return {
-            "total": outputs["loss"],
-            "cross_entropy": outputs["cross_entropy"],
-            "z_loss": outputs["z_loss"],
-        }
+        terms = ("cross_entropy", "z_loss", "load_balancing")
+        return {"total": outputs["loss"], **{name: outputs[name] for name in terms if name in outputs}}
 
     # The forward pass.
 
@@ -160,6 +196,16 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         device_type = batch["input_ids"].device.type
         if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
             self.warn_about_fp16()
+        if self._balancing is None:
+            return self._score(batch)
+        with self._balancing.recording(self.hf_model) as router_logits:
+            outputs = self._score(batch)
+        if "loss" in outputs:
+            outputs["load_balancing"] = self._balancing.loss(router_logits, batch.get("attention_mask"))
+            outputs["loss"] = outputs["loss"] + outputs["load_balancing"]
+        return outputs
+
+    def _score(self, batch: Batch) -> HeadOutput:
         # FSDP1 gathers the head only inside the model's own forward.
         if self.fuses_head and not isinstance(self.model, FullyShardedDataParallel):
             with sharing_gradient(self.hf_model.get_output_embeddings().weight, self.model) as weight:
@@ -183,32 +229,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap))
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
-        inputs = {"input_ids": batch["input_ids"], "use_cache": False}
-        if not self.config.is_encoder_decoder:
-            return inputs | attention_inputs(self.hf_model, batch)
-        decoder_input_ids = batch.get("decoder_input_ids")
-        if decoder_input_ids is None:
-            decoder_input_ids = self.hf_model.prepare_decoder_input_ids_from_labels(batch["labels"])
-        masks = {name: batch.get(name) for name in ("attention_mask", "decoder_attention_mask")}
-        return inputs | masks | {"decoder_input_ids": decoder_input_ids}
-
-    def _head_is_plain(self) -> bool:
-        def logits_of(twin: PreTrainedModel, batch: Batch) -> Tensor:
-            stand_in = copy.copy(self)
-            stand_in._modules = {"model": twin}
-            return head.whole_logits(
-                twin.get_output_embeddings(), self._softcap, stand_in.hidden_states(batch)
-            )
-
-        output_head = self.hf_model.get_output_embeddings()
-        if type(output_head) is nn.Linear and head.reproduces_logits(self.hf_model, logits_of):
-            return True
-        warnings.warn(
-            f"{type(self.hf_model).__name__}'s head is more than a linear layer, so the loss is computed "
-            "from whole logits. It is exact, but needs more memory than the fused loss.",
-            stacklevel=3,
-        )
-        return False
+        return objective.model_inputs(self.hf_model, batch)
 
     def warn_about_fp16(self) -> None:
         if self.overflows_in_fp16:
@@ -269,6 +290,11 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             self.config.attribute_map.get(name, name): getattr(self.config, name, None) for name in names
         }
         return {name: count for name, count in counts.items() if count}
+
+    def split_refusals(self) -> dict[str, str]:
+        """By axis of `parallelism`, why this model can't be split along it."""
+        reason = "its load-balancing loss needs the routing of every layer and token in one place"
+        return dict.fromkeys(("pipeline", "context"), reason) if self._balancing else {}
 
     def flops_by_part(self, input_len: int, target_len: int) -> dict[str, int]:
         """Forward and backward FLOPs of one row. A decoder-only model's targets are its inputs."""

@@ -4,7 +4,7 @@ from torch import nn
 
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
-from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.structure import blocks_of_other_models, find_block_lists
 from foundry_ext.parallel.compile import compile_block, usable_compile_config
 from foundry_ext.parallel.runtime import Runtime
 
@@ -33,6 +33,9 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
             compile_block(block, compile_config)
         if recompute_every and index % recompute_every == 0:
             runtime.recompute_block(block)
+        runtime.shard_block(model, block)
+    for block in blocks_of_other_models(model):
+        runtime.materialise(model, block)
         runtime.shard_block(model, block)
     runtime.materialise(model, model)
     runtime.shard_rest(model)

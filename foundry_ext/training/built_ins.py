@@ -14,7 +14,7 @@ from foundry_ext.config.checks import parse_loader
 from foundry_ext.config.sections import OptimizerSection, Section, TokenizerSection
 from foundry_ext.data import loaders
 from foundry_ext.data.tokenizer import load_tokenizer
-from foundry_ext.models import gemma, llama, t5
+from foundry_ext.models import decoder, gemma, llama, t5
 from foundry_ext.optim import build
 from foundry_ext.parallel.parallelize import parallelize
 from foundry_ext.parallel.pipeline import split_into_stages
@@ -22,7 +22,7 @@ from foundry_ext.training import registry
 
 __all__ = ["parallelize", "split_into_stages"]
 
-SPECS = (t5.SPEC, llama.SPEC, gemma.SPEC)
+SPECS = (t5.SPEC, llama.SPEC, gemma.SPEC, decoder.SPEC)
 
 
 def build_tokenizer(tokenizer_config: Mapping[str, Any]) -> PreTrainedTokenizerBase:

@@ -3,6 +3,7 @@
 import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from foundry_ext.config import RunConfig, built_in
 from foundry_ext.config.checks import check_model_options
 from foundry_ext.config.components import Component, check_keys, components, refuse_name
 from foundry_ext.config.environment import check_code_paths, check_extras
+from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.problems import Problems
 from foundry_ext.errors import FoundryExtError
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
@@ -89,8 +91,10 @@ def _import_once(path: str) -> None:
     version = (os.path.realpath(path), os.stat(path).st_mtime_ns)
     if version not in _imported:
         source: Any = importlib.util.spec_from_file_location("python_code", path)  # Foundry's name for it
+        # pydantic and dataclasses resolve a class's annotations through sys.modules.
+        module = sys.modules[source.name] = importlib.util.module_from_spec(source)
         try:
-            source.loader.exec_module(importlib.util.module_from_spec(source))
+            source.loader.exec_module(module)
         except FoundryExtError as error:  # for a bug in the user's code, the traceback is the best message
             raise type(error)(f"{path}: {error}") from error
         _imported.add(version)
@@ -98,9 +102,10 @@ def _import_once(path: str) -> None:
 
 def _check_plugin(component: Component, spec: TrainSpec | None, problems: Problems) -> None:
     if spec and component.kind == "model":
-        # A class with its own constructor may take more options, and then answers for them itself.
-        if spec.cls.__init__ is HuggingFaceModelWithZLoss.__init__:
-            check_model_options(component, spec.config, problems)
+        # A class that declares no options, but has its own constructor, may take more and checks them itself.
+        schema = spec.cls.Options if issubclass(spec.cls, HuggingFaceModelWithZLoss) else ModelOptions
+        if schema is not ModelOptions or spec.cls.__init__ is HuggingFaceModelWithZLoss.__init__:
+            check_model_options(component, spec.config, problems, schema)
         return
     if constructor := registry.find(component.kind, component.name):
         check_keys(component, constructor_keys(constructor, component.kind), {}, problems)

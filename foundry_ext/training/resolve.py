@@ -43,7 +43,10 @@ class ResolvedRun:
     def tokenizer(self) -> PreTrainedTokenizerBase:
         build = self.spec.build_tokenizer_fn or TrainSpec.build_tokenizer_fn
         assert build is not None
-        return build(self.config.tokenizer.without())
+        section, model = self.config.tokenizer.without(), self.config.model.options
+        if model.revision and section["name"] == model.pretrained_model_name_or_path:
+            section["kwargs"] = {"revision": model.revision, **self.config.tokenizer.kwargs}
+        return build(section)
 
     @property
     def model_name(self) -> str:
@@ -63,6 +66,7 @@ class ResolvedRun:
             has_pipelining_fn=self.spec.pipelining_fn is not None,
             head_counts=model.head_counts() if can_split else {},
             block_count=sum(map(len, find_block_lists(getattr(model, "hf_model", model)))),
+            refusals=model.split_refusals() if can_split else {},
         )
 
     def build_loader(self, section: LoaderSection, context: LoaderContext) -> DataSpec:
@@ -90,12 +94,13 @@ def resolve_run(
 
 def _find_spec(model: ModelSection) -> TrainSpec:
     specs = train_specs()
-    if spec := specs.get("hf_t5" if model.name == "ext_hf_t5" else model.name):
-        return spec
-    if model.name == "hf_causal_lm":
+    spec = specs.get("hf_t5" if model.name == "ext_hf_t5" else model.name)
+    if model.name == "hf_decoder" or (model.name == "hf_causal_lm" and spec is None):
         hf_config = hub.load_config(model.options)
-        if not hf_config.is_encoder_decoder and (spec := spec_for_model_type(hf_config.model_type)):
-            return spec
+        if not hf_config.is_encoder_decoder and (family := spec_for_model_type(hf_config.model_type)):
+            return family
+    if spec:
+        return spec
     if registry.find("model", model.name) is None:
         hint = nearest_hint(model.name, [*specs, *registry.names("model")])
         raise ConfigError(f"model.name '{model.name}' is neither a TrainSpec nor a Foundry model.{hint}")

@@ -1,14 +1,12 @@
 import http.server
-import socket
-import threading
 
 import pytest
-from huggingface_hub.utils import reset_sessions
 
 from foundry_ext import adapt_tokenizer_for_denoising
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.sentinels import sentinel_ids
 from foundry_ext.training.built_ins import build_tokenizer
+from tests.support.hub import serving
 from tests.support.texts import SENTINELS, byte_tokenizer, unigram_tokenizer
 
 
@@ -76,25 +74,6 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def local_hub(monkeypatch):
-    """A server on loopback in the hub's place. No other host can be looked up."""
-    look_up = socket.getaddrinfo
-
-    def only_loopback(host, *rest, **options):
-        if host != "127.0.0.1":
-            pytest.fail(f"looked up {host}")
-        return look_up(host, *rest, **options)
-
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+    with serving(Hub, monkeypatch) as server:
         server.requests = 0
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        template = f"http://127.0.0.1:{server.server_port}/{{repo_id}}/resolve/{{revision}}/{{filename}}"
-        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr("huggingface_hub.file_download.HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("transformers.utils.hub._is_offline_mode", False)
-        reset_sessions()  # a session remembers whether it was made offline
         yield server
-        reset_sessions()
-        server.shutdown()

@@ -31,9 +31,14 @@ def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_st
         raise refusal(saved.uri, [start.data_moved or "the text in train_loader.dataset.path has changed"])
     live = live_run.named_tensors(state.model)
     ties = live_run.tied_names(live, ranks)
-    # A checkpoint of a LoRA run may hold only the adapter; the model has already loaded the rest.
+    # A checkpoint of a LoRA run may hold only the adapter, and any may lack a subclass's frozen teacher.
+    # The model has already loaded those.
     adapted = live_run.has_adapter(state.model)
-    frozen = {name for name, tensor in live.items() if adapted and not tensor.requires_grad}
+    frozen = {
+        name
+        for name, tensor in live.items()
+        if (adapted or name.startswith(live_run.ADDED)) and not tensor.requires_grad
+    }
     _check_weights(saved, live, ties, ranks, strict, start.ignored_weights | frozen)
 
     def load() -> None:
@@ -72,6 +77,7 @@ def _check_weights(
             "leave those weights out with load_ignore_keys, as in ['state/model/*lm_head*']."
         )
     unexpected = sorted(set(weights) - set(known).union(*ties))
+    unexpected = [name for name in unexpected if not name.startswith(live_run.ADDED)]
     faults = [f"lacks {_first_few(missing)}"] * bool(missing)
     faults += [f"has {_first_few(unexpected)}, which the model doesn't"] * bool(unexpected)
     if faults and strict:

@@ -1,0 +1,83 @@
+"""Mixtures of experts: the load-balancing loss, and how much of each expert a token uses."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+from torch import Tensor, nn
+from transformers import PretrainedConfig, PreTrainedModel
+
+from foundry_ext.attention.decoder import backbone_of
+
+# Each family has its own name for these.
+_WEIGHT = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
+_EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+_ACTIVE_COUNT = ("num_experts_per_tok", "moe_top_k")
+
+
+@dataclass(frozen=True)
+class Balancing:
+    """A family's own load-balancing loss, computed outside its forward pass.
+
+    Inside, it would be given the mask that keeps packed documents apart, and it takes only padding.
+    """
+
+    function: Callable[[tuple[Tensor, ...], int, int, Tensor | None], Tensor]
+    weight: float
+    experts: int
+    active: int
+
+    @classmethod
+    def of(cls, model: PreTrainedModel) -> Self | None:
+        """None unless the config asks for this loss, as transformers does, with `output_router_logits`."""
+        function = getattr(sys.modules.get(type(model).__module__), "load_balancing_loss_func", None)
+        settings = [_first(model, names) for names in (_WEIGHT, _EXPERT_COUNT, _ACTIVE_COUNT)]
+        if not getattr(model.config, "output_router_logits", False) or function is None or None in settings:
+            return None
+        return cls(function, *settings)
+
+    @contextlib.contextmanager
+    def recording(self, model: PreTrainedModel) -> Iterator[list[Tensor]]:
+        """Gives the routers' logits of a forward pass that runs inside it, through the head or not."""
+        recorded: list[Tensor] = []
+
+        def ask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+            return args, {**kwargs, "output_router_logits": True}
+
+        def record(module: nn.Module, args: Any, output: Any) -> None:
+            recorded.extend(logits for logits in output.router_logits if logits is not None)
+
+        backbone, asked = backbone_of(model), model.config.output_router_logits
+        with (
+            backbone.register_forward_pre_hook(ask, with_kwargs=True),
+            backbone.register_forward_hook(record),
+        ):
+            model.config.output_router_logits = False  # or the model would compute the loss itself
+            try:
+                yield recorded
+            finally:
+                model.config.output_router_logits = asked
+
+    def loss(self, router_logits: list[Tensor], attention_mask: Tensor | None) -> Tensor:
+        real = None
+        if attention_mask is not None and attention_mask.ndim == 2:
+            real = attention_mask != 0
+            real = real | ~real.any()  # rows of nothing but padding would give 0 / 0
+        logits = tuple(each if each.dtype.itemsize >= 4 else each.float() for each in router_logits)
+        return self.weight * self.function(logits, self.experts, self.active, real)
+
+
+def share_of_tokens(config: PretrainedConfig, name: str, weight: nn.Parameter) -> float:
+    """The fraction of the tokens that pass through a block's matrix: less than 1 for a routed expert's."""
+    config = getattr(config, "ffn_config", config)
+    experts, active = _first(config, _EXPERT_COUNT), _first(config, _ACTIVE_COUNT)
+    if not experts or not active:
+        return 1
+    is_stack_of_experts = weight.ndim == 3 and len(weight) == experts
+    return active / experts if is_stack_of_experts or ".experts." in name else 1
+
+
+def _first(owner: object, names: tuple[str, ...]) -> Any:
+    return next((getattr(owner, name) for name in names if hasattr(owner, name)), None)
