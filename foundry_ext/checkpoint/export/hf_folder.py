@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,23 @@ from safetensors.torch import save_file
 from torch import nn
 
 from foundry_ext.checkpoint.export import lora
-from foundry_ext.checkpoint.export.weights import Weights, distinct, live_weights, saved_weights
-from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, base_model, model_assets, model_class
+from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
+from foundry_ext.checkpoint.live_run import (
+    ADAPTER_CONFIG,
+    ADDED,
+    CONFIG,
+    base_model,
+    model_assets,
+    model_class,
+)
 from foundry_ext.checkpoint.load.reader import open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
+from foundry_ext.models.newer_configs import for_every_release
+from foundry_ext.models.t5 import ComposerHFT5
 from foundry_ext.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -32,6 +42,7 @@ _DTYPES = {
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
     **dict.fromkeys(("float16", "fp16"), torch.float16),
 }
+_BASE = "base"  # the folder, inside an adapter's, of a base model that is published nowhere
 _LISTING = ".exported.json"  # the files of an export, so that a later one knows what it may replace
 
 
@@ -64,10 +75,11 @@ def export(
             raise ConfigError(f"{entry.uri} has no LoRA adapter to merge. Leave out --merge-lora.")
         saved = open_checkpoint(entry)
         is_whole_model = merge_lora or ADAPTER_CONFIG not in assets
-        if lacking := [name for name in saved.state["ignored_weights"] if is_whole_model or "lora_" in name]:
+        ignored = [name for name in saved.state["ignored_weights"] if not name.startswith(ADDED)]
+        if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
         weights = saved_weights(saved)
-        _write(out, weights, assets, entry.manifest.config["model"], _DTYPES.get(dtype or ""), merge_lora)
+        _write(out, weights, assets, entry.manifest.config, _DTYPES.get(dtype or ""), merge_lora)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info("Exported step %d of %s to %s", entry.manifest.step, entry.uri, out)
@@ -86,7 +98,7 @@ def write_hf_folder(wrapper: nn.Module, runtime: Runtime, out: Path) -> None:
                 shutil.rmtree(leftover, ignore_errors=True)
             if assets := model_assets(wrapper):
                 running_class = model_class(base_model(wrapper))
-                _write(out, weights, assets, runtime.config.model, running_class=running_class)
+                _write(out, weights, assets, runtime.config.to_dict(), running_class=running_class)
             else:
                 log.info("%s is not a transformers model, so there is no %s.", type(wrapper).__name__, out)
 
@@ -97,43 +109,23 @@ def _write(
     out: Path,
     weights: Weights,
     assets: dict[str, bytes],
-    model_options: dict[str, Any],
+    run: Mapping[str, Any],
     dtype: torch.dtype | None = None,
     merge_lora: bool = False,
     running_class: type | None = None,
 ) -> None:
-    config = json.loads(assets[CONFIG])
-    as_adapter = ADAPTER_CONFIG in assets and not merge_lora
-    if as_adapter:
-        resized = any(map(model_options.get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
-        weights = lora.adapter_weights(weights, assets, resized, running_class)
-    else:
-        if merge_lora:
-            weights, untied = lora.merged_weights(weights, assets)
-            if untied:
-                _untie(config)
-        weights = distinct(weights)
-    weights = {name: weight.to(dtype) for name, weight in weights.items()}
-
-    assets = dict(assets)
-    if as_adapter:  # With a config.json beside it, transformers would look here for the base weights too.
-        del assets[CONFIG]
-        assets[ADAPTER_CONFIG] = _json({**json.loads(assets[ADAPTER_CONFIG]), "inference_mode": True})
-    else:
-        assets.pop(ADAPTER_CONFIG, None)
-        largest = max(weights.values(), key=lambda weight: weight.bytes)
-        assets[CONFIG] = _json({**config, "torch_dtype": str(largest.dtype).removeprefix("torch.")})
-
+    """`run` is the run's config."""
+    weights = _converted(weights, None if merge_lora else dtype)
     partial = _temporary_sibling(out, "partial")
     try:
-        partial.mkdir(parents=True)
-        for name, content in assets.items():
-            (partial / name).parent.mkdir(parents=True, exist_ok=True)
-            (partial / name).write_bytes(content)
-        if as_adapter:  # PEFT reads no shards.
-            _save(weights, partial / "adapter_model.safetensors")
+        if ADAPTER_CONFIG in assets and not merge_lora:
+            _write_adapter(partial, out, weights, assets, run, running_class)
         else:
-            _save_in_shards(weights, partial)
+            config = json.loads(assets[CONFIG])
+            if merge_lora:
+                weights, untied = lora.merged_weights(weights, assets)
+                weights = _converted(_untied(weights, config) if untied else weights, dtype)
+            _write_model(partial, weights, config, assets)
         (partial / _LISTING).write_bytes(_json({"format": 1, "files": sorted(_files(partial))}))
         _move_into_place(partial, out)
     except (OSError, SafetensorError) as error:
@@ -142,14 +134,66 @@ def _write(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _untie(config: dict[str, Any]) -> None:
-    if config.get("is_encoder_decoder"):
-        # tie_word_embeddings also scales T5's output, and its two stacks share an embedding regardless.
+def _converted(weights: Weights, dtype: torch.dtype | None) -> Weights:
+    by_original = {id(weight): weight.to(dtype) for weight in weights.values()}
+    return {name: by_original[id(weight)] for name, weight in weights.items()}
+
+
+def _write_model(folder: Path, weights: Weights, config: dict[str, Any], assets: dict[str, bytes]) -> None:
+    weights = distinct(weights)
+    largest = max(weights.values(), key=lambda weight: weight.bytes)
+    config = {**for_every_release(config), "torch_dtype": str(largest.dtype).removeprefix("torch.")}
+    _write_assets(folder, {**assets, CONFIG: _json(config)}, without=ADAPTER_CONFIG)
+    _save_in_shards(weights, folder)
+
+
+def _write_adapter(
+    folder: Path,
+    final_folder: Path,
+    weights: Weights,
+    assets: dict[str, bytes],
+    run: Mapping[str, Any],
+    running_class: type | None,
+) -> None:
+    adapter = {**json.loads(assets[ADAPTER_CONFIG]), "inference_mode": True}
+    if lora.needs_own_base(adapter, run):
+        if base := lora.base_weights(weights, assets, running_class):
+            _write_model(folder / _BASE, base, json.loads(assets[CONFIG]), assets)
+            # What these would do to a published model has been done to this one.
+            adapter |= {"init_lora_weights": True, "layer_replication": None, "revision": None}
+            adapter["base_model_name_or_path"] = str(final_folder.resolve() / _BASE)
+            log.info("The adapter needs the very model that it was trained on, which is in %s/.", _BASE)
+        else:
+            log.warning(
+                "The adapter needs the very model that it was trained on, which is not a published one, and "
+                "this checkpoint leaves that out. The run's final hf/ folder has both."
+            )
+    resized = any(map(run["model"].get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
+    # With a config.json beside it, transformers would look here for the base weights too.
+    _write_assets(folder, {**assets, ADAPTER_CONFIG: _json(adapter)}, without=CONFIG)
+    chosen = lora.adapter_weights(weights, assets, resized, running_class)
+    _save(chosen, folder / "adapter_model.safetensors")  # PEFT reads no shards.
+
+
+def _write_assets(folder: Path, assets: dict[str, bytes], without: str) -> None:
+    for name in assets.keys() - {without}:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(assets[name])
+
+
+def _untied(weights: Weights, config: dict[str, Any]) -> Weights:
+    """For a head that no longer equals the embedding. Changes `config`."""
+    config["tie_word_embeddings"] = False
+    if not config.get("is_encoder_decoder"):
+        return weights
+    if config["model_type"] not in ComposerHFT5.model_types:
         raise CheckpointError(
             "The adapter changes a shared embedding, which this model can't hold once merged. "
             "Export the adapter."
         )
-    config["tie_word_embeddings"] = False
+    # T5 scales its output only while it is tied, so the scale moves into the head.
+    head, scale = weights["lm_head.weight"], config["d_model"] ** -0.5
+    return {**weights, "lm_head.weight": Weight(head.shape, head.dtype, lambda: head.load() * scale)}
 
 
 def _save_in_shards(weights: Weights, folder: Path) -> None:

@@ -3,9 +3,12 @@
 PEFT itself names and merges the tensors, on a meta-device model that is given one layer at a time.
 """
 
+import copy
 import json
+import re
 import tempfile
 import warnings
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +18,11 @@ import transformers
 
 from foundry_ext.checkpoint.export.weights import Weight, Weights
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, plain_name
+from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import CheckpointError
+
+_ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
+_TOKENS = ".token_adapter"  # what trainable_token_indices adds to an embedding's name
 
 
 def adapter_weights(
@@ -27,11 +34,34 @@ def adapter_weights(
 
     named = {key: weights.get(plain_name(key)) for key in model.state_dict()}
     chosen = get_peft_model_state_dict(model, named, save_embedding_layers=with_embeddings)
+    # peft trains the biases of `bias: lora_only`, and then looks for them under other names.
+    for key, parameter in model.named_parameters():
+        if parameter.requires_grad and key.endswith(".base_layer.bias"):
+            chosen[key] = named[key]
     return {key: weight for key, weight in chosen.items() if weight is not None}
 
 
+def needs_own_base(adapter: Mapping[str, Any], run: Mapping[str, Any]) -> bool:
+    """Whether the adapter is wrong on the model that it names. `run` is the run's config."""
+    is_random = str(adapter.get("init_lora_weights")).startswith("pissa_niter")  # which changes the base
+    is_published = ModelSection(run["model"]).options.builds_published_model and not run.get("load_path")
+    return is_random or not is_published
+
+
+def base_weights(weights: Weights, assets: dict[str, bytes], running_class: type | None) -> Weights | None:
+    """The model under the adapter, or None if `weights` has only the adapter."""
+    base: Weights = {}
+    by_tensor: dict[torch.Tensor, Weight] = {}  # The model's own ties: replicated layers share only in peft.
+    for key, tensor in _meta_model(assets, running_class).state_dict(keep_vars=True).items():
+        if not _ADAPTER_PARTS.search(key):
+            if (weight := weights.get(plain_name(key))) is None:
+                return None
+            base[plain_name(key).replace(_TOKENS, "")] = by_tensor.setdefault(tensor, copy.copy(weight))
+    return base
+
+
 def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights, bool]:
-    """The base model's weights with the adapter added, and whether that untied any weights."""
+    """The base model's weights with the adapter added, and whether that untied its head."""
     model = _meta_model(assets)
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
@@ -41,28 +71,35 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
             f"The checkpoint lacks {lacking[0]}, so its adapter can't be merged; model.should_save_peft_only "
             "leaves the base model out. Export the adapter, and use PEFT's merge_and_unload."
         )
-    merged = dict(weights)
-    changed = []
+    merged = base_weights(weights, assets, None)
+    assert merged is not None
+    tied_before = _is_head_tied(model, merged)
+    by_sources: dict[tuple[int, ...], Weight] = {}  # names that change alike keep their tie
     for path, layer in model.named_modules():
-        if not isinstance(layer, BaseTunerLayer | ModulesToSaveWrapper):
-            continue
-        is_copy = isinstance(layer, ModulesToSaveWrapper)
-        base = layer.original_module if is_copy else layer.get_base_layer()
-        for key in layer.state_dict():
-            merged.pop(plain_name(f"{path}.{key}"), None)
-        for key in base.state_dict():
-            name = plain_name(f"{path}.{key}")
-            changed.append(weights[name])
-            if is_copy:
-                merged[name] = weights[plain_name(f"{path}.modules_to_save.{model.active_adapter}.{key}")]
-            else:
-                old = weights[name]
-                merged[name] = Weight(old.shape, old.dtype, partial(_merged, layer, path, key, weights))
+        if isinstance(layer, ModulesToSaveWrapper):
+            for key in layer.original_module.state_dict():
+                trained = f"{path}.modules_to_save.{model.active_adapter}.{key}"
+                merged[plain_name(f"{path}.{key}")] = weights[plain_name(trained)]
+        elif isinstance(layer, BaseTunerLayer):
+            sources = [id(weights[plain_name(f"{path}.{key}")]) for key in layer.state_dict()]
+            for key in layer.get_base_layer().state_dict():
+                old = weights[plain_name(f"{path}.{key}")]
+                new = Weight(old.shape, old.dtype, partial(_merged, layer, path, key, weights))
+                name = plain_name(f"{path}.{key}").replace(_TOKENS, "")
+                merged[name] = by_sources.setdefault((id(old), *sources), new)
+    # Such an adapter is now refused before training, but a stored checkpoint may hold one.
+    if model.config.is_encoder_decoder and not isinstance(model.get_input_embeddings(), torch.nn.Embedding):
+        raise CheckpointError(
+            "The adapter changes a shared embedding, which this model can't hold once merged. "
+            "Export the adapter."
+        )
+    return merged, tied_before and not _is_head_tied(model, merged)
 
-    untied = any(sum(weight is other for other in weights.values()) > 1 for weight in changed)
-    if untied:  # Each name of the former tie now needs a tensor of its own.
-        merged = {name: Weight(weight.shape, weight.dtype, weight.load) for name, weight in merged.items()}
-    return merged, untied
+
+def _is_head_tied(model: Any, weights: Weights) -> bool:
+    path = next(path for path, module in model.named_modules() if module is model.get_output_embeddings())
+    head = weights[plain_name(f"{path}.weight")]
+    return sum(weight is head for weight in weights.values()) > 1
 
 
 def _merged(layer: Any, path: str, key: str, weights: Weights) -> torch.Tensor:
@@ -97,6 +134,7 @@ def _meta_model(assets: dict[str, bytes], running_class: type | None = None) -> 
         raise CheckpointError("An adapter with a megatron_config can't be exported.")
     if hasattr(adapter, "init_lora_weights"):
         adapter.init_lora_weights = True  # Other schemes compute from the base weights.
+    adapter.layer_replication = None  # the config already counts the added layers
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
         model = model_class(model_class.config_class.from_dict(settings, attn_implementation="eager"))
         return peft.get_peft_model(model, adapter)
