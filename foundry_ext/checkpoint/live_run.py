@@ -116,7 +116,3 @@ def config_for_inference(config: Any) -> Any:
 def train_loader(state: State) -> Any:
     """The training DataLoader, from inside torch_xla's prefetching wrapper if need be."""
     return getattr(state.train_dataloader, "_loader", state.train_dataloader)
-
-
-def data_fingerprint(state: State) -> str | None:
-    return getattr(train_loader(state), "fingerprint", None)

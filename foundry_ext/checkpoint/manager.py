@@ -10,17 +10,20 @@ from composer import Trainer
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
 
+from foundry_ext.checkpoint.fingerprints import data_fingerprint
 from foundry_ext.checkpoint.live_run import train_loader
-from foundry_ext.checkpoint.load.restore import restore
+from foundry_ext.checkpoint.load.restore import refuse_changed_inputs, restore
 from foundry_ext.checkpoint.load.start import find_start
 from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.checkpoint.save import space
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.schedule import SaveSchedule
 from foundry_ext.checkpoint.save.snapshot import SnapshotTaker
 from foundry_ext.checkpoint.signals import StopRequest, shield_workers
-from foundry_ext.checkpoint.storage.folder import open_save_folder
+from foundry_ext.checkpoint.storage.folder import RemoteFolder, open_save_folder
 from foundry_ext.checkpoint.storage.lock import RunLock
 from foundry_ext.checkpoint.storage.manifest import Manifest
+from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.parallel.runtime import Runtime
 
@@ -34,40 +37,60 @@ class Checkpoints(Callback):
     """
 
     def __init__(self, config: RunConfig, run_dir: Path, runtime: Runtime) -> None:
-        self._config, self._runtime = config, runtime
+        self._config, self._run_dir, self._runtime = config, run_dir, runtime
         self._ranks = ranks = Ranks()
+        self._stepping = Ranks(timeout=config.dist_timeout)  # for waits that involve no disk or upload
         self._downloads = run_dir / ".downloads"
         self._folder = open_save_folder(config, run_dir, self._downloads)
         self._schedule = SaveSchedule(config.save_interval)
-        # Weights from load_path exist nowhere else that a resumed run would look.
-        adapter_only = config.model.options.should_save_peft_only and not config.load_path
+        adapter_only = space.saves_adapter_only(config)
         ignore_keys = list(config.save_ignore_keys or [])
         self._snapshots = SnapshotTaker(ranks, config.save_weights_only, adapter_only, ignore_keys)
-        self._saver = BackgroundSaver(self._folder)
+        unsent = Unsent(run_dir / "unsent", self._folder) if isinstance(self._folder, RemoteFolder) else None
+        self._saver = BackgroundSaver(self._folder, unsent)
         self._stop = StopRequest()
         self._stop_signal = 0  # set once all ranks have agreed to stop
         self._is_fitting = False
         self._lock = RunLock(ranks)
         try:
             self._lock.acquire(run_dir, self._folder.store, must_be_shared=self._folder.accepts_saves)
-            self._start = find_start(config, self._folder, self._downloads, ranks)
+            if unsent is not None:
+                unsent.recover(ranks)
+            self._start = find_start(config, self._folder, run_dir, self._downloads, ranks)
         except BaseException:
             self.release()
             raise
         self.resume_step = self._start.step
 
     def restore(self, trainer: Trainer) -> None:
+        start, state = self._start, trainer.state
+        fingerprint = self._ranks.on_first(lambda: data_fingerprint(train_loader(state)))
+        if start.continues:
+            refuse_changed_inputs(start, state, fingerprint, self._ranks)
+        if start.saved is not None:
+            self._load(trainer)
+        if self._folder.accepts_saves:
+            self._snapshots.prepare(state, fingerprint)
+        if start.has_moved:  # Once config.yaml names the new save folder, nothing leads to the old one.
+            self.save_now(state)
+
+    def _load(self, trainer: Trainer) -> None:
         start, strict = self._start, self._config.load_strict_model_weights
-        if start.saved is None:
-            return
+        assert start.saved is not None
         restore(start, trainer, self._ranks, strict, self._runtime.shard_optimizer_state)
         uri, start.saved = start.saved.uri, None  # frees its tensors
         shutil.rmtree(self._downloads, ignore_errors=True)
-        if start.continues:
-            self._schedule.mark_saved(trainer.state)
-            self._saver.last_uri = uri
         what = "the weights" if self.resume_step is None else f"step {self.resume_step}"
         log.info("Loaded %s from %s", what, uri)
+        if start.continues and not start.has_moved:
+            self._schedule.mark_saved(trainer.state)
+            self._saver.last_uri = uri
+
+    def check_space(self, state: State) -> None:
+        sizes = space.live_sizes(state, self._ranks)
+        manifests = self._folder.catalog().manifests.values() if self._ranks.is_first else []
+        present = sum(manifest.run_id == self._start.run_id for manifest in manifests)
+        self._ranks.on_first(lambda: space.check_space(self._config, self._run_dir, state, sizes, present))
 
     def save_now(self, state: State) -> None:
         """Save, and return once the checkpoint is whole."""
@@ -89,8 +112,7 @@ class Checkpoints(Callback):
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self._is_fitting = True
-        if self._folder.accepts_saves:
-            self._snapshots.prepare(state.model)
+        self._schedule.start_clock()
         for loader in (train_loader(state), *(each.dataloader.dataloader for each in state.evaluators)):
             shield_workers(loader)
         self._stop.listen()
@@ -117,8 +139,8 @@ class Checkpoints(Callback):
 
     def eval_batch_end(self, state: State, logger: Logger) -> None:
         """An evaluation may outlast the time between SIGTERM and SIGKILL, so the save doesn't wait for it."""
-        if self._is_fitting and self._ranks.all_max(self._stop.number)[0]:
-            self._save(state)
+        if self._is_fitting and self._stepping.all_max(self._stop.number)[0]:
+            self._save(state, is_stopping=True)
 
     def fit_end(self, state: State, logger: Logger) -> None:
         self._is_fitting = False
@@ -131,21 +153,24 @@ class Checkpoints(Callback):
             return
         # A signal or a failure reaches one rank first; all act on it after the same step.
         has_failed = self._saver.failure is not None
-        stop, failed, due = self._ranks.all_max(self._stop.number, has_failed, self._schedule.is_due)
+        stop, failed, due = self._stepping.all_max(self._stop.number, has_failed, self._schedule.is_due)
         self._schedule.is_due = False
         if failed:
             self._saver.wait()  # raises the failure
         if due or stop:
-            self._save(state)
+            self._save(state, is_stopping=bool(stop))
         if stop and state.timestamp < state.max_duration:
             self._saver.wait()
             self._stop_signal = stop
 
-    def _save(self, state: State) -> None:
+    def _save(self, state: State, is_stopping: bool = False) -> None:
         if self._schedule.is_saved(state) or not self._folder.accepts_saves:
             return
         state.read_step()
-        self._saver.wait()  # It is still reading the staging buffers.
+        if is_stopping:  # The kill may come before an earlier upload ends.
+            self._saver.wait_until_written()
+        else:
+            self._saver.wait()
         self._lock.check()
         snapshot = self._snapshots.take(state)
         self._start.sequence += 1

@@ -11,18 +11,19 @@ from foundry_ext.errors import CheckpointError, FoundryExtError
 
 T = TypeVar("T")
 
-# One rank may write or upload for long after the others. A dead rank is noticed at once regardless.
-_TIMEOUT = datetime.timedelta(hours=2)
+# One rank may write or upload for long after the others. One that is dead or frozen is noticed regardless.
+_SECONDS_FOR_TRANSFERS = 2 * 3600
 
 
 class Ranks:
     """A private gloo group. Each thread needs its own, and every process must make them in one order."""
 
-    def __init__(self, alone: bool = False) -> None:
+    def __init__(self, alone: bool = False, timeout: float = _SECONDS_FOR_TRANSFERS) -> None:
         together = not alone and dist.is_initialized() and dist.get_world_size() > 1
         self.rank = dist.get_rank() if together else 0
         self.size = dist.get_world_size() if together else 1
-        self._group = dist.new_group(backend="gloo", timeout=_TIMEOUT) if together else None
+        limit = datetime.timedelta(seconds=timeout)
+        self._group = dist.new_group(backend="gloo", timeout=limit) if together else None
 
     @property
     def is_first(self) -> bool:

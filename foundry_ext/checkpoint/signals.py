@@ -1,4 +1,4 @@
-"""Turn SIGTERM and Ctrl-C into a request that the run answers at the end of its step."""
+"""Turn Ctrl-C, a hang-up or a scheduler's warning into a request that the run answers with a save."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _DEBOUNCE_SECONDS = 2.0  # One key press can arrive several times, through a launcher and the terminal.
 
 
@@ -24,7 +24,9 @@ class StopRequest:
 
     def listen(self) -> None:
         if threading.current_thread() is threading.main_thread() and not self._previous:
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+            wanted = [number for number in _SIGNALS if not (under_nohup and number == signal.SIGHUP)]
+            self._previous = {number: signal.signal(number, self._handle) for number in wanted}
 
     def stop_listening(self) -> None:
         while self._previous:

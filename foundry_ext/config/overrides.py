@@ -39,6 +39,7 @@ def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: 
                 assign(current, (*key, inner_name), (), inner_value)
         else:
             parent[name] = bounded_copy(value, budget, key)
+            problems.origins.numerals.pop(key, None)
             problems.origins.overridden.add(key)
 
     for number, override in enumerate(overrides, start=1):
@@ -51,6 +52,8 @@ def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: 
             in_value = Problems(Origins(file="the value"))
             assign(values, key[:1], key[1:], read_value(text, in_value))
             in_value.raise_if_any()
+            numerals = problems.origins.numerals
+            numerals.update({(*key, *inner): typed for inner, typed in in_value.origins.numerals.items()})
         except ConfigError as error:
             problems.origins.overridden.add(key)
             problems.add(key, str(error))

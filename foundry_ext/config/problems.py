@@ -24,6 +24,7 @@ class Origins:
     file: str | None = field(default=None, compare=False)
     lines: dict[Key, int] = field(default_factory=dict, compare=False)
     overridden: set[Key] = field(default_factory=set, compare=False)
+    numerals: dict[Key, str] = field(default_factory=dict, compare=False, repr=False)  # as they were typed
     # The secrets that `${...}` put into each key's value, or took from it.
     secrets: dict[Key, set[str]] = field(default_factory=dict, compare=False, repr=False)
 

@@ -79,6 +79,8 @@ def _note_lines(node: yaml.Node, key: Key, loader: Any, budget: Budget) -> None:
     budget.spend(key)
     problems = budget.problems
     if isinstance(node, yaml.ScalarNode):
+        if node.tag in (f"{_TAG}int", f"{_TAG}float"):
+            problems.origins.numerals[key] = node.value
         _scalar(node, loader, problems)
     elif node.tag not in (f"{_TAG}map", f"{_TAG}seq"):
         raise problems.error(key, f"the tag {node.tag} isn't supported. Write a plain value.")

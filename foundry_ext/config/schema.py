@@ -23,7 +23,9 @@ from foundry_ext.config.values import (
     Number,
     RowsOrAuto,
     RunLength,
+    Template,
     Time,
+    TimedTemplate,
     Whole,
 )
 
@@ -56,7 +58,7 @@ class RunConfig(Strict):
     train_loader: LoaderSection
     optimizer: OptimizerSection
     scheduler: Section
-    max_seq_len: Count
+    max_seq_len: Annotated[Whole, Field(ge=2)]  # one token alone has nothing to predict
     max_duration: RunLength
     global_train_batch_size: Count
 
@@ -113,15 +115,15 @@ class RunConfig(Strict):
     )
 
     autoresume: bool | None = None
-    save_folder: str | None = None
-    save_filename: str | None = None
-    save_latest_filename: str | None = None
+    save_folder: Template | None = None
+    save_filename: TimedTemplate | None = None
+    save_latest_filename: Template | None = None
     save_interval: Time = "1000ba"
     save_num_checkpoints_to_keep: Annotated[Whole, Field(ge=-1)] = -1
     save_overwrite: bool = False
     save_weights_only: bool = False
     save_ignore_keys: list[str] | None = None
-    load_path: str | None = None
+    load_path: Template | None = None
     load_weights_only: bool = False
     load_strict_model_weights: bool = True
     load_ignore_keys: list[str] | None = None

@@ -33,6 +33,8 @@ def validate(schema: type[Schema], values: Any, key: Key, problems: Problems) ->
     """Validate the block found at `key`. Quoted numbers and flags in it are replaced by their values."""
     try:
         validated = schema.model_validate(values)
+        if _restore_numerals(values, validated, key, problems.origins.numerals):
+            validated = schema.model_validate(values)
     except ValidationError as failure:
         _report(schema, failure.errors(), values, key, problems)
         return None
@@ -141,15 +143,33 @@ def _describe(value: Any, secret: bool) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
+def _restore_numerals(values: Any, validated: BaseModel, base: Key, numerals: dict[Key, str]) -> bool:
+    """Where text is wanted, `1.10` and `007` mean those characters. Returns whether any was found."""
+    found = [
+        key
+        for key, written in walk(values)
+        if isinstance(written, int | float)
+        and numerals.get((*base, *key), str(written)) != str(written)
+        and _parsed(validated, key) in (str(written), [str(written)])
+    ]
+    for key in found:
+        look_up(values, key[:-1])[key[-1]] = numerals[(*base, *key)]
+    return bool(found)
+
+
 def _write_back_scalars(values: Any, validated: BaseModel) -> None:
     for key, written in walk(values):
-        if not isinstance(written, str | float):
-            continue
-        parsed: Any = validated
-        try:
-            for name in key:
-                parsed = getattr(parsed, str(name)) if isinstance(parsed, BaseModel) else parsed[name]
-        except (AttributeError, LookupError, TypeError):
-            continue  # the schema gave this part another shape
-        if isinstance(parsed, int | float | str):
+        if isinstance(written, str | float) and isinstance(
+            parsed := _parsed(validated, key), int | float | str
+        ):
             look_up(values, key[:-1])[key[-1]] = parsed
+
+
+def _parsed(validated: BaseModel, key: Key) -> Any:
+    parsed: Any = validated
+    try:
+        for name in key:
+            parsed = getattr(parsed, str(name)) if isinstance(parsed, BaseModel) else parsed[name]
+    except (AttributeError, LookupError, TypeError):
+        return None  # the schema gave this part another shape
+    return parsed

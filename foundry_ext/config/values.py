@@ -2,6 +2,8 @@
 
 import math
 import re
+from collections import defaultdict
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
@@ -9,7 +11,13 @@ from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, Typ
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TIME = re.compile(rf"(?P<amount>{_NUMBER.pattern})(?P<unit>iter|ep|ba|sp|tok|dur|sec)")
 _CLOCK_TIME = re.compile(r"(?=.)(\d+h)?(\d+m)?(\d+s)?")
+_SPELT_TIME = re.compile(r"(\d+\.?\d*)(s|m|h|d|second|min|minute|hr|hour|day)s?")
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _TIME_UNITS = "1000ba (batches), 2ep (epochs), 5e9tok (tokens), 4096sp (samples) or 0.1dur (of the run)"
+_RANK_FIELDS = "rank local_rank node_rank world_size local_world_size"
+_TIME_FIELDS = (
+    "epoch batch batch_in_epoch sample sample_in_epoch token token_in_epoch total_wct epoch_wct batch_wct"
+)
 _FLAG = TypeAdapter(bool)
 
 
@@ -26,8 +34,7 @@ def split_time(time: int | str) -> tuple[float, str]:
         return time, "ep"
     if match := _TIME.fullmatch(time):
         return float(match["amount"]), match["unit"]
-    seconds = {"h": 3600, "m": 60, "s": 1}
-    return sum(int(amount) * seconds[unit] for amount, unit in re.findall(r"(\d+)([hms])", time)), "sec"
+    return sum(int(amount) * _SECONDS[unit] for amount, unit in re.findall(r"(\d+)([hms])", time)), "sec"
 
 
 def _number(value: Any) -> int | float:
@@ -56,7 +63,19 @@ def _time(value: Any) -> int | str:
         amount, unit = split_time(text)
         if _is_whole(amount, 0) or (unit == "dur" and amount >= 0):
             return text
+    elif (match := _SPELT_TIME.fullmatch(text)) and not text.endswith("ms"):  # 30min, in Composer's notation
+        return f"{math.ceil(float(match[1]) * _SECONDS[match[2][0]])}sec"
     raise ValueError(f"expected a time such as {_TIME_UNITS}")
+
+
+def _template(numbers: str, text: str) -> str:
+    """Composer fills in the placeholders that it knows, and leaves the others as text."""
+    try:
+        text.format_map(defaultdict(str, dict.fromkeys(numbers.split(), 0)))
+    except (ValueError, LookupError, AttributeError, TypeError) as error:
+        if "positional" not in str(error):
+            raise ValueError(f"can't be filled in ({error}). Write a placeholder as {{run_name}}") from None
+    return text
 
 
 def _time_with_unit(value: Any) -> str:
@@ -106,6 +125,8 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
 CountOrAll = Annotated[Whole, AfterValidator(_count_or_all)]
+Template = Annotated[str, AfterValidator(partial(_template, _RANK_FIELDS))]
+TimedTemplate = Annotated[str, AfterValidator(partial(_template, f"{_RANK_FIELDS} {_TIME_FIELDS}"))]
 Time = Annotated[int | str, PlainValidator(_time)]
 TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
 RunLength = Annotated[Time, AfterValidator(_run_length)]

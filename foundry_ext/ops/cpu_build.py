@@ -1,5 +1,6 @@
 """Compile the CPU kernels on first use and keep them in the user's cache folder."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -40,22 +41,26 @@ def build_library(capability: str, name: str = "attention") -> ctypes.CDLL:
     flags = [*_FLAGS, *_INSTRUCTIONS.get(capability, [])]
     system = [platform.machine(), platform.libc_ver()]
     recipe = repr([flags, system, [path.read_bytes() for path in sources]])
-    library = cache_folder("kernels") / f"{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:16]}.so"
-    try:
-        return ctypes.CDLL(str(library))
-    except OSError:  # not built yet, or damaged
-        pass
+    cache, stem = cache_folder("kernels"), f"{name}-{_digest(recipe.encode())}"
+    # Loading a truncated library ends the process with SIGBUS, so its name holds a digest of its content.
+    for library in cache.glob(f"{stem}-*.so"):
+        with contextlib.suppress(OSError):
+            if library.name == f"{stem}-{_digest(library.read_bytes())}.so":
+                return ctypes.CDLL(str(library))
+            library.unlink()
     compiler = shlex.split(os.environ.get("CXX") or "g++")
-    with tempfile.TemporaryDirectory(dir=library.parent if _can_write(library.parent) else None) as folder:
-        built = Path(folder) / library.name
+    with tempfile.TemporaryDirectory(dir=cache if _can_write(cache) else None) as folder:
+        built = Path(folder) / f"{stem}.so"
         command = [*compiler, str(sources[0]), *flags, "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, text=True)
         loaded = ctypes.CDLL(str(built))
-        if built.parent.parent == library.parent:
-            with built.open("rb") as file:
-                os.fsync(file.fileno())
-            built.replace(library)  # atomic, so ranks may race
+        if built.parent.parent == cache:
+            built.replace(cache / f"{stem}-{_digest(built.read_bytes())}.so")  # atomic, so ranks may race
     return loaded
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
 
 
 def _can_write(folder: Path) -> bool:

@@ -50,6 +50,19 @@ class HostCountedOptimizer(torch.optim.Optimizer):
         return step
 
 
+def state_bytes(optimizer: Any) -> dict[Tensor, int]:
+    """Over all ranks. Ours can describe their state. Any other is taken to keep two values, as Adam does."""
+    sizes = {}
+    for group in optimizer.param_groups:
+        for parameter in (each for each in group["params"] if each.requires_grad):
+            whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
+            if hasattr(optimizer, "initial_state"):
+                sizes[parameter] = sum(each.nbytes for each in optimizer.initial_state(whole, group).values())
+            else:
+                sizes[parameter] = 2 * whole.nbytes
+    return sizes
+
+
 def step_scalars(like: Tensor, *values: float) -> Sequence[Any]:
     """Numbers that differ from step to step, in a form that XLA takes as input to the compiled step.
 

@@ -1,6 +1,5 @@
 """The runtime for several processes: one mesh of pipeline × replicate × shard × tensor ranks."""
 
-import contextlib
 import datetime
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +16,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.optim.shards import local_gradient, sharded_dim
-from foundry_ext.parallel.failures import ending_together
+from foundry_ext.parallel.failures import new_groups_time_out
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
@@ -36,11 +35,9 @@ class DistributedRuntime(Runtime):
         layout = self.layout
         initialize_dist(self.composer_device, timeout=config.dist_timeout)
         sizes = tuple(getattr(layout, axis) for axis in _AXES)
-        self.mesh = init_device_mesh(self.device_type, sizes, mesh_dim_names=_AXES)
+        with new_groups_time_out(config.dist_timeout):
+            self.mesh = init_device_mesh(self.device_type, sizes, mesh_dim_names=_AXES)
         self._timeout = datetime.timedelta(seconds=config.dist_timeout)
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for axis in _AXES:  # A mesh's groups don't inherit the timeout.
-            set_timeout(self._timeout, self.mesh.get_group(axis))
 
         self.stage_index, replica, shard, self._tensor_rank = map(self.mesh.get_local_rank, _AXES)
         self.data_size = layout.data_size
@@ -68,9 +65,6 @@ class DistributedRuntime(Runtime):
             cpu_offload=options.cpu_offload,
             reshard_after_forward=options.reshard_after_forward,
         )
-
-    def supervise(self) -> contextlib.AbstractContextManager[None]:
-        return ending_together()
 
     def adopt_stage(self, stage: Stage) -> None:
         """Take over a model that has been cut down to this rank's stage. All ranks must call this."""

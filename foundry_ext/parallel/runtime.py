@@ -15,6 +15,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.placement import Placement
 from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
+from foundry_ext.parallel.failures import ending_together
 from foundry_ext.parallel.recompute import recompute_in_backward
 
 AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
@@ -87,7 +88,8 @@ class Runtime:
 
     def supervise(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the run, so that all ranks end when one of them fails."""
-        return contextlib.nullcontext()
+        is_alone = dist.get_world_size() == 1
+        return contextlib.nullcontext() if is_alone else ending_together(self.config.dist_timeout)
 
     def tuned(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the run, with the process's settings that suit this device."""

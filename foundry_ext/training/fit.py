@@ -13,6 +13,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training import components, run_folder
 from foundry_ext.training.assembly import build_trainer
+from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
 from foundry_ext.training.resolve import resolve_run
 from foundry_ext.training.trainer import RuntimeTrainer
@@ -20,6 +21,7 @@ from foundry_ext.training.trainer import RuntimeTrainer
 log = logging.getLogger(__name__)
 
 
+@forgiving_console()
 def fit(config: RunConfig) -> RuntimeTrainer:
     quiet_libraries()
     if config.python_log_level is not None:
@@ -37,6 +39,7 @@ def fit(config: RunConfig) -> RuntimeTrainer:
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         trainer = build_trainer(run, runtime, metrics_file, checkpoints)
         checkpoints.restore(trainer)
+        checkpoints.check_space(trainer.state)
         if runtime.is_main:
             run_folder.write_config(config, run_dir)
         if config.only_composer_checkpoint:

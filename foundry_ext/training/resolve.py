@@ -22,6 +22,7 @@ from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.models.structure import find_block_lists
+from foundry_ext.optim.times import check_times
 from foundry_ext.spec import BaseModelArgs, TrainSpec, spec_for_model_type, train_specs
 from foundry_ext.training import registry
 from foundry_ext.training.plugins import load_plugins
@@ -78,7 +79,13 @@ class ResolvedRun:
         return self.spec.build_optimizers_fn(model, self._for("build_optimizers_fn", self.config.optimizer))
 
     def build_scheduler(self) -> ComposerScheduler:
-        return self.spec.build_lr_schedulers_fn(self._for("build_lr_schedulers_fn", self.config.scheduler))
+        def build() -> ComposerScheduler:
+            return self.spec.build_lr_schedulers_fn(
+                self._for("build_lr_schedulers_fn", self.config.scheduler)
+            )
+
+        check_times(build(), self.config.max_duration)  # on one of its own, since a plugin's may keep state
+        return build()
 
     def _for(self, function: str, section: Section) -> dict[str, Any]:
         """A plugin gets a plain copy: it may edit that and pass it to our function, which parses it."""

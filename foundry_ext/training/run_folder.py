@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from composer.core import Callback, State
@@ -19,6 +19,7 @@ from foundry_ext.errors import TrainingError
 from foundry_ext.files import write_atomically
 from foundry_ext.training.late_reads import when_read
 
+_BLOCK_BYTES = 1 << 14
 _EVAL_NAMES = {
     "LanguageCrossEntropy": "eval_cross_entropy",
     "MaskedAccuracy": "eval_accuracy",
@@ -62,11 +63,20 @@ class MetricsFile(Callback):
         if step is None:
             self._path.replace(self._path.with_suffix(".previous.jsonl"))
             return
-        kept = [record for record in _whole_records(self._path) if record["step"] <= step]
-        self._evaluated = {
-            (record["step"], record.get("label", "eval")) for record in kept if "lr" not in record
-        }
-        _replace(self._path, "".join(map(_line, kept)))
+        self._evaluated = set()
+        with _writing(self._path), self._path.open("r+b") as file:
+            kept = 0
+            for end, record in _records_from_the_end(file):
+                if record["step"] <= step:
+                    kept = kept or end
+                if record["step"] < step:
+                    break
+                if record["step"] == step and "lr" not in record:
+                    self._evaluated.add((step, record.get("label", "eval")))
+            file.truncate(kept)
+            file.seek(max(kept - 1, 0))
+            if file.read() not in (b"", b"\n"):
+                file.write(b"\n")
 
     def batch_end(self, state: State, logger: Logger) -> None:
         when_read(state, lambda: self._append(state.step_record))
@@ -95,10 +105,22 @@ def _line(record: Mapping[str, Any]) -> str:
     return json.dumps(finite) + "\n"
 
 
-def _whole_records(path: Path) -> Iterator[dict[str, Any]]:
-    for line in path.read_text(encoding="utf-8", errors="replace").splitlines():
-        with contextlib.suppress(json.JSONDecodeError):  # a kill can leave half a line
-            yield json.loads(line)
+def _records_from_the_end(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each whole record and where its line ends. Only as much of the file is read as is asked for."""
+    start = end = file.seek(0, os.SEEK_END)
+    unread = b""  # from `start` to `end`
+    while end:
+        cut = unread.rfind(b"\n", 0, -1) + 1
+        if not cut and start:
+            size = min(start, _BLOCK_BYTES)
+            start = file.seek(start - size)
+            unread = file.read(size) + unread
+            continue
+        unread, line = unread[:cut], unread[cut:]
+        with contextlib.suppress(ValueError):  # a kill can leave half a line
+            if isinstance(record := json.loads(line), dict) and "step" in record:
+                yield end, record
+        end -= len(line)
 
 
 def _replace(path: Path, text: str) -> None:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -77,7 +78,7 @@ def test_sigterm_to_composers_launcher_saves_every_rank(tmp_path):
     assert saved_tensors(tmp_path / "run")
 
 
-@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"])
 def test_a_signal_to_the_whole_job_spares_the_workers_until_the_save(tmp_path, name):
     callbacks = {"send_signal": {"steps": [2], "name": name, "group": True}}
     codes, output = finish(
@@ -87,6 +88,55 @@ def test_a_signal_to_the_whole_job_spares_the_workers_until_the_save(tmp_path, n
     assert f"{name}: stopped after step 2" in output and "Traceback" not in output
     assert names_in(tmp_path / "run/checkpoints") == ["ep0-ba2", "latest"]
     assert not (tmp_path / "run/hf").exists()
+
+
+def under_nohup(settings):
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    return exit_code(settings)
+
+
+def test_under_nohup_a_hang_up_stops_nothing(tmp_path):
+    settings = config(tmp_path, {"send_signal": {"steps": [2], "name": "SIGHUP"}})
+    assert run_ranks(under_nohup, 1, settings) == [0]
+
+
+def with_failing_console(file, kind):
+    if kind == "full":
+        target = os.open("/dev/full", os.O_WRONLY)
+    else:
+        reading, target = os.pipe()
+        os.close(reading)
+    os.dup2(target, 1)
+    os.dup2(target, 2)
+    with open(1, "w", closefd=False) as sys.stdout, open(2, "w", closefd=False) as sys.stderr:
+        try:
+            code = main(["train", file])
+        except SystemExit as stop:
+            code = stop.code
+    os._exit(code)  # Reached only if closing, which flushes as an interpreter's exit does, has not raised.
+
+
+@pytest.mark.parametrize(("kind", "stops", "code", "saved"), [("full", [], 0, 4), ("closed", [2], 130, 2)])
+def test_a_console_that_fails_ends_nothing(tmp_path, kind, stops, code, saved):
+    settings = config(
+        tmp_path, {"send_signal": {"steps": stops, "name": "SIGINT"}}, console_log_interval="1ba"
+    )
+    (tmp_path / "run.yaml").write_text(yaml.safe_dump(settings))
+    process = start_process(with_failing_console, str(tmp_path / "run.yaml"), kind)
+    process.join(300)
+    assert process.exitcode == code
+    assert names_in(tmp_path / "run/checkpoints") == [f"ep0-ba{saved}", "latest"]
+
+
+def test_saves_by_the_clock_come_when_it_has_run_out(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 700.0 * len(list(lines())))  # as if each step took 700 s
+
+    def lines():
+        return curve(tmp_path / "run") if (tmp_path / "run/metrics.jsonl").exists() else []
+
+    monkeypatch.setattr("foundry_ext.checkpoint.save.schedule.time", clock)
+    train(config(tmp_path, save_interval="30min", max_duration="7ba"))
+    assert names_in(tmp_path / "run/checkpoints") == ["ep0-ba3", "ep0-ba6", "ep0-ba7", "latest"]
 
 
 def test_a_signal_during_an_evaluation_saves_before_it_ends(tmp_path):

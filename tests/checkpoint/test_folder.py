@@ -2,11 +2,14 @@ import itertools
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
 from foundry_ext.checkpoint.storage.manifest import FORMAT_VERSION, DamagedCheckpoint
+from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError, TrainingError
 from tests.support.checkpoints import contents, names_in, save_step, step_at
 
@@ -63,7 +66,56 @@ def test_names_may_have_folders(tmp_path):
     for step in (1, 2):
         save_step(tmp_path, step, name=f"ba{step}/rank0.pt", keep=1)
     assert names_in(tmp_path) == ["ba2", "latest"]
-    assert step_at(tmp_path / "latest") == 2
+    assert step_at(tmp_path / "latest") == step_at(tmp_path) == 2
+
+
+def test_a_save_folder_inside_another_keeps_its_checkpoints_to_itself(tmp_path):
+    save_step(tmp_path / "inner", 7)
+    save_step(tmp_path, 8, name="deep/ba8", keep=1)
+    assert step_at(tmp_path / "inner") == 7
+    shutil.rmtree(tmp_path / "deep")
+    with pytest.raises(CheckpointError, match="There is no checkpoint"):
+        step_at(tmp_path)
+
+
+@pytest.mark.parametrize(("keep", "most_reads"), [(-1, 0), (2, 2)])
+def test_a_save_reads_only_the_manifests_that_it_may_delete(tmp_path, monkeypatch, keep, most_reads):
+    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=keep))
+    for step in range(1, 10):
+        save_step(tmp_path, step, folder=folder)
+    reads, read = [], LocalStore.read
+    monkeypatch.setattr(LocalStore, "read", lambda store, name: reads.append(name) or read(store, name))
+    monkeypatch.setattr(LocalStore, "files", lambda *_: pytest.fail("the folder was listed"))
+    save_step(tmp_path, 10, folder=folder)
+    assert len(reads) == most_reads
+
+
+def test_checkpoints_that_are_moved_or_replaced_during_a_run_are_neither_counted_nor_deleted(tmp_path):
+    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=3))
+    for step in (1, 2, 3):
+        save_step(tmp_path, step, folder=folder)
+    (tmp_path / "ba3").rename(tmp_path / "best")
+    shutil.rmtree(tmp_path / "ba2")
+    Path(save_step(tmp_path / "elsewhere", 9, run_id="another run")).rename(tmp_path / "ba2")
+    save_step(tmp_path, 4, folder=folder)
+    assert "ba1" in names_in(tmp_path)
+    for step in (5, 6):
+        save_step(tmp_path, step, folder=folder)
+    assert names_in(tmp_path) == ["ba2", "ba4", "ba5", "ba6", "best", "elsewhere", "latest"]
+
+
+def test_rotation_keeps_what_a_rollback_needs_and_little_more(tmp_path):
+    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=1, reach=5))
+    for step in range(20):
+        save_step(tmp_path, step, folder=folder)
+        steps = sorted(int(name[2:]) for name in names_in(tmp_path) if name != "latest")
+        assert len(steps) <= 3 and step - 10 <= steps[0] <= max(step - 5, 0)
+
+
+def test_a_later_save_of_an_earlier_step_abandons_the_steps_after_it(tmp_path):
+    for step in (2, 6, 2, 4):
+        save_step(tmp_path, step)
+    assert step_at(tmp_path) == 4
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import io
 import json
 import math
 import pickle
@@ -11,6 +12,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from composer.core import Time
 
+from foundry_ext.checkpoint.load.composer_format import open_file
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import StagingBuffers
@@ -104,17 +106,57 @@ def test_the_pickled_index_can_run_no_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def replace_tensor(folder, content):
+    index = pickle.loads((folder / ".metadata").read_bytes())
+    [location] = index.storage_data.values()
+    location.length = len(content)
+    forge(folder, ".metadata", pickle.dumps(index))
+    forge(folder, "__0_0.distcp", content)
+
+
+def saved_bytes(value):
+    torch.save(value, stream := io.BytesIO())
+    return stream.getvalue()
+
+
 def test_a_tensor_file_can_run_no_code(tmp_path):
     save_step(tmp_path, 1)
-    torch.save(Payload(tmp_path / "ran"), tmp_path / "payload")
-    index = pickle.loads((tmp_path / "ba1" / ".metadata").read_bytes())
-    [location] = index.storage_data.values()
-    location.length = (tmp_path / "payload").stat().st_size
-    forge(tmp_path / "ba1", ".metadata", pickle.dumps(index))
-    forge(tmp_path / "ba1", "__0_0.distcp", (tmp_path / "payload").read_bytes())
+    replace_tensor(tmp_path / "ba1", saved_bytes(Payload(tmp_path / "ran")))
     with pytest.raises(DamagedCheckpoint, match="not a plain tensor"):
         read_box(opened(tmp_path / "ba1").state["model"]["w"])
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("stored", [torch.ones(3, 3), torch.ones(12), torch.ones(3, 4).half(), [1.0]])
+def test_a_tensor_that_is_smaller_than_the_index_says_is_not_read_past_its_end(tmp_path, stored):
+    save_step(tmp_path, 1)
+    replace_tensor(tmp_path / "ba1", saved_bytes(stored))
+    with pytest.raises(DamagedCheckpoint, match="not a plain tensor"):
+        read_box(opened(tmp_path / "ba1").state["model"]["w"])
+
+
+def test_every_kind_of_tensor_is_read_without_torchs_unpickler(tmp_path, monkeypatch):
+    types = (torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.uint8, torch.bool, torch.uint32)
+    model = {str(dtype): (9 * torch.rand(5, 3)).to(dtype).T for dtype in types} | {
+        "scalar": torch.tensor(2.5)
+    }
+    uri = save_step(tmp_path, 1, model=model)
+    monkeypatch.setattr(torch, "load", None)
+    monkeypatch.setattr(torch._weights_only_unpickler, "Unpickler", None)
+    loaded = {name: read_box(tensor) for name, tensor in opened(uri).state["model"].items()}
+    assert all(torch.equal(loaded[name], tensor) for name, tensor in model.items())
+
+
+@pytest.mark.parametrize(
+    ("version", "warnings"), [("2.7.0", 1), ("2.9.1+cpu", 1), ("2.10.0", 0), ("2.14.1", 0)]
+)
+def test_composers_pickles_get_a_warning_on_a_torch_that_cannot_read_them_safely(
+    tmp_path, monkeypatch, recwarn, version, warnings
+):
+    torch.save({"state": {"model": {"w": torch.ones(2)}}}, tmp_path / "stock.pt")
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
+    open_file(tmp_path / "stock.pt", "stock.pt", trust_pickle=False)
+    assert sum("stock.pt is a pickle" in str(each.message) for each in recwarn) == warnings
 
 
 def test_a_manifest_cannot_name_files_outside(tmp_path):

@@ -1,7 +1,9 @@
 """S3, served by moto on loopback."""
 
+import os
 import shutil
 import threading
+import time
 import uuid
 
 import boto3
@@ -16,7 +18,8 @@ from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.checkpoint.storage.lock import Lease
 from foundry_ext.checkpoint.storage.stores import RemoteStore
 from foundry_ext.errors import CheckpointError
-from tests.support.checkpoints import contents, exit_codes
+from tests.support.checkpoints import contents, curve, exit_code, exit_codes
+from tests.support.faults import CODE_PATHS
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
 
@@ -27,18 +30,25 @@ REFUSAL = b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Er
 
 
 class Bucket:
-    """A server with one bucket. It refuses uploads whose path has `refused` in it."""
+    """A server with one bucket. It refuses `methods` on paths that have `refused` in them."""
 
     def __init__(self):
         self.name, self.refused = f"bucket-{uuid.uuid4().hex[:8]}", None
+        self.methods, self.before_put = ("PUT",), lambda path: None
         self.uri = f"s3://{self.name}/saves"
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.server = make_server("127.0.0.1", 0, self.serve, threaded=True)
         self.endpoint = f"http://127.0.0.1:{self.server.port}"
 
     def serve(self, request, respond):
-        if request["REQUEST_METHOD"] == "PUT" and self.refused and self.refused in request["PATH_INFO"]:
-            request["wsgi.input"].read(int(request["CONTENT_LENGTH"]))
+        if request["REQUEST_METHOD"] == "PUT":
+            self.before_put(request["PATH_INFO"])
+        if (
+            request["REQUEST_METHOD"] in self.methods
+            and self.refused
+            and self.refused in request["PATH_INFO"]
+        ):
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
             respond("403 Forbidden", [("Content-Length", str(len(REFUSAL)))])
             return [REFUSAL]
         return self.moto(request, respond)
@@ -107,9 +117,9 @@ def test_a_failed_upload_does_not_count_and_loses_nothing(bucket, tmp_path, file
     assert bucket.checkpoints() == ["ep0-ba2"]
 
     bucket.refused = None
-    assert "unsent/ep0-ba4" in train(config).state.load_path
+    assert train(config).state.load_path == f"{bucket.uri}/ep0-ba4"
     assert step_metrics(tmp_path / "run", "step") == [1, 2, 3, 4, 5, 6]
-    assert bucket.checkpoints() == ["ep0-ba2", "ep0-ba6"]
+    assert bucket.checkpoints() == ["ep0-ba2", "ep0-ba4", "ep0-ba6"]
     assert not contents(tmp_path / "run/unsent")
 
 
@@ -144,3 +154,84 @@ def test_a_live_lease_refuses_and_a_dead_one_lapses(bucket, tmp_path, monkeypatc
     first._stop.set()  # as if its process had been killed
     first._thread.join()
     Lease(store).release()
+
+
+def test_of_two_runs_that_both_find_the_lease_free_only_one_takes_it(bucket, tmp_path, monkeypatch):
+    store, rivals, wait = RemoteStore(bucket.uri, tmp_path), [], Lease._wait_for_expiry
+
+    def overtaken(lease):
+        version = wait(lease)
+        with monkeypatch.context() as patch:
+            patch.setattr(Lease, "_wait_for_expiry", wait)
+            rivals.append(Lease(store))
+        return version
+
+    monkeypatch.setattr(Lease, "_wait_for_expiry", overtaken)
+    for _ in ("with no file yet", "with a released one"):
+        with pytest.raises(CheckpointError, match="Another run is using"):
+            Lease(store)
+        rivals.pop().release()
+
+
+def test_a_denied_download_is_not_taken_for_damage(bucket, tmp_path):
+    config = tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="1ba", max_duration="2ba")
+    train(config)
+    bucket.methods, bucket.refused = ("HEAD", "GET"), "ep0-ba2/__0_0.distcp"
+    with pytest.raises(CheckpointError, match=r"Could not download .*ep0-ba2/__0_0.distcp.*403.*credentials"):
+        train(config)
+    assert step_metrics(tmp_path / "run", "step") == [1, 2]
+
+
+def test_a_stop_reaches_the_disk_while_an_earlier_upload_is_stuck(bucket, tmp_path):
+    seen = []
+
+    def hold_until_step_3_is_written(path):
+        deadline = time.monotonic() + 20
+        while path.endswith("ep0-ba2/__0_0.distcp") and not seen and time.monotonic() < deadline:
+            seen.extend(tmp_path.glob("run/unsent/ep0-ba3*/manifest.json"))
+            time.sleep(0.05)
+
+    bucket.before_put = hold_until_step_3_is_written
+    stopping = {"code_paths": CODE_PATHS, "callbacks": {"send_signal": {"steps": [3]}}}
+    assert (
+        exit_code(tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="2ba", **stopping))
+        == 143
+    )
+    assert seen and bucket.checkpoints() == ["ep0-ba2", "ep0-ba3"]
+
+
+def on_own_disk(config, disks):
+    """Train as a host of a pod does. Returns the error, and the bytes of tensors that were downloaded."""
+    os.chdir(disks[int(os.environ["RANK"])])
+    sizes, download = [], RemoteStore._download
+
+    def counted(store, name, path):
+        download(store, name, path)
+        sizes.append(path.stat().st_size * name.endswith(".distcp"))
+
+    RemoteStore._download = counted
+    try:
+        train(config)
+    except CheckpointError as error:
+        return str(error), sum(sizes)
+    return None, sum(sizes)
+
+
+def test_hosts_with_separate_disks_finish_an_upload_and_download_only_their_own_part(bucket, tmp_path):
+    disks = [tmp_path / name for name in ("a", "b")]
+    for disk in disks:
+        disk.mkdir()
+    saving = {"save_folder": bucket.uri, "save_interval": "2ba", "run_dir": "run"}
+    config = tiny_config("llama", tmp_path, **saving)
+    bucket.refused = "ep0-ba4/__1_0.distcp"
+    assert all("Step 4 is kept in" in error for error, _ in run_ranks(on_own_disk, 2, config, disks))
+    assert all(contents(disk / "run/unsent") for disk in disks)
+
+    bucket.refused = None
+    # The hosts come back in another order.
+    results = run_ranks(on_own_disk, 2, {**config, "max_duration": "5ba"}, disks[::-1])
+    assert [error for error, _ in results] == [None, None]
+    assert [record["step"] for record in curve(disks[1] / "run")] == [5]
+    assert not any(contents(disk / "run/unsent") for disk in disks)
+    listing = bucket.client.list_objects_v2(Bucket=bucket.name, Prefix="saves/ep0-ba4/__")["Contents"]
+    assert max(size for _, size in results) < 0.55 * sum(each["Size"] for each in listing)

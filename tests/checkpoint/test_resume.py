@@ -78,7 +78,7 @@ def test_a_signal_to_one_rank_saves_all_and_resumes_exactly(tmp_path):
     broken["callbacks"]["send_signal"]["rank"] = 1
     assert run_ranks(exit_codes, 2, [unbroken, broken, broken, broken]) == [[0, 143, 143, 0]] * 2
     assert_same_run(tmp_path)
-    sizes = [path.stat().st_size for path in (tmp_path / "run/checkpoints/latest").glob("*.distcp")]
+    sizes = [path.stat().st_size for path in (tmp_path / "run/checkpoints/latest").glob("*_0.distcp")]
     assert len(sizes) == 2 and min(sizes) > 0.8 * max(sizes)
 
 

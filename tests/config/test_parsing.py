@@ -44,7 +44,7 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
     ("override", "expected"),
     [
         ("seed=true", "seed: expected a whole number, but found true."),
-        ("max_seq_len=0", "max_seq_len: expected at least 1, but found 0."),
+        ("max_seq_len=0", "max_seq_len: expected at least 2, but found 0."),
         ("max_duration=10steps", "max_duration: expected a time such as 1000ba"),
         ("max_duration=0.5ba", "max_duration: expected a time such as 1000ba"),
         ("max_duration=1dur", "max_duration: expected a length above zero"),

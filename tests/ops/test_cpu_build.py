@@ -43,13 +43,15 @@ def test_a_library_is_built_once_for_each_instruction_set(kernels, quick_compile
         cpu_build.build_library("DEFAULT")
 
 
-def test_a_damaged_library_is_built_again(kernels, quick_compiler):
+@pytest.mark.parametrize("share_left", [0, 0.3, 0.9])
+def test_a_truncated_library_is_built_again(kernels, quick_compiler, share_left):
     cpu_build.build_library("DEFAULT")
     (library,) = kernels.iterdir()
+    whole = library.read_bytes()
     library.unlink()
-    library.write_text("damaged")
+    library.write_bytes(whole[: int(len(whole) * share_left)])
     assert cpu_build.build_library("DEFAULT").answer() == 42
-    assert library.stat().st_size > 1000
+    assert [path.stat().st_size for path in kernels.iterdir()] == [len(whole)]
 
 
 def test_a_cache_folder_that_cannot_be_made_costs_only_the_caching(kernels, quick_compiler):

@@ -17,10 +17,10 @@ from foundry_ext.training.run import train
 from tests.support.runs import read_metrics
 
 
-def save_step(root, step, *, name=None, run_id="run", keep=-1, overwrite=False, model=None, assets=None):
+def save_step(root, step, *, name=None, run_id="run", model=None, assets=None, folder=None, **settings):
     """Save a model whose one weight is filled with `step`, and return where it went."""
     name = name or f"ba{step}"
-    folder = LocalFolder(LocalStore(root), FolderSettings("run", name, "latest", keep, overwrite))
+    folder = folder or LocalFolder(LocalStore(root), FolderSettings("run", name, **settings))
     tensors = {}
     tree = encode(
         {"model": model or {"w": torch.full((3, 4), float(step))}, "tied": [], "ignored_weights": {}},

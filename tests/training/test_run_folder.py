@@ -1,4 +1,6 @@
 import json
+import random
+import tracemalloc
 
 import pytest
 import torch
@@ -67,6 +69,32 @@ def test_a_resume_drops_later_steps_and_half_a_line(tmp_path):
     (tmp_path / "metrics.jsonl").write_text("\n".join(lines) + '\n{"step": 4, "lo')
     MetricsFile(tmp_path, is_writer=True).rewind(2)
     assert step_metrics(tmp_path, "step") == [1, 2]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_resume_cuts_the_file_at_any_step_whatever_a_crash_left_at_its_end(tmp_path, seed):
+    rng, path = random.Random(seed), tmp_path / "metrics.jsonl"
+    lines = [
+        (step, json.dumps({"step": step, key: "x" * rng.choice([1, 50, 40_000])}).encode() + b"\n")
+        for step in range(1, 30)
+        for key in ("lr", "eval_accuracy")[: rng.randint(1, 2)]
+    ]
+    whole = b"".join(line for _, line in lines)
+    for step in range(31):
+        path.write_bytes(rng.choice([whole, whole[:-1], whole + b'{"step": 3', whole + bytes(20_000)]))
+        MetricsFile(tmp_path, is_writer=True).rewind(step)
+        assert path.read_bytes() == b"".join(line for number, line in lines if number <= step)
+
+
+def test_a_resume_does_not_read_the_whole_file(tmp_path):
+    with (tmp_path / "metrics.jsonl").open("wb") as file:
+        file.seek(1 << 28)  # a hole, which takes no disk
+        file.write(b'\n{"step": 1, "lr": 1}\n{"step": 2, "lr": 1}\n{"step": 3, "lr": 1}\n')
+    tracemalloc.start()
+    MetricsFile(tmp_path, is_writer=True).rewind(2)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1 << 20 and (tmp_path / "metrics.jsonl").stat().st_size == (1 << 28) + 43
 
 
 def test_a_fresh_start_sets_earlier_metrics_aside(tmp_path):

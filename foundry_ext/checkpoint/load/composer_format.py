@@ -1,4 +1,4 @@
-"""Open checkpoints in Composer's own format, as one file or sharded, without running code from them."""
+"""Open checkpoints in Composer's own format, as one file or sharded."""
 
 import datetime
 import io
@@ -22,6 +22,7 @@ from foundry_ext.checkpoint.live_run import plain_name
 from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, TensorFiles, needs_trust
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.errors import CheckpointError
+from foundry_ext.models.pickles import warn_if_unpickler_is_unsafe
 
 # Plain values that every Composer checkpoint has. Building them has no effect but the value.
 _rebuild_array = np.empty(0).__reduce__()[0]
@@ -75,6 +76,8 @@ def _unpacked(path: Path, uri: str) -> Path | IO[bytes]:
 
 
 def _load(source: Path | IO[bytes], uri: str, trust_pickle: bool) -> Any:
+    if not trust_pickle:
+        warn_if_unpickler_is_unsafe(uri)
     lazily = isinstance(source, Path) and zipfile.is_zipfile(source)  # so each rank reads only its shards
     try:
         with torch.serialization.safe_globals(_HARMLESS):

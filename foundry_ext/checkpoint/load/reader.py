@@ -9,11 +9,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import DefaultLoadPlanner, FileSystemReader, LoadPlan, ReadItem
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from foundry_ext.checkpoint.live_run import find_name
+from foundry_ext.checkpoint.load.plain_tensor import NotATensor, parse_tensor
 from foundry_ext.checkpoint.state_tree import decode
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import METADATA, STATE, DamagedCheckpoint, is_inside
@@ -74,8 +74,7 @@ class TensorFiles:
     def __init__(self, uri: str, fetch: Callable[[str], Path], trust_pickle: bool) -> None:
         self._uri = uri
         self._fetch = fetch
-        index = fetch(METADATA)
-        content = io.BytesIO(index.read_bytes())
+        content = io.BytesIO(fetch(METADATA).read_bytes())
         unpickler = (
             pickle.Unpickler(content) if trust_pickle else _IndexUnpickler(content, f"{uri}/{METADATA}")
         )
@@ -86,8 +85,6 @@ class TensorFiles:
             raise DamagedCheckpoint(f"{uri}/{METADATA} can't be read: {error}") from error
         if not all(map(is_inside, files)):
             raise DamagedCheckpoint(f"{uri}/{METADATA} names a file outside the checkpoint")
-        self._reader = FileSystemReader(index.parent)
-        self._reader.set_up_storage_reader(self.metadata, is_coordinator=True)
 
     def read(self, key: str, box: Box) -> torch.Tensor:
         stored: Any = self.metadata.state_dict_metadata[key]
@@ -95,19 +92,23 @@ class TensorFiles:
         items = create_read_items_for_chunk_list(key, stored, [wanted])
         if sum(item.lengths.numel() for item in items) != box.volume:
             raise DamagedCheckpoint(f"{self._uri} lacks a part of {key}")
-        files = {self.metadata.storage_data[item.storage_index].relative_path for item in items}
-        for file in files:
-            self._fetch(file)
         target = torch.empty(box.sizes, dtype=stored.properties.dtype, device="cpu")
-        try:
-            self._reader.read_data(LoadPlan(items), _IntoTensor(target)).wait()  # with weights_only=True
-        except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
-            where = ", ".join(sorted(files))
-            raise DamagedCheckpoint(f"{self._uri}: {key} in {where} is not a plain tensor") from error
+        for item in items:
+            lengths = tuple(item.lengths)
+            try:
+                shard = parse_tensor(io.BytesIO(self._read(item.storage_index)), target.dtype)
+                part = shard[Box(tuple(item.storage_offsets), lengths).slices].view(lengths)
+            except (NotATensor, IndexError, RuntimeError) as error:
+                file = self.metadata.storage_data[item.storage_index].relative_path
+                raise DamagedCheckpoint(f"{self._uri}: {key} in {file} is not a plain tensor") from error
+            target[Box(tuple(item.dest_offsets), lengths).slices] = part
         return target
 
     def read_bytes(self, key: str) -> bytes:
-        location = self.metadata.storage_data[MetadataIndex(key)]
+        return self._read(MetadataIndex(key))
+
+    def _read(self, index: MetadataIndex) -> bytes:
+        location = self.metadata.storage_data[index]
         with self._fetch(location.relative_path).open("rb") as file:
             file.seek(location.offset)
             return file.read(location.length)
@@ -131,15 +132,6 @@ def read_box(saved: StoredTensor | torch.Tensor, box: Box | None = None) -> torc
     """A part of a saved tensor; by default all of it."""
     box = box or Box.whole(saved.shape)
     return saved.read(box) if isinstance(saved, StoredTensor) else saved[box.slices].clone()
-
-
-class _IntoTensor(DefaultLoadPlanner):
-    def __init__(self, target: torch.Tensor) -> None:
-        super().__init__()
-        self._target = target
-
-    def resolve_tensor(self, read_item: ReadItem) -> torch.Tensor:
-        return self._target[Box(tuple(read_item.dest_offsets), tuple(read_item.lengths)).slices]
 
 
 class _IndexUnpickler(pickle.Unpickler):

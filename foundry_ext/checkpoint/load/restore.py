@@ -12,7 +12,9 @@ from composer.loggers import Logger
 from torch.utils._pytree import tree_map_only
 
 from foundry_ext.checkpoint import live_run
+from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
 from foundry_ext.checkpoint.live_run import find_name, names_by_tensor
+from foundry_ext.checkpoint.load.changes import model_changes, tokenizer_changes
 from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_box
 from foundry_ext.checkpoint.load.start import Start, refusal
 from foundry_ext.checkpoint.ranks import Ranks
@@ -23,12 +25,34 @@ Ties = list[list[str]]
 ShardState = Callable[[torch.optim.Optimizer], None]
 
 
+def refuse_changed_inputs(start: Start, state: State, data_fingerprint: str | None, ranks: Ranks) -> None:
+    """For a run that continues: the config may be the same while the files that it names are not."""
+    saved = start.saved
+    assert saved is not None
+    known = saved.state.get("data_fingerprint")
+
+    def compare_assets() -> list[str]:
+        live = live_run.model_assets(state.model)
+        # Where the tokens themselves are compared, a chat template matters only through them.
+        with_template = known is None or hasattr(
+            getattr(live_run.train_loader(state), "dataset", None), "shards"
+        )
+        return model_changes(start.assets, live) + tokenizer_changes(start.assets, live, with_template)
+
+    changes = ranks.on_first(compare_assets)
+    if not changes and known not in (None, data_fingerprint):
+        changes.append(start.data_moved or "the data in train_loader.dataset has changed")
+    if base := saved.state.get("base_weights"):
+        tensors = {name: each for name, each in live_run.named_tensors(state.model).items() if name in base}
+        if names := changed_weights(base, weight_prints(tensors, ranks)):
+            changes.append(f"the base model's weights have changed ({_first_few(names)})")
+    if changes:
+        raise refusal(saved.uri, changes)
+
+
 def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_state: ShardState) -> None:
     saved, state = start.saved, trainer.state
     assert saved is not None
-    fingerprint = saved.state.get("data_fingerprint")
-    if start.continues and fingerprint not in (None, live_run.data_fingerprint(state)):
-        raise refusal(saved.uri, [start.data_moved or "the text in train_loader.dataset.path has changed"])
     live = live_run.named_tensors(state.model)
     ties = live_run.tied_names(live, ranks)
     # A checkpoint of a LoRA run may hold only the adapter, and any may lack a subclass's frozen teacher.

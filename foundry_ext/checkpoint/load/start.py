@@ -5,6 +5,7 @@ import uuid
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from composer.utils import get_file
 
@@ -15,16 +16,20 @@ from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.state_tree import drop_matching
 from foundry_ext.checkpoint.storage.catalog import (
     Checkpoint,
+    expand,
     first_whole,
     follow_link,
     is_file,
+    last_config,
+    last_save_location,
     locate,
     newest_run,
+    scan,
 )
-from foundry_ext.checkpoint.storage.folder import RemoteFolder, SaveFolder, expand
+from foundry_ext.checkpoint.storage.folder import SaveFolder
 from foundry_ext.checkpoint.storage.manifest import METADATA
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
-from foundry_ext.config import RunConfig
+from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, ConfigError
 
@@ -37,7 +42,9 @@ class Start:
     sequence: int  # the highest in the save folder
     saved: SavedState | None = None
     continues: bool = False  # whether `saved` is this run's own
+    has_moved: bool = False  # whether it is in a save folder that the run has left
     ignored_weights: set[str] = field(default_factory=set)
+    assets: dict[str, bytes] = field(default_factory=dict)  # of a run that continues, on the first rank
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
 
     @property
@@ -46,15 +53,23 @@ class Start:
         return timestamp.get("batch")
 
 
-def find_start(config: RunConfig, folder: SaveFolder, scratch: Path, ranks: Ranks) -> Start:
-    entries, unreadable = _own_checkpoints(config, folder, ranks)
-    sequence = max((entry.manifest.sequence for entry in entries), default=0)
+def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Path, ranks: Ranks) -> Start:
+    catalog = ranks.on_first(folder.catalog)
+    entries, unreadable = _own(catalog.checkpoints(folder.store), config), catalog.unreadable
+    if resumes := _autoresume(config):
+        left, left_unreadable = _left_behind(config, folder, run_dir, scratch, ranks)
+        run_ids = {entry.manifest.run_id for entry in entries}
+        unreadable = unreadable + left_unreadable * (not entries)
+        entries += [entry for entry in left if not run_ids or entry.manifest.run_id in run_ids]
+    manifests = [*catalog.manifests.values(), *(entry.manifest for entry in entries)]
+    sequence = max((manifest.sequence for manifest in manifests), default=0)
     start = Start(ranks.broadcast(uuid.uuid4().hex), sequence)
 
-    if _autoresume(config):
+    if resumes:
         candidates = newest_run(entries)
         if entry := first_whole(candidates, unreadable, ranks):
             folder.damaged = {other.name for other in candidates[: candidates.index(entry)]}
+            start.has_moved = entry.store is not folder.store
             return _continuing(entry, config, start, ranks)
         if (store := _composer_latest(config, folder, scratch, ranks)) is not None:
             start.saved = ranks.each(lambda: _open(store, config.load_trust_pickle))
@@ -91,16 +106,40 @@ def _autoresume(config: RunConfig) -> bool:
     return has_fixed_folder and not config.save_overwrite and not config.save_weights_only
 
 
-def _own_checkpoints(
-    config: RunConfig, folder: SaveFolder, ranks: Ranks
+def _own(entries: list[Checkpoint], config: RunConfig) -> list[Checkpoint]:
+    """Several runs share a folder if its checkpoints are named after their run."""
+
+    def is_anothers(saved: dict[str, Any]) -> bool:
+        names = (config.save_filename, saved.get("save_filename"))
+        return saved.get("run_name") != config.run_name and any(
+            "{run_name}" in (name or "") for name in names
+        )
+
+    return [entry for entry in entries if not is_anothers(entry.manifest.config)]
+
+
+def _left_behind(
+    config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Path, ranks: Ranks
 ) -> tuple[list[Checkpoint], list[str]]:
-    catalog = ranks.on_first(folder.catalog)
-    entries = catalog.checkpoints(folder.store)
-    if isinstance(folder, RemoteFolder):
-        entries += ranks.on_first(folder.unsent.catalog).checkpoints(folder.unsent.store)
-    if "{run_name}" in (config.save_filename or ""):  # several runs share the folder
-        entries = [entry for entry in entries if entry.manifest.config.get("run_name") == config.run_name]
-    return entries, catalog.unreadable
+    """The checkpoints in the save folder that this run folder had before, and the faults of any others."""
+    before, location = ranks.on_first(lambda: (last_config(run_dir), last_save_location(run_dir)))
+    is_new_start = config.load_path and without_secrets(config)["load_path"] != before.get("load_path")
+    if not before or is_new_start or _is_same(location, folder.store):
+        return [], []
+    try:
+        store = ranks.each(lambda: open_store(location, scratch))
+        catalog = ranks.on_first(lambda: scan(store))
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error} The run saved there until now. To go on without it, remove {run_dir / 'config.yaml'}."
+        ) from error
+    return _own(catalog.checkpoints(store), config), catalog.unreadable
+
+
+def _is_same(location: str, store: Store) -> bool:
+    if isinstance(store, LocalStore):
+        return Path(location).expanduser().resolve() == store.root.resolve()
+    return location.rstrip("/") == hide_in_text(store.uri())
 
 
 def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks) -> Start:
@@ -117,6 +156,7 @@ def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks
         raise refusal(entry.uri, list(changes.values()))
     if config.load_path:
         log.info("The run has a checkpoint of its own, so load_path no longer applies.")
+    start.assets = ranks.each(lambda: entry.assets() if ranks.is_first else {})
     start.run_id, start.saved, start.continues = entry.manifest.run_id, saved, True
     return start
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from composer.core import State
-from torch import nn
 
 from foundry_ext.checkpoint import live_run
+from foundry_ext.checkpoint.fingerprints import WeightPrints, weight_prints
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
 from foundry_ext.checkpoint.state_tree import NotPlainData, TreePath, drop_matching, encode
@@ -34,19 +34,25 @@ class SnapshotTaker:
 
     def __post_init__(self) -> None:
         self._buffers = StagingBuffers()
-        self._ties: list[list[str]] | None = None
 
-    def prepare(self, model: nn.Module) -> None:
+    def prepare(self, state: State, data_fingerprint: str | None) -> None:
         """Gather what never changes. Done ahead, it spares the first save a longer stall than the others."""
-        if self._ties is None:
-            self._assets = live_run.model_assets(model) if self.ranks.is_first else {}
-            self._ties = live_run.tied_names(live_run.named_tensors(model), self.ranks)
+        tensors = live_run.named_tensors(state.model)
+        self._assets = live_run.model_assets(state.model) if self.ranks.is_first else {}
+        self._trainable_only = self.adapter_only and live_run.has_adapter(state.model)
+        base: WeightPrints = {}
+        if self._trainable_only:
+            frozen = {name: tensor for name, tensor in tensors.items() if _is_frozen(tensor)}
+            base = weight_prints(frozen, self.ranks)
+        self._constants = {
+            "tied": live_run.tied_names(tensors, self.ranks),
+            "data_fingerprint": data_fingerprint,
+            "base_weights": base,
+        }
 
-    def take(self, state: State) -> Snapshot:
-        """The last snapshot's memory is reused, so it must have been written by now."""
-        self.prepare(state.model)
-        tree = _collect(state, self.weights_only, self.adapter_only and live_run.has_adapter(state.model))
-        tree["data_fingerprint"] = live_run.data_fingerprint(state)
+    def take(self, state: State, is_mid_step: bool = False) -> Snapshot:
+        """Of the last finished step. The last snapshot's memory is reused, so it must be written by now."""
+        tree = _collect(state, self.weights_only, self._trainable_only, is_mid_step)
         weights = list(tree["model"])
         if self.ignore_keys:
             unmatched = self.ranks.gather(drop_matching(tree, self.ignore_keys))  # differs between stages
@@ -54,7 +60,7 @@ class SnapshotTaker:
                 warnings.warn(f"save_ignore_keys: {glob} matches nothing.", stacklevel=2)
         tree["ignored_weights"] = {name: True for name in weights if name not in tree.get("model", {})}
         tensors: dict[TreePath, torch.Tensor] = {}
-        encoded = encode({**tree, "tied": self._ties}, (), tensors)
+        encoded = encode({**tree, **self._constants}, (), tensors)
         shards = self._buffers.copy(tensors, self.ranks)
         # Buffers and callbacks may hold infinities on purpose.
         trained = [s for s in shards if s.path[0] == "optimizers" or tensors[s.path].requires_grad]
@@ -64,7 +70,11 @@ class SnapshotTaker:
         self._buffers = StagingBuffers()
 
 
-def _collect(state: State, weights_only: bool, trainable_only: bool) -> dict[str, Any]:
+def _is_frozen(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+
+
+def _collect(state: State, weights_only: bool, trainable_only: bool, is_mid_step: bool) -> dict[str, Any]:
     """Shaped like Composer's `state`, so that ignore keys mean the same, with a tied weight held once."""
     aliases = live_run.names_by_tensor(live_run.named_tensors(state.model))
     names = {tensor: known[0] for tensor, known in aliases.items()}
@@ -79,7 +89,7 @@ def _collect(state: State, weights_only: bool, trainable_only: bool) -> dict[str
         "callbacks": _states(state.callbacks),
         "scaler": _states([state.scaler] if state.scaler else []),
         "timestamp": {"Timestamp": state.timestamp.state_dict()},
-        "dataset_state": {"train": _dataset_position(state)},
+        "dataset_state": {"train": _dataset_position(state, is_mid_step)},
         "skipped_steps": getattr(state, "skipped_steps", 0),
         # Every generator is seeded anew at each step from this, the step's number and the rank.
         "rng": {"seed": state.rank_zero_seed},
@@ -122,14 +132,14 @@ def _fault(value: Any, name: str) -> NotPlainData | None:
     return None
 
 
-def _dataset_position(state: State) -> Any:
+def _dataset_position(state: State, is_mid_step: bool) -> Any:
     """Only a streaming dataset has one. Other loaders are positioned from the timestamp."""
     dataset: Any = getattr(live_run.train_loader(state), "dataset", None)
     if not hasattr(dataset, "state_dict"):
         return None
     position = dataset.state_dict(int(state.timestamp.sample_in_epoch), True)
     between_epochs = state.previous_timestamp is not None and int(state.timestamp.batch_in_epoch) == 0
-    if between_epochs and isinstance(position, dict) and "epoch" in position:
+    if between_epochs and not is_mid_step and isinstance(position, dict) and "epoch" in position:
         # It reports the start of the epoch that has just ended, and a resumed run would repeat that.
         position["epoch"] += 1
     return position

@@ -29,6 +29,7 @@ class Shard(NamedTuple):
     shape: torch.Size  # of the whole tensor
     box: Box
     data: torch.Tensor
+    is_replicated: bool = False  # a whole tensor that other ranks hold too
 
 
 class IndexEntry(NamedTuple):
@@ -52,18 +53,19 @@ class StagingBuffers:
         spare, self._buffers = self._buffers, {}
         for path, boxes in assign_boxes(tensors, ranks).items():
             values = local_shards.local_data(tensors[path])
-            for box in boxes:
+            for box, holders in boxes.items():
                 data = values[box]
                 if not local_shards.is_host_copy(tensors[path]):
                     key = (path, box, data.dtype)
                     data = self._buffers[key] = local_shards.copy_to_host(data, spare.get(key))
-                shards.append(Shard(path, tensors[path].shape, box, data))
+                shape = tensors[path].shape
+                shards.append(Shard(path, shape, box, data, holders > 1 and box == Box.whole(shape)))
         local_shards.wait_for_copies(tensors.values())
         return shards
 
 
-def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict[TreePath, list[Box]]:
-    """The boxes that this rank saves. One that several ranks hold goes to the least loaded."""
+def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict[TreePath, dict[Box, int]]:
+    """The boxes that this rank saves, and how many ranks hold each. The least loaded of those takes it."""
     held = {path: (tensor.numel(), local_shards.local_boxes(tensor)) for path, tensor in tensors.items()}
     holders: dict[tuple[TreePath, Box], list[int]] = {}
     uncovered = {}
@@ -74,24 +76,37 @@ def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict
                 holders.setdefault((path, box), []).append(rank)
 
     load = [0] * ranks.size
-    own: dict[TreePath, list[Box]] = {}
+    own: dict[TreePath, dict[Box, int]] = {}
     for (path, box), candidates in holders.items():
         rank = min(candidates, key=load.__getitem__)
         load[rank] += box.volume
         uncovered[path] -= box.volume
         if rank == ranks.rank:
-            own.setdefault(path, []).append(box)
+            own.setdefault(path, {})[box] = len(candidates)
     if wrong := [tensor_key(path) for path, volume in uncovered.items() if volume]:
         raise CheckpointError(f"The ranks' shards of {wrong[0]} overlap or leave gaps, so it can't be saved.")
     return own
 
 
-def write_shards(file: Path, shards: list[Shard]) -> tuple[FileRecord, list[IndexEntry]]:
+def write_shards(
+    folder: Path, rank: int, shards: list[Shard]
+) -> tuple[dict[str, FileRecord], list[IndexEntry]]:
+    """Replicated tensors get their own file, or each host would download every file for a few counters."""
+    groups = [[shard for shard in shards if shard.is_replicated == kind] for kind in (False, True)]
+    files, entries = {}, []
+    for number, group in enumerate([group for group in groups if group] or [[]]):
+        name = f"__{rank}_{number}.distcp"
+        files[name], own = _write_file(folder / name, group)
+        entries += own
+    return files, entries
+
+
+def _write_file(file: Path, shards: list[Shard]) -> tuple[FileRecord, list[IndexEntry]]:
     entries = []
     file.parent.mkdir(parents=True, exist_ok=True)
     with file.open("wb") as stream:
         digesting = _DigestingStream(stream)
-        for path, shape, box, data in shards:
+        for path, shape, box, data, _ in shards:
             offset = stream.tell()
             is_view = data.untyped_storage().nbytes() != data.nbytes  # torch.save would write all its base
             try:

@@ -1,11 +1,18 @@
 """What a save folder holds, which checkpoint a path or URI means, and whether it is whole."""
 
+import re
 import warnings
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import Any
+
+import yaml
+from composer.core import Timestamp
+from composer.utils import format_name_with_dist, format_name_with_dist_and_time
 
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.manifest import (
+    ASSETS,
     MANIFEST,
     METADATA,
     STARTED,
@@ -16,6 +23,8 @@ from foundry_ext.checkpoint.storage.manifest import (
 )
 from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, open_store
 from foundry_ext.errors import CheckpointError, nearest_hint
+
+_DEEPEST = 4  # how many folders down to look for checkpoints that another save_filename named
 
 
 @dataclass(frozen=True)
@@ -38,11 +47,16 @@ class Checkpoint:
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{self.uri}/{file} is missing") from None
 
+    def assets(self) -> dict[str, bytes]:
+        files = [file for file in self.manifest.files if file.startswith(f"{ASSETS}/")]
+        return {file.removeprefix(f"{ASSETS}/"): self.fetch(file).read_bytes() for file in files}
+
     def verify(self, ranks: Ranks) -> None:
         """Raise DamagedCheckpoint, on every rank, unless each file is as saved. Ranks share the reading."""
 
         def check_own_share() -> None:
-            for file in sorted(self.manifest.files)[ranks.rank :: ranks.size]:
+            # A rank takes the files of its own number, as it will need those on the same layout.
+            for file in (name for name in self.manifest.files if _writer(name) % ranks.size == ranks.rank):
                 path, saved = self.fetch(file), self.manifest.files[file]
                 if (size := path.stat().st_size) != saved.size:
                     raise DamagedCheckpoint(
@@ -61,29 +75,33 @@ class Catalog:
     manifests: dict[str, Manifest] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)  # what is wrong with each
     unfinished: list[str] = field(default_factory=list)  # names of saves that were cut short
-    taken: set[str] = field(default_factory=set)  # every file and folder
 
     def checkpoints(self, store: Store) -> list[Checkpoint]:
         return [Checkpoint(store, name, manifest) for name, manifest in self.manifests.items()]
 
 
-def scan(store: Store, depth: int, known: dict[str, Manifest] | None = None) -> Catalog:
-    """List the checkpoints that are `depth` folders down. `known` spares reading manifests again."""
+def scan(store: Store, depth: int = 1) -> Catalog:
+    """List the checkpoints that are `depth` folders down, or as far down as their own names say.
+
+    Any other belongs to a save folder inside this one.
+    """
     catalog = Catalog()
-    files = set(store.files(depth))
-    for file in files:
-        catalog.taken |= {file, *map(str, PurePosixPath(file).parents)}
-    for name in sorted({file.rpartition("/")[0] for file in files if file.count("/") == depth}):
+    files = set(store.files(max(depth, _DEEPEST)))
+    for name in sorted({file.rpartition("/")[0] for file in files} - {""}):
+        is_at_depth = name.count("/") + 1 == depth
         has_our_files = {join(name, STATE), join(name, METADATA)} <= files
-        if join(name, MANIFEST) in files:
+        if join(name, MANIFEST) in files and (is_at_depth or has_our_files):
             try:
-                catalog.manifests[name] = (known or {}).get(name) or read_manifest(store, name)
+                manifest = read_manifest(store, name)
             except DamagedCheckpoint as damage:
-                if has_our_files:  # otherwise it is some other program's manifest.json
+                if has_our_files and is_at_depth:  # otherwise it may be some other program's manifest.json
                     catalog.unreadable.append(str(damage))
-        elif join(name, STARTED) in files:
+                continue
+            if name.count("/") == manifest.name.count("/") or (is_at_depth and "/" not in name):
+                catalog.manifests[name] = manifest
+        elif is_at_depth and join(name, STARTED) in files:
             catalog.unfinished.append(name)
-        elif has_our_files:
+        elif is_at_depth and has_our_files:
             catalog.unreadable.append(f"{store.uri(name)}/{MANIFEST} is missing")
     return catalog
 
@@ -93,12 +111,47 @@ def read_manifest(store: Store, name: str) -> Manifest:
 
 
 def newest_run(entries: list[Checkpoint]) -> list[Checkpoint]:
-    """The checkpoints of the run that saved last, highest step first."""
+    """The checkpoints of the run that saved last, highest step first, without those it went back on."""
     if not entries:
         return []
     run_id = max(entries, key=lambda entry: entry.manifest.sequence).manifest.run_id
     own = [entry for entry in entries if entry.manifest.run_id == run_id]
-    return sorted(own, key=lambda entry: (entry.manifest.step, entry.manifest.sequence), reverse=True)
+    return lineage(own)
+
+
+def lineage(entries: list[Checkpoint]) -> list[Checkpoint]:
+    """One run's checkpoints, newest first. A later save of an earlier step has abandoned those after it."""
+    kept: list[Checkpoint] = []
+    for entry in sorted(entries, key=lambda each: (each.manifest.sequence, each.manifest.step), reverse=True):
+        if not kept or entry.manifest.step <= kept[-1].manifest.step:
+            kept.append(entry)
+    return kept
+
+
+def expand(text: str, run_name: str, timestamp: Timestamp | None = None) -> str:
+    """Fill in Composer's placeholders. All ranks share one checkpoint, so it is named as on the first."""
+    text = re.sub(r"\{(?:local_|node_)?rank(?::([^}]*))?\}", lambda match: format(0, match[1] or ""), text)
+    if timestamp is None:
+        return format_name_with_dist(text, run_name)
+    return format_name_with_dist_and_time(text, run_name, timestamp)
+
+
+def last_config(run_dir: Path) -> dict[str, Any]:
+    """What the last run in this folder wrote to config.yaml, or nothing."""
+    try:
+        config = yaml.safe_load((run_dir / "config.yaml").read_bytes())
+    except (OSError, yaml.YAMLError):
+        return {}
+    return config if isinstance(config, dict) else {}
+
+
+def save_location(save_folder: str | None, run_name: str, run_dir: Path) -> str:
+    return expand(save_folder, run_name) if save_folder else str(run_dir / "checkpoints")
+
+
+def last_save_location(run_dir: Path) -> str:
+    config = last_config(run_dir)
+    return save_location(config.get("save_folder"), config.get("run_name", ""), run_dir)
 
 
 def join(folder: str, file: str) -> str:
@@ -126,8 +179,11 @@ def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
     if METADATA in files or ranks.on_first(lambda: is_file(store)):
         return store
 
-    for folder in (store, open_store(store.uri("checkpoints"), scratch)):
-        catalog = ranks.on_first(lambda: scan(folder, 1))  # noqa: B023
+    places = [store.uri(), store.uri("checkpoints")]
+    if isinstance(store, LocalStore):
+        places.insert(1, ranks.on_first(lambda: last_save_location(store.root)))
+    for folder in (open_store(place, scratch) for place in dict.fromkeys(places)):
+        catalog = ranks.on_first(lambda: scan(folder))  # noqa: B023
         if newest := first_whole(newest_run(catalog.checkpoints(folder)), catalog.unreadable, ranks):
             return newest
     raise CheckpointError(f"There is no checkpoint at {store.uri()}.{_hint(store)}")
@@ -170,6 +226,12 @@ def is_file(store: Store) -> bool:
         return bool(isinstance(store, LocalStore) or store.key("")) and store.fetch("").is_file()
     except FileNotFoundError:
         return False
+
+
+def _writer(file: str) -> int:
+    """The rank that wrote a file."""
+    shards = re.fullmatch(r"__(\d+)_\d+\.distcp", file)
+    return int(shards[1]) if shards else 0
 
 
 def _hint(store: Store) -> str:

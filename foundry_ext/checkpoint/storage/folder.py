@@ -6,17 +6,34 @@ checkpoint is deleted only if its manifest shows that it is ours and that a whol
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import os
 import uuid
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 from composer.core import Timestamp
-from composer.utils import format_name_with_dist, format_name_with_dist_and_time, partial_format
 
-from foundry_ext.checkpoint.storage.catalog import Catalog, join, scan
-from foundry_ext.checkpoint.storage.manifest import MANIFEST, STARTED, Manifest, is_inside, is_our_file
+from foundry_ext.checkpoint.storage.catalog import (
+    Catalog,
+    Checkpoint,
+    expand,
+    join,
+    lineage,
+    read_manifest,
+    save_location,
+    scan,
+)
+from foundry_ext.checkpoint.storage.manifest import (
+    MANIFEST,
+    STARTED,
+    DamagedCheckpoint,
+    Manifest,
+    is_inside,
+    is_our_file,
+)
 from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, is_remote, sync_folder
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
@@ -35,6 +52,7 @@ class FolderSettings:
     latest: str = "latest"
     keep: int = -1
     overwrite: bool = False
+    reach: int = 0  # a rollback may need a checkpoint that is this many steps older than the newest
 
 
 class SaveFolder:
@@ -43,16 +61,17 @@ class SaveFolder:
         self.settings = settings
         self.accepts_saves = settings.keep != 0 or isinstance(store, RemoteStore)  # `keep` is for the disk
         self.damaged: set[str] = set()  # names that failed verification, and so don't count as kept
-        self._known: dict[str, Manifest] = {}
+        self._depth = self.name_at(Timestamp()).count("/") + 1
+        self._catalog: Catalog | None = None
 
     def name_at(self, timestamp: Timestamp) -> str:
-        return format_name_with_dist_and_time(self.settings.filename, self.settings.run_name, timestamp)
+        return _relative_name("save_filename", self.settings.filename, self.settings.run_name, timestamp)
 
     def catalog(self) -> Catalog:
-        catalog = scan(self.store, self.settings.filename.count("/") + 1, self._known)
-        if isinstance(self.store, RemoteStore):  # Its manifests never change, and each costs a request.
-            self._known = catalog.manifests
-        return catalog
+        """Read once and then kept up to date, so that a save's cost doesn't grow with their number."""
+        if self._catalog is None:
+            self._catalog = scan(self.store, self._depth)
+        return self._catalog
 
 
 class LocalFolder(SaveFolder):
@@ -60,32 +79,28 @@ class LocalFolder(SaveFolder):
 
     def begin(self, name: str) -> str:
         """Clear away saves that were cut short, and make the folder in which to write `name`."""
-        for unfinished in self.catalog().unfinished:
+        for unfinished in list(self.catalog().unfinished):
             self.remove(unfinished)
-        partial = f"{name}.partial-{uuid.uuid4().hex[:8]}"
-        (self.store.root / partial).mkdir(parents=True)
-        (self.store.root / partial / STARTED).touch()
-        return partial
-
-    def commit(self, partial: str, manifest: Manifest) -> None:
-        self.store.write(join(partial, MANIFEST), manifest.to_bytes())
-        (self.store.root / partial / STARTED).unlink()
+        return start_partial(self.store, name)
 
     def publish(self, partial: str, manifest: Manifest) -> str:
         """Give a committed checkpoint its name and then, only then, delete those that it supersedes."""
+        self.catalog().manifests[partial] = manifest
         name = self._rename(partial, manifest.name)
         self._link_latest(name)
         for old in self._superseded(name, manifest):
             self.remove(old)
-        if name != manifest.name and not os.path.lexists(self.store.root / manifest.name):
+        if name != manifest.name and not self._is_taken(manifest.name):
             name = self._rename(name, manifest.name)
             self._link_latest(name)
         return name
 
     def remove(self, name: str) -> None:
         """Delete what a save wrote, and leave anything else. If cut short, the next save finishes it."""
-        folder = self.store.root / name
+        folder, catalog = self.store.root / name, self.catalog()
         self.damaged.discard(name)
+        catalog.manifests.pop(name, None)
+        catalog.unfinished = [other for other in catalog.unfinished if other != name]
         try:
             (folder / STARTED).touch()
             (folder / MANIFEST).unlink(missing_ok=True)
@@ -97,43 +112,68 @@ class LocalFolder(SaveFolder):
                     path.unlink()
             (folder / STARTED).unlink()
         except OSError as error:
-            log.warning("Could not delete %s: %s", folder, error)
+            if folder.exists():
+                log.warning("Could not delete %s: %s", folder, error)
+                catalog.unfinished.append(name)
         for part in [Path(name), *Path(name).parents][:-1]:
             _remove_if_empty(self.store.root / part)
 
     def _rename(self, current: str, wanted: str) -> str:
-        name = _free_name(wanted, self.catalog().taken | self._links(wanted))
+        name = _free_name(wanted, self._is_taken)
         (self.store.root / current).rename(self.store.root / name)
         sync_folder((self.store.root / name).parent)
+        manifests = self.catalog().manifests
+        manifests[name] = manifests.pop(current)
         return name
 
-    def _links(self, name: str) -> set[str]:
-        """Links to folders beside `name`, which a listing of files leaves out."""
-        siblings = (self.store.root / name).parent.iterdir()
-        return {path.relative_to(self.store.root).as_posix() for path in siblings if path.is_symlink()}
+    def _is_taken(self, name: str) -> bool:
+        path = self.store.root / name
+        is_folder = path.is_dir() and not path.is_symlink()
+        return any(path.iterdir()) if is_folder else os.path.lexists(path)  # A kill can leave one empty.
 
     def _superseded(self, name: str, newest: Manifest) -> list[str]:
+        keep = self.settings.keep
+
+        def is_earlier(manifest: Manifest) -> bool:
+            return manifest.run_id == newest.run_id and manifest.step <= newest.step
+
         others = {
             other: manifest
-            for other, manifest in self.catalog().manifests.items()
-            if other != name and _has_original_name(other, manifest)
+            for other, manifest in list(self.catalog().manifests.items())
+            if (manifest.name == newest.name or (keep >= 0 and is_earlier(manifest)))
+            and other != name
+            and _has_original_name(other, manifest)
+            and self._is_unchanged(other, manifest)
         }
-        earlier = [
-            other
-            for other, manifest in sorted(others.items(), key=lambda item: (item[1].step, item[1].sequence))
-            if manifest.run_id == newest.run_id and manifest.step <= newest.step
-        ]
         replaced = [
             other
             for other, manifest in others.items()
             if manifest.name == newest.name
-            and (self.settings.overwrite or (other in earlier and manifest.step == newest.step))
+            and (self.settings.overwrite or (is_earlier(manifest) and manifest.step == newest.step))
         ]
-        if self.settings.keep < 0:
+        if keep < 0:
             return replaced
-        sound = [other for other in earlier if other not in replaced and other not in self.damaged]
-        kept = sound[::-1][: self.settings.keep - 1]
-        return replaced + [other for other in earlier if other not in kept and other not in replaced]
+        earlier = [
+            other for other, manifest in others.items() if is_earlier(manifest) and other not in replaced
+        ]
+        sound = lineage(
+            [Checkpoint(self.store, each, others[each]) for each in earlier if each not in self.damaged]
+        )
+        kept = sound[: keep - 1] + _for_rollback(sound, newest.step - self.settings.reach) * bool(
+            self.settings.reach
+        )
+        return replaced + sorted(set(earlier) - {entry.name for entry in kept})
+
+    def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
+        """Someone may have moved, deleted or replaced a checkpoint while the run went on."""
+        try:
+            found = read_manifest(self.store, name)
+            if (found.run_id, found.sequence) == (manifest.run_id, manifest.sequence):
+                return True
+        except (OSError, DamagedCheckpoint):
+            pass
+        del self.catalog().manifests[name]
+        return False
 
     def _link_latest(self, name: str) -> None:
         """The link is for people and scripts; resuming doesn't depend on it."""
@@ -155,59 +195,75 @@ class RemoteFolder(SaveFolder):
 
     store: RemoteStore
 
-    def __init__(self, store: RemoteStore, settings: FolderSettings, unsent: Path) -> None:
-        super().__init__(store, settings)
-        self.unsent = LocalFolder(LocalStore(unsent), FolderSettings())  # holds a save until it is uploaded
-
     def begin(self, name: str) -> str:
-        catalog = self.catalog()
-        name = _free_name(name, catalog.taken - set(catalog.unfinished))
+        files = set(self.store.starting_with(name))
+
+        def is_taken(name: str) -> bool:
+            is_unfinished = join(name, STARTED) in files and join(name, MANIFEST) not in files
+            return not is_unfinished and any(f"{file}/".startswith(f"{name}/") for file in files)
+
+        name = _free_name(name, is_taken)
         self.store.write(join(name, STARTED), b"")
         return name
 
     def commit(self, name: str, manifest: Manifest) -> None:
         self.store.write(join(name, MANIFEST), manifest.to_bytes())
+        self.catalog().manifests[name] = manifest
         # Composer's form of a link in an object store.
         self.store.write(f"{self.settings.latest}.symlink", self.store.key(name).encode())
 
 
-def open_save_folder(config: RunConfig, run_dir: Path, scratch: Path) -> LocalFolder | RemoteFolder:
+def start_partial(store: LocalStore, name: str) -> str:
+    partial = f"{name}.partial-{uuid.uuid4().hex[:8]}"
+    (store.root / partial).mkdir(parents=True)
+    (store.root / partial / STARTED).touch()
+    return partial
+
+
+def commit_partial(store: LocalStore, partial: str, manifest: Manifest) -> None:
+    store.write(join(partial, MANIFEST), manifest.to_bytes())
+    (store.root / partial / STARTED).unlink()
+
+
+def open_save_folder(
+    config: RunConfig, run_dir: Path, scratch: Path, reach: int = 0
+) -> LocalFolder | RemoteFolder:
     run_name = config.run_name or run_dir.name
     settings = FolderSettings(
         run_name,
-        _relative_name("save_filename", config.save_filename or FolderSettings.filename, run_name),
+        config.save_filename or FolderSettings.filename,
         _relative_name("save_latest_filename", config.save_latest_filename or "latest", run_name),
         config.save_num_checkpoints_to_keep,
         config.save_overwrite,
+        reach,
     )
     if (name := settings.filename).endswith(_ARCHIVES):
         warnings.warn(
             f"save_filename: a checkpoint is a folder, so {name} will not be compressed.", stacklevel=2
         )
-    location = expand(config.save_folder, run_name) if config.save_folder else str(run_dir / "checkpoints")
+    location = save_location(config.save_folder, run_name, run_dir)
     if is_remote(location):
-        return RemoteFolder(RemoteStore(location, scratch), settings, run_dir / "unsent")
+        return RemoteFolder(RemoteStore(location, scratch), settings)
     return LocalFolder(LocalStore(Path(location).expanduser()), settings)
 
 
-def expand(text: str, run_name: str) -> str:
-    """Fill in Composer's placeholders. All ranks share one checkpoint, so it is named as on the first."""
-    return format_name_with_dist(partial_format(text, rank=0, local_rank=0, node_rank=0), run_name)
-
-
-def _relative_name(key: str, name: str, run_name: str) -> str:
-    name = Path(expand(name, run_name).lstrip("/")).as_posix()
+def _relative_name(key: str, name: str, run_name: str, timestamp: Timestamp | None = None) -> str:
+    name = Path(expand(name, run_name, timestamp).lstrip("/")).as_posix()
     if name == "." or not is_inside(name):
         raise ConfigError(f"{key} must name something inside save_folder, but is {name!r}.")
     return name
 
 
-def _free_name(wanted: str, taken: set[str]) -> str:
-    name, copies = wanted, 0
-    while name in taken:
-        copies += 1
-        name = f"{wanted}.saved-{copies}"
-    return name
+def _free_name(wanted: str, is_taken: Callable[[str], bool]) -> str:
+    copies = (f"{wanted}.saved-{number}" for number in itertools.count(1))
+    return next(name for name in itertools.chain([wanted], copies) if not is_taken(name))
+
+
+def _for_rollback(newest_first: list[Checkpoint], step: int) -> list[Checkpoint]:
+    """The last checkpoint up to `step`, or else the oldest, and the one that will take its place."""
+    later = sum(entry.manifest.step > step for entry in newest_first)
+    anchor = min(later, len(newest_first) - 1)
+    return newest_first[max(anchor - 1, 0) : anchor + 1]
 
 
 def _has_original_name(name: str, manifest: Manifest) -> bool:

@@ -103,7 +103,8 @@ def _sees_lock(folder: Path, token: str) -> bool:
 class Lease:
     """An object store has no locks, so the holder rewrites `.lock` as a heartbeat, which others watch.
 
-    No clocks are compared: if the file stays the same for three heartbeats, its holder is dead.
+    No clocks are compared: if the file stays the same for three heartbeats, its holder is dead. Each
+    write names the version that it replaces, so of two processes that start together only one succeeds.
     """
 
     HEARTBEAT_SECONDS = 10.0
@@ -113,8 +114,10 @@ class Lease:
         self._token = uuid.uuid4().hex
         self._new_holder: dict[str, Any] | None = None
         self._stop = threading.Event()
-        self._wait_for_expiry()
-        self._store.write(LOCK, _holder(token=self._token, beat=0))
+        if not self._store.replace(LOCK, _holder(token=self._token, beat=0), self._wait_for_expiry()):
+            holder, _ = self._read()
+            if holder.get("token") != self._token:  # It is ours if the client retried a write that arrived.
+                raise _in_use(store.uri(), holder)
         self._thread = threading.Thread(target=self._renew, name="checkpoint-lease", daemon=True)
         self._thread.start()
 
@@ -127,40 +130,41 @@ class Lease:
         self._stop.set()
         self._thread.join()
         try:
-            if self._read().get("token") == self._token:
-                self._store.write(LOCK, b"{}")
+            holder, version = self._read()
+            if holder.get("token") == self._token:
+                self._store.replace(LOCK, b"{}", version)
         except CheckpointError as error:
             log.info("The next run will wait for this one's lease to lapse: %s", error)
 
-    def _wait_for_expiry(self) -> None:
-        holder = self._read()
+    def _wait_for_expiry(self) -> str | None:
+        """The version of the file, once it is free."""
+        holder, version = self._read()
         if holder:
             log.info("%s was not released. Watching whether its last user is alive.", self._store.uri())
         deadline = time.monotonic() + 3 * self.HEARTBEAT_SECONDS
         while holder and time.monotonic() < deadline:
             time.sleep(self.HEARTBEAT_SECONDS / 5)
-            holder, earlier = self._read(), holder
+            earlier, (holder, version) = holder, self._read()
             if holder and holder != earlier:
                 raise _in_use(self._store.uri(), holder)
+        return version
 
     def _renew(self) -> None:
         beat = 0
         while not self._stop.wait(self.HEARTBEAT_SECONDS):
             beat += 1
             try:
-                holder = self._read()
+                holder, version = self._read()
                 if holder and holder.get("token") != self._token:
                     self._new_holder = holder
                     return
-                self._store.write(LOCK, _holder(token=self._token, beat=beat))
+                self._store.replace(LOCK, _holder(token=self._token, beat=beat), version)
             except (CheckpointError, OSError) as error:
                 log.info("Could not renew the lease: %s", error)
 
-    def _read(self) -> dict[str, Any]:
-        try:
-            return _parse(self._store.read(LOCK))
-        except FileNotFoundError:
-            return {}
+    def _read(self) -> tuple[dict[str, Any], str | None]:
+        content, version = self._store.read_versioned(LOCK)
+        return _parse(content), version
 
 
 def _holder(**fields: Any) -> bytes:

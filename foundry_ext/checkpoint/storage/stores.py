@@ -12,6 +12,7 @@ from urllib.parse import urlparse
 from composer.utils import maybe_create_object_store_from_uri
 from filelock import FileLock
 
+from foundry_ext.checkpoint.storage import versioned
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, FoundryExtError
 from foundry_ext.files import write_atomically
@@ -68,10 +69,12 @@ class RemoteStore:
         return f"{self._prefix}/{name}".strip("/")
 
     def files(self, depth: int) -> list[str]:
+        return [name for name in self.starting_with("") if name.count("/") <= depth]
+
+    def starting_with(self, start: str) -> list[str]:
         prefix = f"{self._prefix}/".lstrip("/")
         with self._explained("list", ""):
-            names = [key.removeprefix(prefix) for key in self._client.list_objects(prefix)]
-        return [name for name in names if name.count("/") <= depth]
+            return [key.removeprefix(prefix) for key in self._client.list_objects(prefix + start)]
 
     def read(self, name: str) -> bytes:
         with tempfile.TemporaryDirectory() as folder:
@@ -92,6 +95,24 @@ class RemoteStore:
             Path(folder, "file").write_bytes(content)
             self.upload(name, Path(folder, "file"))
 
+    def read_versioned(self, name: str) -> tuple[bytes, str | None]:
+        """A small file and its version, for `replace`. One that doesn't exist is empty and has None."""
+        try:
+            with self._explained("download", name):
+                if (found := versioned.read(self._client, self.key(name))) is not None:
+                    return found
+            return self.read(name), None
+        except FileNotFoundError:
+            return b"", None
+
+    def replace(self, name: str, content: bytes, version: str | None) -> bool:
+        """Write unless someone else has since `version`. A store that can't tell just writes."""
+        with self._explained("upload", name):
+            written = versioned.replace(self._client, self.key(name), content, version)
+        if written is None:
+            self.write(name, content)
+        return written is not False
+
     def upload(self, name: str, path: Path) -> None:
         with self._explained("upload", name):
             self._client.upload_object(self.key(name), str(path))
@@ -105,10 +126,12 @@ class RemoteStore:
         try:
             yield
         except Exception as error:  # each cloud's library has exceptions of its own
-            missing = isinstance(error, FileNotFoundError) and action == "download"
+            # Composer reports S3's 403 as a missing file, and a good checkpoint would pass for damaged.
+            cause = error.__cause__ if versioned.http_status(error.__cause__) == 403 else error
+            missing = isinstance(cause, FileNotFoundError) and action == "download"
             if missing or isinstance(error, FoundryExtError):
                 raise
-            fault = hide_in_text(f"Could not {action} {self.uri(name)}: {str(error).rstrip('.')}")
+            fault = hide_in_text(f"Could not {action} {self.uri(name)}: {str(cause).rstrip('.')}")
             remedy = "Check the bucket's name, the credentials and the network."
             raise CheckpointError(f"{fault}. {remedy}") from error
 

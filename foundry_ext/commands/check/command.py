@@ -124,6 +124,7 @@ def _suggestion(plan: "Plan") -> str:
 
 def _time(plan: "Plan") -> dict[str, str]:
     from foundry_ext.commands.check.plan import cpu_flop_rate
+    from foundry_ext.commands.check.saving import saving_rows
 
     hardware = plan.hardware
     if hardware.device_type == "cpu":
@@ -135,7 +136,8 @@ def _time(plan: "Plan") -> dict[str, str]:
     seconds = plan.config.global_train_batch_size * plan.model.flops_per_row / (peak * share)
     total = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
     return {
-        "Time": f"{total}{seconds:.3g} s a step, at {share:.0%} of the {kind} {quantities.flop_rate(peak)}"
+        "Time": f"{total}{seconds:.3g} s a step, at {share:.0%} of the {kind} {quantities.flop_rate(peak)}",
+        **saving_rows(plan, seconds),
     }
 
 

@@ -19,6 +19,7 @@ from foundry_ext.data.objectives.denoisers import choose_denoisers, fit_corrupti
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import weightless
+from foundry_ext.optim.base import state_bytes
 from foundry_ext.training.resolve import ResolvedRun
 
 _AUTOCAST_DTYPES = {"fp32": None, "amp_fp16": torch.float16}
@@ -59,7 +60,7 @@ def summarize_model(run: ResolvedRun) -> ModelSummary:
     parameters = list(model.parameters())
     in_blocks = {parameter for blocks in find_block_lists(model) for parameter in blocks.parameters()}
     head = getattr(model, "hf_model", model.model).get_output_embeddings().weight
-    state_bytes = _optimizer_state_bytes(optimizer)
+    moments = state_bytes(optimizer)
     row = {
         name: torch.empty(1, n, device="meta")
         for name, n in (("input_ids", input_len), ("labels", target_len))
@@ -72,7 +73,7 @@ def summarize_model(run: ResolvedRun) -> ModelSummary:
         return ParameterBytes(
             weights=sum(parameter.nbytes for parameter in members),
             gradients=sum(parameter.nbytes for parameter in members if parameter.requires_grad),
-            optimizer=sum(state_bytes.get(parameter, 0) for parameter in members),
+            optimizer=sum(moments.get(parameter, 0) for parameter in members),
         )
 
     dtype = _AUTOCAST_DTYPES.get(run.placement.precision, torch.bfloat16)
@@ -132,19 +133,6 @@ def _weightless_model(run: ResolvedRun, tokenizer: Any) -> Any:
 
 def _is_not_about_saving_the_tokenizer(record: logging.LogRecord) -> bool:
     return not record.getMessage().startswith("The tokenizer was not provided")
-
-
-def _optimizer_state_bytes(optimizer: Any) -> dict[nn.Parameter, int]:
-    """Ours can describe their state. Any other is taken to keep two values per weight, as Adam does."""
-    sizes = {}
-    for group in optimizer.param_groups:
-        for parameter in (each for each in group["params"] if each.requires_grad):
-            if hasattr(optimizer, "initial_state"):
-                state = optimizer.initial_state(parameter.detach().to("meta"), group)
-                sizes[parameter] = sum(tensor.nbytes for tensor in state.values())
-            else:
-                sizes[parameter] = 2 * parameter.nbytes
-    return sizes
 
 
 def _target_len(
