@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import shutil
 import socket
@@ -14,6 +15,11 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["OMP_NUM_THREADS"] = os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
 os.environ.pop("FOUNDRY_EXT_CACHE", None)
 CACHE = os.environ["XDG_CACHE_HOME"] = tempfile.mkdtemp(prefix="foundry-ext-tests-")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("xla") and not importlib.util.find_spec("torch_xla"):
+        pytest.skip("needs the xla extra")
 
 
 def pytest_unconfigure():

@@ -215,7 +215,8 @@ def test_a_damaged_checkpoint_costs_only_the_steps_since_the_one_before(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("what", "ranks", "device"), [("loss", 1, "cpu"), ("gradient", 2, "cpu"), ("gradient", 1, "xla")]
+    ("what", "ranks", "device"),
+    [("loss", 1, "cpu"), ("gradient", 2, "cpu"), pytest.param("gradient", 1, "xla", marks=pytest.mark.xla)],
 )
 def test_a_nan_stops_the_run_and_reaches_no_checkpoint(tmp_path, what, ranks, device):
     callbacks = {"poison": {"steps": [3], "what": what, "rank": ranks - 1}}

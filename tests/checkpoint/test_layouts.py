@@ -1,5 +1,6 @@
 """A run moves between XLA, one CPU and each kind of parallelism, and stays on the plain run's curve."""
 
+import importlib.util
 import shutil
 
 import pytest
@@ -16,6 +17,8 @@ from tests.support.runs import step_metrics, tiny_config
 pytestmark = pytest.mark.slow
 
 XLA = {"CPU_NUM_DEVICES": "4"}
+# Beside a torch that has no torch_xla, the moves between the other layouts are still tested.
+ENDS = "xla" if importlib.util.find_spec("torch_xla") else "cpu"
 LAYOUTS = {"cpu": {}, "shard": {"shard": 2}, "tensor": {"tensor": 2}, "pipeline": {"pipeline": 2}}
 # Adafactor's state is not shaped like its parameter, and Llama's head is tied.
 OPTIMIZERS = {"t5": "adafactor", "llama": "decoupled_adamw"}
@@ -61,7 +64,7 @@ def xla_facts(each):
 def root(tmp_path_factory):
     """Steps 1-3 on four XLA devices, 4-5 on each of LAYOUTS, then 6-7 on XLA again."""
     root = tmp_path_factory.mktemp("layouts")
-    run_ranks(exit_codes, 1, [config(family, root, "xla", 3, device="xla") for family in OPTIMIZERS], env=XLA)
+    run_ranks(exit_codes, 1, [config(family, root, "xla", 3, device=ENDS) for family in OPTIMIZERS], env=XLA)
     on_two_ranks = []
     for family in OPTIMIZERS:
         train(config(family, root, "plain", 7))
@@ -74,7 +77,7 @@ def root(tmp_path_factory):
     for family in OPTIMIZERS:
         for name in LAYOUTS:
             shutil.copytree(root / family / name / "hf", root / family / name / "hf5")
-    back = [config(family, root, name, 7, device="xla") for family in OPTIMIZERS for name in LAYOUTS]
+    back = [config(family, root, name, 7, device=ENDS) for family in OPTIMIZERS for name in LAYOUTS]
     run_ranks(exit_codes, 1, back, env=XLA)
     return root
 
@@ -102,6 +105,7 @@ def test_every_layout_saves_and_exports_the_same_model(root, family, layout, tmp
     torch.testing.assert_close(load_file(run / "hf/model.safetensors"), from_xla, rtol=0, atol=0)
 
 
+@pytest.mark.xla
 def test_xla_saves_shards_and_shards_what_it_loads(root):
     stored = opened(root / "llama/xla").state["model"]["model.layers.0.mlp.up_proj.weight"]
     assert len(stored._files.metadata.state_dict_metadata[stored._key].chunks) == 4

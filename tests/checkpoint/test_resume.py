@@ -63,6 +63,7 @@ def test_three_times_four_steps_equal_twelve(tmp_path, family, workers, epoch_st
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_three_times_four_steps_equal_twelve_on_xla(tmp_path):
     unbroken, broken = twelve_steps(
         "t5", tmp_path, [4, 8], device="xla", train_loader__dataset__epoch_size=40

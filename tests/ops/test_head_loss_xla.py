@@ -1,4 +1,3 @@
-import importlib.util
 import re
 
 import pytest
@@ -64,7 +63,7 @@ def both_on_xla():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
+@pytest.mark.xla
 def test_on_xla_it_is_one_static_program_that_keeps_the_batch_dimension():
     environment = {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "4"}
     ((results, (scaled, unscaled)),) = run_ranks(both_on_xla, 1, env=environment, timeout=300)

@@ -1,7 +1,5 @@
 """Each optimizer takes the same steps, and keeps the same state, on shards and on XLA as on one CPU."""
 
-import importlib.util
-
 import pytest
 import torch
 from torch import nn
@@ -117,7 +115,7 @@ def train_on_xla():
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not importlib.util.find_spec("torch_xla"), reason="needs the xla extra")
+@pytest.mark.xla
 def test_on_xla_without_reading_or_recompiling():
     environment = {"PJRT_DEVICE": "CPU", "XLA_FLAGS": "--xla_backend_optimization_level=0"}
     ((results, counts),) = run_ranks(train_on_xla, 1, env=environment, timeout=300)
