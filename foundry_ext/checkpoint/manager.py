@@ -5,6 +5,7 @@ import shutil
 import signal
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from composer import Trainer
 from composer.core import Callback, Event, State
@@ -12,8 +13,8 @@ from composer.loggers import Logger
 
 from foundry_ext.checkpoint.fingerprints import data_fingerprint
 from foundry_ext.checkpoint.live_run import train_loader
-from foundry_ext.checkpoint.load.restore import refuse_changed_inputs, restore
-from foundry_ext.checkpoint.load.start import find_start
+from foundry_ext.checkpoint.load.restore import forget_progress, refuse_changed_inputs, restore
+from foundry_ext.checkpoint.load.start import find_earlier, find_start
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save import space
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
@@ -51,6 +52,7 @@ class Checkpoints(Callback):
         self._stop = StopRequest()
         self._stop_signal = 0  # set once all ranks have agreed to stop
         self._is_fitting = False
+        self._common_microbatches = 0  # how many of this step's every rank has
         self._lock = RunLock(ranks)
         try:
             self._lock.acquire(run_dir, self._folder.store, must_be_shared=self._folder.accepts_saves)
@@ -60,7 +62,7 @@ class Checkpoints(Callback):
         except BaseException:
             self.release()
             raise
-        self.resume_step = self._start.step
+        self.resume_step, self.continues = self._start.step, self._start.continues
 
     def restore(self, trainer: Trainer) -> None:
         start, state = self._start, trainer.state
@@ -85,6 +87,17 @@ class Checkpoints(Callback):
         if start.continues and not start.has_moved:
             self._schedule.mark_saved(trainer.state)
             self._saver.last_uri = uri
+
+    def go_back(self, trainer: Trainer, first: int, last: int) -> int:
+        """Load the last checkpoint from before step `first`, or failing that `last`, and return its step."""
+        self._saver.wait()
+        start = find_earlier(self._folder, self._start.run_id, first, last, self._ranks)
+        step = start.step or 0
+        forget_progress(trainer.state)
+        restore(start, trainer, self._ranks, True, self._runtime.shard_optimizer_state)
+        shutil.rmtree(self._downloads, ignore_errors=True)
+        self._schedule = SaveSchedule(self._config.save_interval)
+        return step
 
     def check_space(self, state: State) -> None:
         sizes = space.live_sizes(state, self._ranks)
@@ -128,8 +141,25 @@ class Checkpoints(Callback):
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         """Stopping only here lets the callbacks after this one finish the step too."""
-        if not self._stop_signal:
+        if self._stop_signal:
+            self._exit(state)
+
+    def before_forward(self, state: State, logger: Logger) -> None:
+        """A step may outlast the time between SIGTERM and SIGKILL, so a stop drops the one under way."""
+        rows = self._config.global_train_batch_size // self._runtime.layout.data_size
+        if state.microbatch is None or rows <= state.device_train_microbatch_size:
             return
+        index, count = state.microbatch
+        if index == 0:  # A plugin's loader may give ranks different numbers of rows.
+            self._common_microbatches = -self._stepping.all_max(-count)[0]
+        elif index < self._common_microbatches and (stop := self._stepping.all_max(self._stop.number)[0]):
+            state.read_step()
+            self._save(state, is_stopping=True, is_mid_step=True)
+            self._saver.wait()
+            self._stop_signal = stop
+            self._exit(state)
+
+    def _exit(self, state: State) -> NoReturn:
         if self._ranks.is_first:
             cause, step = signal.Signals(self._stop_signal).name, int(state.timestamp.batch)
             where = f"saved as {self._saver.last_uri}" if self._folder.accepts_saves else "not saved"
@@ -163,7 +193,7 @@ class Checkpoints(Callback):
             self._saver.wait()
             self._stop_signal = stop
 
-    def _save(self, state: State, is_stopping: bool = False) -> None:
+    def _save(self, state: State, is_stopping: bool = False, is_mid_step: bool = False) -> None:
         if self._schedule.is_saved(state) or not self._folder.accepts_saves:
             return
         state.read_step()
@@ -172,7 +202,7 @@ class Checkpoints(Callback):
         else:
             self._saver.wait()
         self._lock.check()
-        snapshot = self._snapshots.take(state)
+        snapshot = self._snapshots.take(state, is_mid_step)
         self._start.sequence += 1
         manifest = Manifest(
             name=self._ranks.broadcast(self._folder.name_at(state.timestamp)),

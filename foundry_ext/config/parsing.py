@@ -63,12 +63,25 @@ def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
         del values["parallelism"]
 
     config = validate(RunConfig, values, (), problems)
+    if config is not None and config.loss_spikes == "rollback":
+        _check_rollback(config, problems)
     problems.raise_if_any()
     assert config is not None
     config._origins, config._validated = problems.origins, config.to_dict()
     for note in notes:
         warnings.warn(note, stacklevel=3)
     return config
+
+
+def _check_rollback(config: RunConfig, problems: Problems) -> None:
+    obstacles = {
+        "save_weights_only": config.save_weights_only,
+        "save_ignore_keys": config.save_ignore_keys,
+        "save_num_checkpoints_to_keep: 0": config.save_num_checkpoints_to_keep == 0
+        and "://" not in (config.save_folder or ""),
+    }
+    for setting in (name for name, is_set in obstacles.items() if is_set):
+        problems.add(("loss_spikes",), f"rollback needs whole checkpoints. Remove {setting}, or use skip.")
 
 
 def _expand_home_folders(values: dict[str, Any]) -> None:

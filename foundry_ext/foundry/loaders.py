@@ -117,6 +117,7 @@ def resume_packing(state: State) -> bool:
         collator = getattr(collator, "base_collator", None)
     if collator is None or collator.max_leftover_bins_to_keep == 0:
         return False
+    collator._leftover_bins = []  # After a rollback it holds those of later steps.
     if "train" in state.dataset_resumption:
         warnings.warn(
             "The examples that packing_ratio had held back for later batches are left out of this epoch, "

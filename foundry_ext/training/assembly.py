@@ -39,7 +39,7 @@ _KEYS_THAT_COMPOSER_TAKES = (
 
 
 def build_trainer(
-    run: ResolvedRun, runtime: Runtime, metrics_file: Callback, checkpoints: Callback
+    run: ResolvedRun, runtime: Runtime, spikes: Callback, metrics_file: Callback, checkpoints: Callback
 ) -> RuntimeTrainer:
     config, spec = run.config, run.spec
     reproducibility.seed_all(config.seed)
@@ -66,7 +66,14 @@ def build_trainer(
         schedulers=run.build_scheduler(),
         algorithms=components.build_all("algorithm", config.algorithms),
         # An export that fails must not cost the step's checkpoint, so exporters come last.
-        callbacks=[*callbacks, metrics_file, _progress(run, runtime, parameters), checkpoints, *exporters],
+        callbacks=[
+            spikes,
+            *callbacks,
+            metrics_file,
+            _progress(run, runtime, parameters),
+            checkpoints,
+            *exporters,
+        ],
         loggers=components.build_all("logger", config.loggers),
         profiler=components.build_profiler(config.profiler),
         train_dataloader=train_loader,

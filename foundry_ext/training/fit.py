@@ -16,6 +16,7 @@ from foundry_ext.training.assembly import build_trainer
 from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
 from foundry_ext.training.resolve import resolve_run
+from foundry_ext.training.spikes import LossSpikes, RollBack
 from foundry_ext.training.trainer import RuntimeTrainer
 
 log = logging.getLogger(__name__)
@@ -37,8 +38,12 @@ def fit(config: RunConfig) -> RuntimeTrainer:
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
-        trainer = build_trainer(run, runtime, metrics_file, checkpoints)
+        spikes = LossSpikes(config.loss_spikes)
+        trainer = build_trainer(run, runtime, spikes, metrics_file, checkpoints)
         checkpoints.restore(trainer)
+        spikes.watch(trainer)
+        if not checkpoints.continues:  # The steps before load_path may have had other data.
+            spikes.forget()
         checkpoints.check_space(trainer.state)
         if runtime.is_main:
             run_folder.write_config(config, run_dir)
@@ -50,24 +55,49 @@ def fit(config: RunConfig) -> RuntimeTrainer:
             )
         else:
             metrics_file.rewind(checkpoints.resume_step)
-            _train(trainer, config.eval_first)
+            if config.loss_spikes == "rollback":
+                checkpoints.save_now(trainer.state)  # unless it has just been loaded
+            while rollback := _train(trainer, config.eval_first):
+                _roll_back(rollback, trainer, spikes, checkpoints, metrics_file)
             _write_results(trainer, run_dir)
     return trainer
 
 
-def _train(trainer: RuntimeTrainer, eval_first: bool) -> None:
+def _train(trainer: RuntimeTrainer, eval_first: bool) -> RollBack | None:
+    """Train to the end, or until a spike calls for a rollback."""
     state = trainer.state
     step = int(state.timestamp.batch)
     if state.timestamp >= state.max_duration:
         if trainer.runtime.is_main:
             log.info("This run is finished, at step %d. Raise max_duration to train on.", step)
-        return
+        return None
     if eval_first and step == 0:
         if state.evaluators:
             trainer.eval()
         else:
             warnings.warn("eval_first has nothing to evaluate: add an eval_loader.", stacklevel=1)
-    trainer.fit()
+    try:
+        trainer.fit()
+    except RollBack as rollback:
+        return rollback.with_traceback(None)  # Its frames hold the loader's workers.
+    return None
+
+
+def _roll_back(
+    rollback: RollBack,
+    trainer: RuntimeTrainer,
+    spikes: LossSpikes,
+    checkpoints: Checkpoints,
+    metrics_file: run_folder.MetricsFile,
+) -> None:
+    decided = spikes.rollbacks
+    spikes.forget()
+    step = checkpoints.go_back(trainer, rollback.first, rollback.last)
+    spikes.rollbacks = decided
+    checkpoints.save_now(trainer.state)  # From here on a resume takes this way too.
+    metrics_file.rewind(step)
+    steps = f"{max(rollback.first, step + 1)} to {rollback.last}"
+    warnings.warn(f"{rollback} back to step {step}, to go on without steps {steps}.", stacklevel=1)
 
 
 def _write_results(trainer: RuntimeTrainer, run_dir: Path) -> None:

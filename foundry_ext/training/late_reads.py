@@ -30,6 +30,8 @@ class RunState(State):
     train_metric_values = _ReadFirst()
     # Empty once the latest step is read. Until then, its read and the calls that wait for it.
     unread: tuple[Callable[[], None], ...] = ()
+    # The latest microbatch's index and their number, where all ranks take them in step: not in a pipeline.
+    microbatch: tuple[int, int] | None = None
 
     def read_step(self) -> None:
         """Wait for the latest step. Only then are the optimizer's step counts right, and fit to be saved."""

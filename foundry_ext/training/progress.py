@@ -66,6 +66,8 @@ class Progress(LoggerDestination):
             self._print(f"{name:<{width}}  {text}")
 
     def fit_start(self, state: State, logger: Logger) -> None:
+        self.close(state, logger)  # After a rollback, training starts a second time.
+        self._steps.clear()
         if self._wants_bar:
             self._bar = tqdm(
                 total=1.0,

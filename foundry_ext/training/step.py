@@ -63,6 +63,7 @@ class StepMicrobatches:
         return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
 
     def run(self, index: int) -> None:
+        self._state.microbatch = (index, len(self.batches))
         loss = self.score(index, self.forward(index, self._state.model))
         self.backward(lambda: loss.backward(create_graph=self._context.create_graph))
 

@@ -12,7 +12,7 @@ from foundry_ext import train
 from foundry_ext.checkpoint.load.changes import breaking_changes
 from foundry_ext.config import parse_config
 from foundry_ext.errors import ConfigError
-from tests.support.checkpoints import contents, curve, exit_code, exit_codes, names_in, saved_tensors
+from tests.support.checkpoints import contents, curve, exit_code, exit_codes, names_in, opened, saved_tensors
 from tests.support.faults import CODE_PATHS
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
@@ -34,8 +34,8 @@ def twelve_steps(family, tmp_path, stops, **changes):
     return unbroken, tiny_config(family, tmp_path, callbacks={"send_signal": {"steps": stops}}, **shared)
 
 
-def assert_same_run(tmp_path):
-    assert len(step_metrics(tmp_path / "run", "loss")) == 12
+def assert_same_run(tmp_path, steps=12):
+    assert len(step_metrics(tmp_path / "run", "loss")) == steps
     assert curve(tmp_path / "run") == curve(tmp_path / "unbroken")
     torch.testing.assert_close(
         saved_tensors(tmp_path / "run"), saved_tensors(tmp_path / "unbroken"), rtol=0, atol=0
@@ -84,6 +84,18 @@ def test_a_signal_to_one_rank_saves_all_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), (1, "xla")])
+def test_a_signal_between_microbatches_saves_the_step_before(tmp_path, ranks, device):
+    splitting = {"device_train_microbatch_size": 2, "device": device, "max_duration": "4ba"}
+    unbroken, broken = twelve_steps("llama", tmp_path, [3], **splitting)
+    broken["callbacks"]["send_signal"]["rank"] = ranks - 1
+    runs = [unbroken, broken, {**broken, "callbacks": None}]
+    assert run_ranks(exit_codes, ranks, runs, env={"CPU_NUM_DEVICES": "2"}) == [[0, 143, 0]] * ranks
+    assert names_in(tmp_path / "run/checkpoints") == ["ep0-ba2", "ep0-ba4", "latest"]
+    assert_same_run(tmp_path, steps=4)
+
+
+@pytest.mark.slow
 def test_a_streaming_dataset_resumes_within_an_epoch_and_at_its_end(tmp_path):
     rows = np.random.default_rng(0).integers(3, 200, size=(32, 32), dtype=np.int32)
     with MDSWriter(out=str(tmp_path / "mds"), columns={"tokens": "ndarray:int32"}) as writer:
@@ -96,6 +108,12 @@ def test_a_streaming_dataset_resumes_within_an_epoch_and_at_its_end(tmp_path):
     codes = [run_ranks(exit_code, 1, config) for config in (unbroken, broken, broken, broken)]
     assert codes == [[0], [143], [143], [0]]
     assert_same_run(tmp_path)
+
+    # A stop between the microbatches of an epoch's first step, when the dataset has begun that epoch.
+    shutil.rmtree(tmp_path / "run")
+    broken |= {"device_train_microbatch_size": 4, "callbacks": {"send_signal": {"steps": [5]}}}
+    assert run_ranks(exit_code, 1, broken) == [143]
+    assert opened(tmp_path / "run/checkpoints/ep1-ba4").state["dataset_state"]["train"]["epoch"] == 1
 
 
 @pytest.mark.slow

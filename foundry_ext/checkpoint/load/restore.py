@@ -10,6 +10,7 @@ from composer import Trainer
 from composer.core import State
 from composer.loggers import Logger
 from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
@@ -48,6 +49,19 @@ def refuse_changed_inputs(start: Start, state: State, data_fingerprint: str | No
             changes.append(f"the base model's weights have changed ({_first_few(names)})")
     if changes:
         raise refusal(saved.uri, changes)
+
+
+def forget_progress(state: State) -> None:
+    """Prepare a run that has trained to load an earlier step, as a new process would."""
+    state.previous_timestamp = None
+    for optimizer in state.optimizers:
+        optimizer.zero_grad(set_to_none=True)
+        optimizer.state.clear()
+    loader = live_run.train_loader(state)
+    if isinstance(loader, DataLoader):
+        loader._iterator = None  # ends persistent workers
+        if hasattr(loader.dataset, "next_epoch"):  # A streaming dataset ignores a position in a past epoch.
+            loader.dataset.next_epoch = 0
 
 
 def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_state: ShardState) -> None:

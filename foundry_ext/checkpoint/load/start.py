@@ -22,6 +22,7 @@ from foundry_ext.checkpoint.storage.catalog import (
     is_file,
     last_config,
     last_save_location,
+    lineage,
     locate,
     newest_run,
     scan,
@@ -85,6 +86,17 @@ def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Pa
             "save_overwrite: true to replace them as this run goes, or choose another folder."
         )
     return start
+
+
+def find_earlier(folder: SaveFolder, run_id: str, first: int, last: int, ranks: Ranks) -> Start:
+    """The run's last whole checkpoint from before step `first`, or else its earliest from before `last`."""
+    entries = ranks.on_first(folder.catalog).checkpoints(folder.store)
+    own = lineage([entry for entry in entries if entry.manifest.run_id == run_id])
+    candidates = [entry for entry in own if entry.manifest.step < first]
+    candidates += [entry for entry in reversed(own) if first <= entry.manifest.step < last]
+    if (entry := first_whole(candidates, [], ranks)) is None:
+        raise CheckpointError(f"{folder.store.uri()} has no checkpoint to roll back to from step {last}.")
+    return Start(run_id, entry.manifest.sequence, ranks.each(lambda: open_checkpoint(entry)), continues=True)
 
 
 def refusal(uri: str, changes: list[str]) -> ConfigError:

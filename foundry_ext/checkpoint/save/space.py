@@ -20,6 +20,8 @@ from foundry_ext.config.values import split_time
 from foundry_ext.errors import CheckpointError
 from foundry_ext.optim.base import state_bytes
 
+_KEPT_FOR_ROLLBACK = 2
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -90,7 +92,7 @@ def disk_use(
     else:
         folder, count = Path(location).expanduser(), (1 if saves is None else saves) * (keep != 0)
         if keep > 0:  # The oldest goes only once the next is whole.
-            most = keep + 1
+            most = keep + 1 + _KEPT_FOR_ROLLBACK * (config.loss_spikes == "rollback")
             count = min(max(most - present, 1), most if saves is None else saves)
     saving, exporting = _existing(folder), _existing(run_dir)
     if saving.stat().st_dev == exporting.stat().st_dev:

@@ -40,6 +40,7 @@ from foundry_ext.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
+_ROLLBACK_REACH = 128  # steps; more than all the tries at one spike can span
 _ARCHIVES = (".tar", ".tgz", ".gz", ".bz2", ".lzma", ".lz4", ".xz", ".zst")
 
 
@@ -225,9 +226,7 @@ def commit_partial(store: LocalStore, partial: str, manifest: Manifest) -> None:
     (store.root / partial / STARTED).unlink()
 
 
-def open_save_folder(
-    config: RunConfig, run_dir: Path, scratch: Path, reach: int = 0
-) -> LocalFolder | RemoteFolder:
+def open_save_folder(config: RunConfig, run_dir: Path, scratch: Path) -> LocalFolder | RemoteFolder:
     run_name = config.run_name or run_dir.name
     settings = FolderSettings(
         run_name,
@@ -235,7 +234,7 @@ def open_save_folder(
         _relative_name("save_latest_filename", config.save_latest_filename or "latest", run_name),
         config.save_num_checkpoints_to_keep,
         config.save_overwrite,
-        reach,
+        _ROLLBACK_REACH if config.loss_spikes == "rollback" else 0,
     )
     if (name := settings.filename).endswith(_ARCHIVES):
         warnings.warn(
