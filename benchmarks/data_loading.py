@@ -18,7 +18,7 @@ import numpy as np
 import tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from foundry_ext.config.loaders import PYTHON_DOCS, DatasetOptions
+from foundry_ext.config.datasets import PYTHON_DOCS, DatasetOptions
 from foundry_ext.data.tokens.corpus import load_corpus, open_sources
 
 DOCUMENT_CHARACTERS = 2000  # about a web page's
@@ -113,7 +113,7 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     path = write_corpus(folder / "a.jsonl", repeated(documents_of(args), args.megabytes))
     dataset = {"path": path, "max_seq_len": 512, "cache_dir": str(folder / "cache")}
-    tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].file.open().astype(np.int64)
+    tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].tokens.open().astype(np.int64)
     chunks = tokens[: len(tokens) // 568 * 568].reshape(-1, 568)
     sentinels, eos, rng = np.array(sentinel_ids(tokenizer)), tokenizer.eos_token_id, np.random.default_rng(0)
 

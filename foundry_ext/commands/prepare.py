@@ -1,8 +1,11 @@
 """`foundry-ext prepare`: fill the token cache ahead of a run."""
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.datasets import DatasetOptions
+from foundry_ext.data.loaders import LoaderContext, build_examples
 from foundry_ext.data.tokens.corpus import load_corpus
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
+from foundry_ext.models.weights import weightless
 from foundry_ext.parallel.start import find_devices
 from foundry_ext.training.resolve import resolve_run
 
@@ -10,7 +13,8 @@ from foundry_ext.training.resolve import resolve_run
 def prepare(config: RunConfig) -> None:
     """Tokenise the text of every loader in the config, and say where the tokens are."""
     # The cache is keyed by the tokenizer, so this must be the very one that the run will have.
-    tokenizer = resolve_run(config, find_devices).tokenizer
+    run = resolve_run(config, find_devices)
+    tokenizer = run.tokenizer
     if config.model.options.adapt_vocab_for_denoising:
         adapt_tokenizer_for_denoising(tokenizer)
     for key, loader in config.loaders().items():
@@ -18,5 +22,14 @@ def prepare(config: RunConfig) -> None:
         if loader.options is None:
             print(f"{name}: nothing to prepare, as this `{loader.name}` loader doesn't use the token cache")
             continue
-        for part in load_corpus(loader.options.dataset, tokenizer):
-            print(f"{name}: {part.name}: {part.file.count:,} tokens in {part.file.path.parent}")
+        dataset = loader.options.dataset
+        if isinstance(dataset, DatasetOptions):
+            parts = load_corpus(dataset, tokenizer)
+        else:  # a pair's tokens depend on the kind of model
+            with weightless():
+                model = run.spec.cls.from_model_args(run.model_args(tokenizer))
+            is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+            context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len)
+            parts = build_examples(loader.options, tokenizer, context).parts
+        for part in parts:
+            print(f"{name}: {part.name}: {part.tokens.count:,} tokens in {part.tokens.path.parent}")

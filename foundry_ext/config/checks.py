@@ -14,9 +14,10 @@ from foundry_ext.config.components import (
     may_come_from_a_plugin,
     refuse_name,
 )
+from foundry_ext.config.datasets import DatasetOptions, Strict
 from foundry_ext.config.flavors import FLAVORS
 from foundry_ext.config.interpolation import look_up, walk
-from foundry_ext.config.loaders import DatasetOptions, Strict, loader_schema
+from foundry_ext.config.loaders import loader_schema
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.schema import Block
@@ -118,7 +119,7 @@ def _check_loader(loader: Component, problems: Problems) -> None:
     if loader.name in built_in.DATASET_KEYS and isinstance(dataset, dict):
         block = replace(loader, kind="dataset", key=(*loader.key, "dataset"), block=dataset)
         # Our keys are known too: the loader says which of them it can honour for Foundry's shards.
-        ours = " ".join(DatasetOptions.model_fields) if loader.name == "text" else ""
+        ours = " ".join(DatasetOptions.model_fields) if loader.name == "text" else "path"
         check_keys(block, f"{built_in.DATASET_KEYS[loader.name]} {ours}", {"shuffle": bool}, problems)
 
 

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
+from foundry_ext.config.datasets import Strict
 from foundry_ext.config.interpolation import escape
-from foundry_ext.config.loaders import Strict
 from foundry_ext.config.problems import Key, Origins
 from foundry_ext.config.sections import (
     LoaderSection,

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
-from foundry_ext.config.loaders import TextLoaderOptions
+from foundry_ext.config.loaders import LoaderOptions
 from foundry_ext.config.model import ModelOptions
 
 
@@ -72,7 +72,7 @@ class TokenizerSection(Section):
 
 
 class LoaderSection(Section):
-    options: TextLoaderOptions | None = None  # validation sets this for a loader of ours
+    options: LoaderOptions | None = None  # validation sets this for a loader of ours
 
     @property
     def label(self) -> str | None:

@@ -44,7 +44,7 @@ class Batches(IterableDataset):
 
     def _batches(self, epoch: int, starts: range) -> Iterator[dict[str, torch.Tensor]]:
         size, count = self.batch_size, len(self.examples)
-        at_once = max(_TOKENS_AT_ONCE // (size * max(self.examples.objective.chunk_lengths)), 1)
+        at_once = max(_TOKENS_AT_ONCE // (size * self.examples.row_tokens), 1)
         own_rows = self._rank * size + np.arange(size)
         for first in range(0, len(starts), at_once):
             positions = np.add.outer(np.array(starts[first : first + at_once]), own_rows).ravel()
@@ -73,7 +73,7 @@ class SeekableLoader(DataLoader):
     @property
     def fingerprint(self) -> str:
         """Identifies the tokens, whatever the names, places and formats of the files that they came from."""
-        digests = " ".join(part.file.digest for part in self.dataset.examples.parts)
+        digests = " ".join(part.tokens.digest for part in self.dataset.examples.parts)
         return hashlib.sha256(digests.encode()).hexdigest()
 
     def seek(self, epoch: int, samples_into_epoch: int) -> None:

@@ -1,5 +1,6 @@
 """An epoch's examples by position. Each depends only on the seed, the epoch and that position."""
 
+from abc import ABC, abstractmethod
 from fractions import Fraction
 from functools import cached_property
 from math import lcm
@@ -49,7 +50,24 @@ class Chunking:
         return starts, self._tasks[(first + slot) % size]
 
 
-class Examples:
+class Examples(ABC):
+    """The rows of an epoch."""
+
+    parts: list[Part]
+    row_tokens: int  # the most that one row takes from the cache
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows: ...
+
+    @abstractmethod
+    def contents(self) -> str:
+        """For a message that there is too little."""
+
+
+class ChunkExamples(Examples):
     """Chunks of a corpus, chosen, ordered and given to an objective."""
 
     def __init__(
@@ -64,6 +82,7 @@ class Examples:
         """Without an `order_seed` the chunks stay in the order of the text."""
         self.parts = parts
         self.objective = objective
+        self.row_tokens = max(objective.chunk_lengths)
         self._noise_seed = noise_seed
         self._order_seed = order_seed
         self._chunking = Chunking(objective.chunk_lengths, objective.weights)
@@ -74,13 +93,17 @@ class Examples:
     def __len__(self) -> int:
         return int(self._part_starts[-1])
 
+    def contents(self) -> str:
+        tokens = sum(map(len, self.parts))
+        return f"its {tokens:,} tokens give {len(self)} examples of up to {self.row_tokens} tokens"
+
     def __getstate__(self) -> dict[str, Any]:
         # A spawned worker maps the token files itself; pickling a memory map would copy all of it.
         return {name: value for name, value in vars(self).items() if name != "_tokens"}
 
     @cached_property
     def _tokens(self) -> list[np.ndarray]:
-        return [part.file.open()[part.start : part.stop] for part in self.parts]
+        return [part.tokens.open()[part.start : part.stop] for part in self.parts]
 
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         indices = positions

@@ -1,4 +1,4 @@
-"""Build the `text` and `text_denoising` loaders."""
+"""Build our loaders: `text`, `text_denoising` and `finetuning`."""
 
 import functools
 import logging
@@ -11,17 +11,25 @@ from composer.utils import dist
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config.checks import parse_loader
+from foundry_ext.config.datasets import CachedDataset, FinetuningDataset
 from foundry_ext.config.loaders import (
     DenoiserOptions,
     DenoisingLoaderOptions,
+    FinetuningLoaderOptions,
+    LoaderOptions,
     TextLoaderOptions,
 )
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
-from foundry_ext.data.examples import Examples
+from foundry_ext.data.examples import ChunkExamples, Examples
+from foundry_ext.data.finetuning.encoder import ExampleEncoder
+from foundry_ext.data.finetuning.records import ExampleFields
+from foundry_ext.data.finetuning.rows import FinetuningRows
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
-from foundry_ext.data.tokens.corpus import load_corpus
+from foundry_ext.data.sources.files import FileSource
+from foundry_ext.data.tokens.cache import cache_root, cached_tokens, reading
+from foundry_ext.data.tokens.corpus import Part, Weight, load_corpus
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
 from foundry_ext.spec import TrainSpec
@@ -52,12 +60,12 @@ def build_dataloader(
     return TrainSpec.build_dataloader_fn(loader_config, tokenizer, context)
 
 
-def build_text_loader(
-    options: TextLoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
+def build_cached_loader(
+    options: LoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
 ) -> DataSpec:
     for key, reason in options.unneeded_settings():
         log.info("%s isn't needed: %s.", key, reason)
-    examples = _build_examples(options, tokenizer, context)
+    examples = build_examples(options, tokenizer, context)
     drop_last = context.is_train if options.drop_last is None else options.drop_last
     batches = Batches(examples, context.batch_size, context.data_rank, context.data_size, drop_last=drop_last)
     _require_enough_text(options, batches, whole_batch=drop_last or context.is_train)
@@ -79,9 +87,10 @@ def build_text_loader(
 
 def held_out_section(train: LoaderSection) -> LoaderSection | None:
     """The loader for the text that a training loader holds out, or None when it holds none out."""
-    if train.options is None or not train.options.dataset.held_out_fraction:
+    if train.options is None or not train.options.dataset.holds_out:
         return None
-    dataset = {**train.dataset, "use_held_out": True, "shuffle": False, "epoch_size": None}
+    dataset = {**train.dataset, "use_held_out": True, "shuffle": False}
+    dataset.pop("epoch_size", None)
     return parse_loader({**train, "dataset": dataset, "drop_last": False})
 
 
@@ -108,9 +117,7 @@ def build_text_denoising_dataloader(
 def build_objective(
     options: TextLoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
 ) -> Objective:
-    max_seq_len = options.dataset.max_seq_len or context.max_seq_len
-    if max_seq_len is None:
-        raise ConfigError("dataset.max_seq_len is missing: set it to the number of tokens in a row.")
+    max_seq_len = _max_seq_len(options.dataset, context)
     if not isinstance(options, DenoisingLoaderOptions):
         if context.is_encoder_decoder:
             raise ConfigError(
@@ -119,44 +126,91 @@ def build_objective(
             )
         return NextToken(max_seq_len, tokenizer.eos_token_id if options.dataset.mask_documents else None)
     mixture = options.mixture_of_denoisers or DenoiserOptions()
-    decoder_only = not context.is_encoder_decoder
-    if mixture.decoder_only_format not in (None, decoder_only):
-        raise ConfigError(
-            f"mixture_of_denoisers.decoder_only_format must be {str(decoder_only).lower()} for "
-            f"{'a decoder-only' if decoder_only else 'an encoder-decoder'} model. Change or remove it."
-        )
-    return Denoising(mixture, tokenizer, max_seq_len, decoder_only)
+    _check_format("mixture_of_denoisers", mixture.decoder_only_format, context)
+    return Denoising(mixture, tokenizer, max_seq_len, not context.is_encoder_decoder)
 
 
-def _build_examples(
-    options: TextLoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
+def build_examples(
+    options: LoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
 ) -> Examples:
+    """Tokenises what isn't cached."""
     dataset = options.dataset
-    objective = build_objective(options, tokenizer, context)  # first: its errors needn't wait for tokenising
     seed = context.seed if context.is_train else _EVAL_SEED
-    order_seed = seed if dataset.shuffle_seed is None else dataset.shuffle_seed
     shuffle = context.is_train if dataset.shuffle is None else dataset.shuffle
-    return Examples(
-        load_corpus(dataset, tokenizer),
+    order_seed = (seed if dataset.shuffle_seed is None else dataset.shuffle_seed) if shuffle else None
+    if isinstance(options, FinetuningLoaderOptions):
+        return _finetuning_rows(options.dataset, tokenizer, context, order_seed)
+    assert isinstance(options, TextLoaderOptions)
+    objective = build_objective(options, tokenizer, context)  # first: its errors needn't wait for tokenising
+    return ChunkExamples(
+        load_corpus(options.dataset, tokenizer),
         objective,
         noise_seed=seed,
-        order_seed=order_seed if shuffle else None,
-        epoch_size=dataset.epoch_size,
+        order_seed=order_seed,
+        epoch_size=options.dataset.epoch_size,
     )
 
 
-def _require_enough_text(options: TextLoaderOptions, batches: Batches, whole_batch: bool) -> None:
+def finetuning_source(
+    dataset: FinetuningDataset, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool
+) -> tuple[FileSource, ExampleEncoder]:
+    encoder = ExampleEncoder(tokenizer, is_encoder_decoder, dataset.chat_template_kwargs or {})
+    return FileSource(dataset.path or [], ExampleFields(dataset), dataset.encoding), encoder
+
+
+def _finetuning_rows(
+    dataset: FinetuningDataset,
+    tokenizer: PreTrainedTokenizerBase,
+    context: LoaderContext,
+    order_seed: int | None,
+) -> FinetuningRows:
+    width = _max_seq_len(dataset, context)
+    _check_format("dataset", dataset.decoder_only_format, context)
+    if dataset.packs and context.is_encoder_decoder:
+        raise ConfigError(
+            "Packing needs a decoder-only model: an encoder-decoder can't keep a row's examples apart. "
+            f"Remove dataset.{'packing' if dataset.packing else 'packing_ratio'}."
+        )
+    with reading():
+        source, encoder = finetuning_source(dataset, tokenizer, context.is_encoder_decoder)
+        tokens = cached_tokens(source, encoder, cache_root(dataset.cache_dir))
+    return FinetuningRows(
+        Part(source.name, tokens, 0, tokens.count, Weight()),
+        dataset,
+        width=width,
+        is_encoder_decoder=context.is_encoder_decoder,
+        pad_id=encoder.eos_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
+        eos_id=encoder.eos_id,
+        order_seed=order_seed,
+    )
+
+
+def _max_seq_len(dataset: CachedDataset, context: LoaderContext) -> int:
+    if (max_seq_len := dataset.max_seq_len or context.max_seq_len) is None:
+        raise ConfigError("dataset.max_seq_len is missing: set it to the number of tokens in a row.")
+    return max_seq_len
+
+
+def _check_format(block: str, decoder_only_format: bool | None, context: LoaderContext) -> None:
+    decoder_only = not context.is_encoder_decoder
+    if decoder_only_format not in (None, decoder_only):
+        raise ConfigError(
+            f"{block}.decoder_only_format must be {str(decoder_only).lower()} for "
+            f"{'a decoder-only' if decoder_only else 'an encoder-decoder'} model. Change or remove it."
+        )
+
+
+def _require_enough_text(options: LoaderOptions, batches: Batches, whole_batch: bool) -> None:
     examples = batches.examples
     if len(examples) >= (batches.global_batch_size if whole_batch else 1):
         return
     name = ", ".join(part.name for part in examples.parts)
     remedy = "Add text, or lower max_seq_len" + (" or the batch size" if whole_batch else "")
+    if isinstance(options, FinetuningLoaderOptions):
+        remedy = "Add examples, or lower the batch size"
     if options.dataset.use_held_out:
         name, remedy = f"The held-out part of {name}", "Raise dataset.eval_fraction, or set it to 0"
-    elif options.dataset.epoch_size and len(examples):
+    elif isinstance(options, TextLoaderOptions) and options.dataset.epoch_size and len(examples):
         remedy = "Raise dataset.epoch_size"
     needed = f"one batch of {batches.global_batch_size}" if whole_batch else "one example"
-    raise DataError(
-        f"{name} is smaller than {needed}: its {sum(map(len, examples.parts)):,} tokens give "
-        f"{len(examples)} examples of up to {max(examples.objective.chunk_lengths)} tokens. {remedy}."
-    )
+    raise DataError(f"{name} is smaller than {needed}: {examples.contents()}. {remedy}.")

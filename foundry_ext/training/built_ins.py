@@ -37,7 +37,7 @@ def build_dataloader(
 ) -> DataSpec:
     section = parse_loader(loader_config)
     if section.options is not None:
-        return loaders.build_text_loader(section.options, tokenizer, context)
+        return loaders.build_cached_loader(section.options, tokenizer, context)
     from foundry_ext.foundry.loaders import build_foundry_dataloader
 
     return build_foundry_dataloader(section.without(), tokenizer, context)

@@ -12,6 +12,7 @@ import torch.distributed
 
 from foundry_ext import train
 from foundry_ext.cli import main
+from foundry_ext.data.sources.documents import TextField
 from foundry_ext.data.sources.files import FileSource
 from foundry_ext.data.tokens import cache
 from foundry_ext.data.tokens.cache import cache_root, cached_tokens
@@ -28,7 +29,7 @@ class Watched(FileSource):
     """Notes each reading in a file, which other processes see too, and can act part-way through one."""
 
     def __init__(self, path, midway=None):
-        super().__init__([str(path)], "text", None)
+        super().__init__([str(path)], TextField("text"), None)
         self.log, self.midway = path.parent / "readings", midway
 
     def documents(self, report):

@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 
 from foundry_ext.data.sources import decoding, documents
+from foundry_ext.data.sources.documents import TextField
 from foundry_ext.data.sources.files import FileSource
 from foundry_ext.errors import DataError
 from tests.support.texts import byte_tokenizer, loader_of, prose, same_rows, stacked
@@ -18,7 +19,7 @@ TEXTS = ['A café, "quoted";\nand a second line', "Tab\there | 漢字 🙂", "  
 
 
 def read(*paths, field="text", encoding=None):
-    source = FileSource(list(map(str, paths)), field, encoding)
+    source = FileSource(list(map(str, paths)), TextField(field), encoding)
     return ["".join(document) for document in source.documents(lambda share: None)]
 
 
@@ -253,7 +254,7 @@ def test_a_file_of_one_huge_line_is_never_held_whole(tmp_path, monkeypatch, name
     sizes = []
 
     def count():
-        for document in FileSource([str(tmp_path)], "text", None).documents(lambda share: None):
+        for document in FileSource([str(tmp_path)], TextField("text"), None).documents(lambda share: None):
             sizes.append(len(document) if isinstance(document, str) else sum(map(len, document)))
 
     assert peak_bytes(count) < 500_000

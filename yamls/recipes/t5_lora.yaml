@@ -1,7 +1,7 @@
 # Fine-tunes FLAN-T5 with LoRA on pairs of prompt and response.
-# variables.data is a folder with a train.jsonl of lines like {"prompt": "...", "response": "..."}.
+# variables.data is a file, or a folder of files, with lines like {"prompt": "...", "response": "..."}.
 #
-#   composer scripts/train.py yamls/recipes/t5_lora.yaml variables.data=my-pairs/
+#   composer scripts/train.py yamls/recipes/t5_lora.yaml variables.data=my-pairs.jsonl
 
 variables:
   data: pairs/
@@ -32,9 +32,7 @@ tokenizer:
 train_loader:
   name: finetuning
   dataset:
-    hf_name: ${variables.data}
-    split: train
-    allow_pad_trimming: true  # Remove on a TPU, which compiles for each shape.
+    path: ${variables.data}
 
 optimizer:
   name: decoupled_adamw

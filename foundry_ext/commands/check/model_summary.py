@@ -13,7 +13,12 @@ from foundry_ext.attention.select import training_backend
 from foundry_ext.commands.check.activations import trace_activations
 from foundry_ext.commands.check.memory import Footprint, ParameterBytes
 from foundry_ext.config.layout import SplitLimits
-from foundry_ext.config.loaders import DenoiserOptions, DenoisingLoaderOptions, TextLoaderOptions
+from foundry_ext.config.loaders import (
+    DenoiserOptions,
+    DenoisingLoaderOptions,
+    LoaderOptions,
+    TextLoaderOptions,
+)
 from foundry_ext.data.loaders import LoaderContext, build_objective
 from foundry_ext.data.objectives.denoisers import choose_denoisers, fit_corruptions
 from foundry_ext.errors import ConfigError
@@ -136,10 +141,10 @@ def _is_not_about_saving_the_tokenizer(record: logging.LogRecord) -> bool:
 
 
 def _target_len(
-    loader: TextLoaderOptions | None, tokenizer: Any, input_len: int, is_encoder_decoder: bool
+    loader: LoaderOptions | None, tokenizer: Any, input_len: int, is_encoder_decoder: bool
 ) -> int:
-    """The width of the labels. Foundry's loaders pad them to that of the inputs."""
-    if loader is not None and tokenizer is not None:
+    """The width of the labels. Fine-tuning pads them to that of the inputs at most."""
+    if isinstance(loader, TextLoaderOptions) and tokenizer is not None:
         context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=input_len)
         corruptions = getattr(build_objective(loader, tokenizer, context), "corruptions", [])
     elif isinstance(loader, DenoisingLoaderOptions):

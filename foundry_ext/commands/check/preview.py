@@ -5,8 +5,11 @@ import itertools
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from foundry_ext.config.datasets import FinetuningDataset
+from foundry_ext.config.loaders import FinetuningLoaderOptions, TextLoaderOptions
 from foundry_ext.config.sections import LoaderSection
-from foundry_ext.data.loaders import LoaderContext, build_objective
+from foundry_ext.data.finetuning.encoder import ID_BITS, SCORED
+from foundry_ext.data.loaders import LoaderContext, build_objective, finetuning_source
 from foundry_ext.data.randomness import make_key
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
@@ -22,7 +25,7 @@ def decoded_example(
     is_encoder_decoder: bool,
     max_seq_len: int | None = None,
 ) -> dict[str, str] | None:
-    """The first example's `input`, and its `target` when denoising.
+    """The first example's `input`, and its `target` unless that is the next token.
 
     Only the start of the text is read, and nothing is cached or downloaded: the result is None for data
     that may lie elsewhere and for loaders that aren't ours.
@@ -30,6 +33,9 @@ def decoded_example(
     options = loader.options
     if options is None:
         return None
+    if isinstance(options, FinetuningLoaderOptions):
+        return _finetuning_example(options.dataset, tokenizer, is_encoder_decoder)
+    assert isinstance(options, TextLoaderOptions)
     context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=max_seq_len)
     objective = build_objective(options, tokenizer, context)
     dataset = options.dataset
@@ -54,3 +60,16 @@ def decoded_example(
         "input": tokenizer.decode(inputs[shown]),
         "target": tokenizer.decode(labels[labels != IGNORE_INDEX]),
     }
+
+
+def _finetuning_example(
+    dataset: FinetuningDataset, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool
+) -> dict[str, str]:
+    with reading():
+        source, encoder = finetuning_source(dataset, tokenizer, is_encoder_decoder)
+        first = itertools.islice(source.documents(lambda share: None), 1)
+        tokens = next(encoder.encode(first, source.name), None)
+    if tokens is None:
+        raise DataError(f"{source.name} holds no examples.")
+    ids, is_scored = tokens & ID_BITS, tokens >= SCORED
+    return {"input": tokenizer.decode(ids[~is_scored]), "target": tokenizer.decode(ids[is_scored])}

@@ -6,6 +6,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from foundry_ext.errors import DataError, nearest_hint
 RECORD_LIMIT = 1 << 26  # characters in one record, which is held in memory whole
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 
-Record = tuple[int, object]  # the line or row where a record starts, and the value of its text field
+Record = tuple[int, object]  # the line or row where a record starts, and the record or its text
 Document = str | Iterator[str] | np.ndarray  # a text, a long text in blocks, or token ids
 ReportProgress = Callable[[float], None]  # takes the share of the source that has been read
 
@@ -33,7 +34,43 @@ class Source(ABC):
         return self.signature()
 
     @abstractmethod
-    def documents(self, report: ReportProgress) -> Iterator[Document]: ...
+    def documents(self, report: ReportProgress) -> Iterator[Any]: ...
+
+
+class Fields(ABC):
+    """Which fields of a record are read, and the document that they make."""
+
+    key: object  # JSON values, for the cache
+    likely_names: list[str]  # a table's header probably has one of these
+
+    @abstractmethod
+    def columns(self, names: list[str], place: str) -> list[str]:
+        """The ones to read, of a table with these columns."""
+
+    @abstractmethod
+    def documents(self, records: Iterable[Record], where: str) -> Iterator[Any]:
+        """`where` plus a record's number names it, as in 'a.csv, line 7'."""
+
+
+class TextField(Fields):
+    def __init__(self, name: str) -> None:
+        self.key, self.likely_names, self._name = name, [name], name
+
+    def columns(self, names: list[str], place: str) -> list[str]:
+        return [find_field(names, self._name, place)]
+
+    def documents(self, records: Iterable[Record], where: str) -> Iterator[str]:
+        def text_of(number: int, record: object) -> object:
+            if isinstance(record, dict):
+                name = self._name
+                return record[name if name in record else find_field(record, name, f"{where} {number}")]
+            if not isinstance(record, str):
+                raise DataError(
+                    f"{where} {number}: expected an object with a '{self._name}' field. Fix or remove it."
+                )
+            return record
+
+        return texts_of(((number, text_of(number, record)) for number, record in records), where)
 
 
 def file_signatures(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
@@ -54,8 +91,8 @@ def too_long(place: str) -> DataError:
     )
 
 
-def find_field(names: Iterable[str], wanted: str, place: str) -> str:
-    """The name of the text field as this record spells it."""
+def find_field(names: Iterable[str], wanted: str, place: str, role: str = "text") -> str:
+    """The name of a field as this record spells it."""
     names = list(names)
     matches = [name for name in names if (name == wanted if wanted in names else same_name(name, wanted))]
     if len(matches) > 1:
@@ -64,7 +101,7 @@ def find_field(names: Iterable[str], wanted: str, place: str) -> str:
         listed = ", ".join(repr(name[:40]) for name in names[:8]) or "nothing"
         raise DataError(
             f"{place}: there is no field '{wanted}', only {listed}. "
-            f"Set dataset.text_field to the one that holds the text.{nearest_hint(wanted, names)}"
+            f"Set dataset.{role}_field to the one that holds the {role}.{nearest_hint(wanted, names)}"
         )
     return matches[0]
 
@@ -77,8 +114,7 @@ def texts_of(records: Iterable[Record], where: str) -> Iterator[str]:
     """Each record's text, cleaned. `where` plus a record's number names it, as in 'a.csv, line 7'."""
     empty_count, first_empty = 0, 0
     for number, value in records:
-        text = "" if value is None else _checked(value, where, number)
-        text = text.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff").rstrip()
+        text = "" if value is None else checked_text(value, f"{where} {number}").rstrip()
         if text := _LEADING_BLANK_LINES.sub("", text):
             yield text
         else:
@@ -91,22 +127,23 @@ def texts_of(records: Iterable[Record], where: str) -> Iterator[str]:
         )
 
 
-def _checked(value: object, where: str, number: int) -> str:
+def checked_text(value: object, place: str) -> str:
+    """Valid text with line feeds for line ends, and no byte order mark."""
     if not isinstance(value, str | bytes):
         raise DataError(
-            f"{where} {number}: the text field holds a value of type {type(value).__name__}, not text. "
+            f"{place}: the text field holds a value of type {type(value).__name__}, not text. "
             "Fix the record, or set dataset.text_field to another field."
         )
     if len(value) > RECORD_LIMIT:
-        raise too_long(f"{where} {number}")
+        raise too_long(place)
     try:
         if isinstance(value, bytes):
-            return value.decode()
-        if not value.isascii():
+            value = value.decode()
+        elif not value.isascii():
             value.encode()  # JSON can spell half of a surrogate pair, which no tokenizer takes
     except UnicodeError as failure:
-        raise DataError(f"{where} {number}: the text is not valid Unicode ({failure}). Fix it.") from None
-    return value
+        raise DataError(f"{place}: the text is not valid Unicode ({failure}). Fix it.") from None
+    return value.replace("\r\n", "\n").replace("\r", "\n").removeprefix("\ufeff")
 
 
 def trimmed(blocks: Iterable[str]) -> Iterator[str]:

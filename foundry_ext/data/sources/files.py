@@ -9,12 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
-from foundry_ext.config.loaders import PYTHON_DOCS
+from foundry_ext.config.datasets import PYTHON_DOCS
 from foundry_ext.data.sources.decoding import read_text
 from foundry_ext.data.sources.documents import (
     Document,
+    Fields,
     ReportProgress,
     Source,
+    TextField,
     file_digest,
     file_signatures,
     texts_of,
@@ -38,20 +40,20 @@ _READABLE = ".txt, .md, .jsonl, .json, .csv, .tsv and .parquet, plain or as .gz 
 class FileSource(Source):
     """A text file is one document. The other formats hold one per record."""
 
-    def __init__(self, patterns: list[str], text_field: str, encoding: str | None) -> None:
+    def __init__(self, patterns: list[str], fields: Fields, encoding: str | None) -> None:
         self.name = ", ".join(patterns)
-        self._field = text_field
+        self._fields = fields
         self._encoding = encoding
         by_target = {path.resolve(): path for pattern in patterns for path in _find_files(pattern)}
         self._paths = list(by_target.values())
 
     def signature(self) -> object:
-        return [self._field, self._encoding, file_signatures(self._paths)]
+        return [self._fields.key, self._encoding, file_signatures(self._paths)]
 
     def content_key(self) -> object:
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(file_digest, self._paths))
-        return [self._field, self._encoding, list(map(_format_of, self._paths)), digests]
+        return [self._fields.key, self._encoding, list(map(_format_of, self._paths)), digests]
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
         done, total = 0, max(sum(path.stat().st_size for path in self._paths), 1)
@@ -66,13 +68,17 @@ class FileSource(Source):
                 kind = _format_of(path)
                 text = reported(read_text(file, path, self._encoding, by_line=kind == "csv"), file)
                 if kind == "text":
+                    if not isinstance(self._fields, TextField):
+                        raise DataError(f"{path} is plain text, which holds no pairs or conversations.")
                     yield trimmed(text)
                 elif kind == "parquet":
-                    rows = parquet_records(file, path, self._field)
-                    yield from texts_of(reported(rows, file), f"{path}, row")
+                    rows = parquet_records(file, path, self._fields)
+                    yield from self._fields.documents(reported(rows, file), f"{path}, row")
                 else:
-                    read_records = csv_records if kind == "csv" else json_records
-                    yield from texts_of(read_records(text, path, self._field), f"{path}, line")
+                    rows = (
+                        csv_records(text, path, self._fields) if kind == "csv" else json_records(text, path)
+                    )
+                    yield from self._fields.documents(rows, f"{path}, line")
             done += path.stat().st_size
 
 

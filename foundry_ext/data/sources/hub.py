@@ -7,7 +7,7 @@ from typing import Any
 
 import datasets
 
-from foundry_ext.config.loaders import DatasetOptions
+from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.data.sources.documents import Document, ReportProgress, Source, find_field, texts_of
 from foundry_ext.errors import ConfigError, DataError

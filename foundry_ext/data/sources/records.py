@@ -1,4 +1,4 @@
-"""Read the text field of each record in a JSON, CSV or Parquet file, without holding the file whole."""
+"""Read the records of a JSON, CSV or Parquet file, without holding the file whole."""
 
 import csv
 import itertools
@@ -10,9 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+import pyarrow
+
 from foundry_ext.data.sources import documents
 from foundry_ext.data.sources.decoding import compression_of, decompressed
-from foundry_ext.data.sources.documents import Record, find_field, same_name, too_long
+from foundry_ext.data.sources.documents import Fields, Record, same_name, too_long
 from foundry_ext.errors import DataError
 
 # Files that were joined end to end have byte order marks between their records.
@@ -25,7 +27,7 @@ _PARQUET_BATCH_BYTES = 1 << 20
 _PARQUET_BATCH_ROWS = 256
 
 
-def json_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[Record]:
+def json_records(blocks: Iterator[str], path: Path) -> Iterator[Record]:
     """Objects or strings, one after another or in lists. `json.load` would hold a list whole."""
     decoder = json.JSONDecoder()
     text, start, line, state = "", 0, 1, "top"
@@ -49,12 +51,7 @@ def json_records(blocks: Iterator[str], path: Path, field: str) -> Iterator[Reco
                 break
             except (RecursionError, ValueError):
                 raise _not_json(place, "nested too deeply, or a number is too long") from None
-            if isinstance(value, dict):
-                yield line, value[field if field in value else find_field(value, field, place)]
-            elif isinstance(value, str):
-                yield line, value
-            else:
-                raise DataError(f"{place}: expected an object with a '{field}' field. Fix or remove it.")
+            yield line, value
             line, start = line + text.count("\n", start, end), end
             state = "item" if state == "list" else "top"
         else:
@@ -69,7 +66,7 @@ def _not_json(place: str, reason: str) -> DataError:
     return DataError(f"{place}: the record is not valid JSON ({reason}). Fix or remove it.")
 
 
-def csv_records(lines: Iterator[str], path: Path, field: str) -> Iterator[Record]:
+def csv_records(lines: Iterator[str], path: Path, fields: Fields) -> Iterator[Record]:
     """The rows under a header. `csv.Sniffer` is misled by prose, so the header decides the separator."""
     start, last, size = 1, 0, 0  # the current row's first and last lines, and its characters
 
@@ -83,7 +80,7 @@ def csv_records(lines: Iterator[str], path: Path, field: str) -> Iterator[Record
 
     def merit(separator: str) -> tuple[bool, int]:
         names = [name.strip().strip('"') for name in header.split(separator)]
-        return any(same_name(name, field) for name in names), len(names)
+        return any(same_name(name, wanted) for name in names for wanted in fields.likely_names), len(names)
 
     rest = counted()
     if not (header := next((line for line in rest if line.strip(_SEPARATORS + " \n")), "")):
@@ -100,7 +97,7 @@ def csv_records(lines: Iterator[str], path: Path, field: str) -> Iterator[Record
     try:
         start, names = last, next(rows, [])
         place = f"{path}, line {start} (the header, which must come first)"
-        column = names.index(find_field(names, field, place))
+        columns = {name: names.index(name) for name in fields.columns(names, place)}
         named = max(index for index, name in enumerate(names) if name.strip()) + 1
         start, size = last + 1, 0
         for row in rows:
@@ -110,7 +107,7 @@ def csv_records(lines: Iterator[str], path: Path, field: str) -> Iterator[Record
                         f"{path}, line {start}: the row has {len(row)} fields and the header {len(names)}. "
                         f"Put double quotes around text that holds {separator!r} or a line break."
                     )
-                yield start, row[column]
+                yield start, {name: row[column] for name, column in columns.items()}
             start, size = last + 1, 0
     except csv.Error as failure:
         reason = str(failure).replace(_NO_SEPARATOR, "a line end")
@@ -120,7 +117,7 @@ def csv_records(lines: Iterator[str], path: Path, field: str) -> Iterator[Record
         ) from None
 
 
-def parquet_records(file: BinaryIO, path: Path, field: str) -> Iterator[Record]:
+def parquet_records(file: BinaryIO, path: Path, fields: Fields) -> Iterator[Record]:
     import pyarrow.parquet  # loads every cloud file system, which other formats needn't wait for
 
     row = 1
@@ -130,19 +127,35 @@ def parquet_records(file: BinaryIO, path: Path, field: str) -> Iterator[Record]:
                 shutil.copyfileobj(stream, plain)
         try:
             table = pyarrow.parquet.ParquetFile(plain, buffer_size=_PARQUET_BATCH_BYTES)
-            column = find_field(table.schema_arrow.names, field, str(path))
+            columns = fields.columns(table.schema_arrow.names, str(path))
             for number in range(table.num_row_groups):
                 group = table.metadata.row_group(number)
                 chunks = map(group.column, range(group.num_columns))
-                size = sum(each.total_uncompressed_size for each in chunks if each.path_in_schema == column)
+                read = (
+                    each
+                    for each in chunks
+                    if {each.path_in_schema, each.path_in_schema.partition(".")[0]} & {*columns}
+                )
+                size = sum(each.total_uncompressed_size for each in read)
                 bytes_per_row = size // max(group.num_rows, 1) + 1
                 if bytes_per_row > 4 * documents.RECORD_LIMIT:  # a character takes up to 4 bytes
                     raise too_long(f"{path}, row {row}")
                 rows = min(max(_PARQUET_BATCH_BYTES // bytes_per_row, 1), _PARQUET_BATCH_ROWS)
-                for batch in table.iter_batches(rows, [number], [column], use_threads=False):
-                    yield from enumerate(batch.column(0).to_pylist(), row)
+                for batch in table.iter_batches(rows, [number], columns, use_threads=False):
+                    yield from enumerate(_rows_of(batch), row)
                     row += len(batch)
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
             raise DataError(
                 f"{path}, row {row} or soon after: not readable as Parquet ({failure}). Write it again."
             ) from None
+
+
+def _rows_of(batch: pyarrow.RecordBatch) -> list[dict[str, object]]:
+    return [{name: _without_nulls(value) for name, value in row.items()} for row in batch.to_pylist()]
+
+
+def _without_nulls(value: object) -> object:
+    """Arrow gives each nested object the keys of all the others in its column, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

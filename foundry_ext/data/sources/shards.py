@@ -12,7 +12,7 @@ from filelock import FileLock
 from streaming import Stream
 from streaming.base.world import World
 
-from foundry_ext.config.loaders import DatasetOptions, ShardOptions
+from foundry_ext.config.datasets import DatasetOptions, ShardOptions
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.data.sources import documents
 from foundry_ext.data.sources.documents import Document, ReportProgress, Source, file_digest, file_signatures

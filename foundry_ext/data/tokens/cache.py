@@ -20,7 +20,7 @@ from filelock import AcquireReturnProxy, FileLock, Timeout
 from tqdm import tqdm
 
 from foundry_ext.data.sources.documents import Source
-from foundry_ext.data.tokens.encoder import DocumentEncoder
+from foundry_ext.data.tokens.encoder import Encoder
 from foundry_ext.errors import DataError
 from foundry_ext.files import cache_folder, write_atomically
 
@@ -39,6 +39,9 @@ class TokenFile:
     count: int
     digest: str  # of the tokens, so the same however the text was saved
 
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self.open()[start:stop]
+
     def open(self) -> np.ndarray:
         return np.asarray(np.memmap(self.path, self.dtype, mode="r"))
 
@@ -49,7 +52,7 @@ def cache_root(configured: str | None) -> Path:
     return Path(configured or os.environ.get("FOUNDRY_EXT_CACHE") or default).expanduser().absolute()
 
 
-def cached_tokens(source: Source, encoder: DocumentEncoder, root: Path) -> TokenFile:
+def cached_tokens(source: Source, encoder: Encoder, root: Path) -> TokenFile:
     """The source's tokens. Of several processes that ask at once, one does the work and the others wait."""
     signature = source.signature()
     pointer = root / "seen" / _key(signature, encoder.signature)
@@ -111,7 +114,7 @@ def _writing(folder: Path) -> Iterator[None]:
         ) from failure
 
 
-def _build(source: Source, signature: object, encoder: DocumentEncoder, entry: Path) -> TokenFile:
+def _build(source: Source, signature: object, encoder: Encoder, entry: Path) -> TokenFile:
     partial = entry.with_suffix(".partial")
     log.info("Tokenising %s into %s", source.name, entry)
     with _writing(entry.parent):
@@ -133,7 +136,7 @@ def _build(source: Source, signature: object, encoder: DocumentEncoder, entry: P
     return TokenFile(entry / "tokens.bin", encoder.dtype.str, count, digest)
 
 
-def _write_tokens(source: Source, encoder: DocumentEncoder, path: Path) -> tuple[int, str]:
+def _write_tokens(source: Source, encoder: Encoder, path: Path) -> tuple[int, str]:
     count, digest = 0, hashlib.sha256()
     # `disable=None` draws only on a terminal.
     bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, disable=None, leave=False, miniters=0)

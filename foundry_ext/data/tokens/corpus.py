@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.config.loaders import PYTHON_DOCS, DatasetOptions, StreamOptions
-from foundry_ext.data.sources.documents import Source
+from foundry_ext.config.datasets import PYTHON_DOCS, DatasetOptions, StreamOptions
+from foundry_ext.data.sources.documents import Source, TextField
 from foundry_ext.data.sources.files import FileSource, PythonDocs
 from foundry_ext.data.tokens.cache import TokenFile, cache_root, cached_tokens, reading
 from foundry_ext.data.tokens.encoder import DocumentEncoder
@@ -27,7 +27,7 @@ class Part:
     """Tokens `start` to `stop` of one source."""
 
     name: str
-    file: TokenFile
+    tokens: TokenFile
     start: int
     stop: int
     weight: Weight
@@ -40,7 +40,7 @@ def open_sources(options: DatasetOptions) -> list[tuple[Source, Weight]]:
     if options.path == [PYTHON_DOCS]:
         return [(PythonDocs(), Weight())]
     if options.path:
-        return [(FileSource(options.path, options.text_field, options.encoding), Weight())]
+        return [(FileSource(options.path, TextField(options.text_field), options.encoding), Weight())]
     # `datasets` and `streaming` take seconds to import.
     if options.hf_name:
         from foundry_ext.data.sources.hub import HubSource

@@ -6,10 +6,11 @@ import itertools
 import json
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -32,8 +33,10 @@ class _Piece(NamedTuple):
     is_last: bool
 
 
-class DocumentEncoder:
-    """Each document becomes its tokens and an EOS, after a BOS if the tokenizer adds one."""
+class Encoder(ABC):
+    """Turns a source's documents into the tokens that are cached."""
+
+    _settings: str  # what the tokens depend on, besides the tokenizer
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if tokenizer.eos_token_id is None:
@@ -41,21 +44,64 @@ class DocumentEncoder:
         # We run our own threads: the pool in `tokenizers` would hang in a forked loader worker.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._tokenizer = tokenizer
-        self.eos_id = tokenizer.eos_token_id
-        self._start = leading_ids(tokenizer)
-        self._pad_id = tokenizer.pad_token_id
-        self._framing = json.dumps([self._start, self.eos_id, self._pad_id])
+        self.eos_id: int = tokenizer.eos_token_id
 
-    # The rest takes about a second to make, and a run whose tokens are cached needs only `signature`.
+    @property
+    @abstractmethod
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Identifies the encoding. It takes about a second, which a run with cached tokens is spared."""
 
     @cached_property
     def signature(self) -> str:
-        """Changes whenever `fingerprint` may have."""
-        return tokenizer_signature(self._tokenizer, self._framing) or self.fingerprint
+        """Quick to get, and changes whenever `fingerprint` may have."""
+        return tokenizer_signature(self._tokenizer, self._settings) or self.fingerprint
+
+    def encode(self, documents: Iterable[Any], source_name: str) -> Iterator[np.ndarray]:
+        """Runs of tokens, in the order of the documents."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        running: collections.deque[Future[np.ndarray]] = collections.deque()
+        with ThreadPoolExecutor(cores) as pool:
+            for task in self._tasks(documents):
+                running.append(pool.submit(lambda items: self._encode_items(items, source_name)[0], task))
+                if len(running) > 4 * cores:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def _tasks(self, documents: Iterable[Any]) -> Iterator[list[Any]]:
+        task, size = [], 0
+        for item, length in self._items(documents):
+            task.append(item)
+            if (size := size + length) >= _TASK:
+                yield task
+                task, size = [], 0
+        if task:
+            yield task
+
+    @abstractmethod
+    def _items(self, documents: Iterable[Any]) -> Iterator[tuple[Any, int]]:
+        """Parts that can be encoded by themselves, each with its size in characters."""
+
+    @abstractmethod
+    def _encode_items(self, items: list[Any], source_name: str) -> tuple[np.ndarray, list[str]]:
+        """Their tokens, and the texts that those stand for."""
+
+
+class DocumentEncoder(Encoder):
+    """Each document becomes its tokens and an EOS, after a BOS if the tokenizer adds one."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer)
+        self._start = leading_ids(tokenizer)
+        self._pad_id = tokenizer.pad_token_id
+        self._settings = json.dumps([self._start, self.eos_id, self._pad_id])
 
     @cached_property
     def fingerprint(self) -> str:
-        return hashlib.sha256((self._framing + self._plain_text[1]).encode()).hexdigest()
+        return hashlib.sha256((self._settings + self._plain_text[1]).encode()).hexdigest()
 
     @cached_property
     def dtype(self) -> np.dtype:
@@ -78,30 +124,13 @@ class DocumentEncoder:
         whole, left, right = self._encode(["one two", "one", " two"])
         return whole != left + right and whole == left + self._encode(["two"])[0]
 
-    def encode(self, documents: Iterable[Document], source_name: str) -> Iterator[np.ndarray]:
-        """Runs of tokens, in the order of the documents."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        running: collections.deque[Future[np.ndarray]] = collections.deque()
-        with ThreadPoolExecutor(cores) as pool:
-            for task in self._tasks(documents):
-                running.append(pool.submit(self._encode_task, task, source_name))
-                if len(running) > 4 * cores:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
-
-    def _tasks(self, documents: Iterable[Document]) -> Iterator[list[_Piece | np.ndarray]]:
-        task: list[_Piece | np.ndarray] = []
-        size = 0
+    def _items(self, documents: Iterable[Document]) -> Iterator[tuple[_Piece | np.ndarray, int]]:
         for document in documents:
-            blocks = [document] if isinstance(document, str) else document
-            for piece in [blocks] if isinstance(blocks, np.ndarray) else self._cut(blocks):
-                task.append(piece)
-                size += len(piece.text if isinstance(piece, _Piece) else piece)
-                if size >= _TASK:
-                    yield task
-                    task, size = [], 0
-        if task:
-            yield task
+            if isinstance(document, np.ndarray):
+                yield document, len(document)
+            else:
+                for piece in self._cut([document] if isinstance(document, str) else document):
+                    yield piece, len(piece.text)
 
     def _cut(self, blocks: Iterable[str]) -> Iterator[_Piece]:
         """Pieces that depend on the text alone, and not on the blocks that it came in."""
@@ -118,15 +147,18 @@ class DocumentEncoder:
         if text:
             yield _Piece(text[start:], is_first, True)
 
-    def _encode_task(self, task: list[_Piece | np.ndarray], source_name: str) -> np.ndarray:
-        encoded = iter(self._encode([piece.text for piece in task if isinstance(piece, _Piece)]))
+    def _encode_items(
+        self, items: list[_Piece | np.ndarray], source_name: str
+    ) -> tuple[np.ndarray, list[str]]:
+        texts = [piece.text for piece in items if isinstance(piece, _Piece)]
+        encoded = iter(self._encode(texts))
         runs = [
             np.array(self._start * piece.is_first + next(encoded) + [self.eos_id] * piece.is_last, self.dtype)
             if isinstance(piece, _Piece)
             else self._checked(piece, source_name)
-            for piece in task
+            for piece in items
         ]
-        return np.concatenate(runs)
+        return np.concatenate(runs), texts
 
     def _checked(self, tokens: np.ndarray, source_name: str) -> np.ndarray:
         """A row that was tokenised elsewhere. It keeps its own separators, and loses its padding."""

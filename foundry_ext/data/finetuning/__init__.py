@@ -1,0 +1,1 @@
+"""The `finetuning` loader: pairs and conversations, from records to packed rows."""

@@ -1,0 +1,91 @@
+"""Turn pairs and conversations into one stream of token ids, whose top bits mark the examples in it."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from foundry_ext.data.finetuning.chat import ChatTemplate
+from foundry_ext.data.finetuning.records import Conversation, Pair
+from foundry_ext.data.sources.documents import checked_text
+from foundry_ext.data.tokenizer import leading_ids
+from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
+from foundry_ext.errors import ConfigError
+
+SCORED, STARTS_EXAMPLE, STARTS_RECORD = 1 << 31, 1 << 30, 1 << 29
+ID_BITS = STARTS_RECORD - 1
+
+
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, is_encoder_decoder: bool) -> list[int]:
+    """What a model reads of a pair's prompt, in training and so also when it generates."""
+    if is_encoder_decoder:
+        return tokenizer(prompt, verbose=False)["input_ids"] or [tokenizer.eos_token_id]
+    return leading_ids(tokenizer) + tokenizer(prompt, add_special_tokens=False, verbose=False)["input_ids"]
+
+
+class ExampleEncoder(Encoder):
+    """An encoder-decoder's example is its input and then its target, so a conversation gives one a turn."""
+
+    dtype = np.dtype("<u4")
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool, variables: Mapping[str, Any]
+    ) -> None:
+        super().__init__(tokenizer)
+        self._is_encoder_decoder = is_encoder_decoder
+        self._template = ChatTemplate(tokenizer, variables)
+        framing = [is_encoder_decoder, prompt_ids(tokenizer, "a", is_encoder_decoder)]
+        self._settings = json.dumps([framing, tokenizer.chat_template, variables], default=str)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        plain = DocumentEncoder(self._tokenizer).fingerprint
+        return hashlib.sha256(
+            f"{self._settings} {self._tokenizer.special_tokens_map} {plain}".encode()
+        ).hexdigest()
+
+    def _items(self, documents: Iterable[Pair | Conversation]) -> Iterator[tuple[Pair | Conversation, int]]:
+        for document in documents:
+            yield document, len(str(document[1:] if isinstance(document, Conversation) else document))
+
+    def _encode_items(
+        self, items: list[Pair | Conversation], source_name: str
+    ) -> tuple[np.ndarray, list[str]]:
+        records, texts = [], []
+        for item in items:
+            if isinstance(item, Pair):
+                examples, text = [self._pair(item)], item.prompt + item.response
+            else:
+                text, spans = self._template.render(item)
+                checked_text(text, item.place)
+                examples = self._conversation(text, spans)
+            for example in examples:
+                example[0] = example[0] & ID_BITS | STARTS_EXAMPLE  # nothing predicts a first token
+            examples[0][0] |= STARTS_RECORD
+            records += examples
+            texts.append(text)
+        return np.concatenate(records), texts
+
+    def _pair(self, pair: Pair) -> np.ndarray:
+        prompt = prompt_ids(self._tokenizer, pair.prompt, self._is_encoder_decoder)
+        response = self._tokenizer(pair.response, add_special_tokens=False, verbose=False)["input_ids"]
+        tokens = np.array(prompt + response + [self.eos_id] * (response[-1:] != [self.eos_id]), self.dtype)
+        tokens[len(prompt) :] |= SCORED
+        return tokens
+
+    def _conversation(self, text: str, spans: list[tuple[int, int]]) -> list[np.ndarray]:
+        if not self._tokenizer.is_fast:
+            raise ConfigError("Conversations need a fast tokenizer. Remove tokenizer.kwargs.use_fast.")
+        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        tokens = np.array(encoded["input_ids"], self.dtype)
+        starts, ends = np.array(encoded["offset_mapping"]).T
+        turns = [np.flatnonzero((ends > start) & (starts < end)) for start, end in spans]
+        if self._is_encoder_decoder:
+            answered = [np.append(tokens[: turn[0]], tokens[turn] | SCORED) for turn in turns if len(turn)]
+            return answered or [tokens]
+        tokens[np.concatenate(turns)] |= SCORED
+        return [tokens]

@@ -1,0 +1,148 @@
+"""An epoch's rows of fine-tuning examples, padded or packed, by position."""
+
+import bisect
+import collections
+import warnings
+
+import numpy as np
+
+from foundry_ext.config.datasets import FinetuningDataset
+from foundry_ext.data.examples import Examples
+from foundry_ext.data.finetuning.encoder import ID_BITS, SCORED, STARTS_EXAMPLE, STARTS_RECORD
+from foundry_ext.data.objectives.objective import Rows
+from foundry_ext.data.randomness import make_key, permute
+from foundry_ext.data.tokens.corpus import Part
+from foundry_ext.errors import DataError
+from foundry_ext.ops.loss.terms import IGNORE_INDEX
+
+_SCANNED_AT_ONCE = 1 << 22
+_TARGET_MULTIPLE = 8
+
+
+class FinetuningRows(Examples):
+    """Which examples share a row is settled once, so every epoch has them all, in as many rows."""
+
+    def __init__(
+        self,
+        part: Part,
+        options: FinetuningDataset,
+        *,
+        width: int,
+        is_encoder_decoder: bool,
+        pad_id: int,
+        eos_id: int,
+        order_seed: int | None,
+    ) -> None:
+        self.parts, self.row_tokens = [part], width
+        self._is_encoder_decoder, self._is_packed = is_encoder_decoder, options.packs
+        self._pad_id, self._eos_id, self._order_seed = pad_id, eos_id, order_seed
+        starts, lengths, prompts = _scan(part, options.held_out_fraction, options.use_held_out)
+        if is_encoder_decoder:
+            is_long, is_kept = np.maximum(prompts, lengths - prompts) > width, prompts < lengths
+        else:
+            is_long, is_kept = lengths > width, prompts < np.minimum(lengths, width)
+        _report_lengths(part.name, width, is_long, is_kept, lengths)
+        self._starts, self._lengths, self._prompts = starts[is_kept], lengths[is_kept], prompts[is_kept]
+        longest = int((self._lengths - self._prompts).max(initial=1))
+        self._target_width = min(-(-longest // _TARGET_MULTIPLE) * _TARGET_MULTIPLE, width)
+        row_of = pack(np.minimum(self._lengths, width), width) if options.packs else np.arange(is_kept.sum())
+        self._members = np.argsort(row_of, kind="stable")
+        self._row_starts = np.cumsum([0, *np.bincount(row_of)])
+
+    def __len__(self) -> int:
+        return len(self._row_starts) - 1
+
+    def contents(self) -> str:
+        return f"its {len(self._starts):,} examples fill {len(self):,} rows"
+
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        if self._order_seed is not None:
+            positions = permute(positions, len(self), make_key(self._order_seed, epoch))
+        width = self.row_tokens
+        input_ids = np.full((len(positions), width), self._pad_id)
+        labels = np.full(
+            (len(positions), self._target_width if self._is_encoder_decoder else width), IGNORE_INDEX
+        )
+        sequence_id = np.full_like(input_ids, -1)
+        for row, index in enumerate(positions):
+            end = 0
+            for number, member in enumerate(
+                self._members[self._row_starts[index] : self._row_starts[index + 1]]
+            ):
+                inputs, targets = self._example(member)
+                start, end = end, end + len(inputs)
+                input_ids[row, start:end], sequence_id[row, start:end] = inputs, number
+                labels[row, start : start + len(targets)] = targets
+        rows = {
+            "input_ids": input_ids,
+            "labels": labels,
+            "attention_mask": (sequence_id >= 0).astype(np.int64),
+        }
+        return rows | {"sequence_id": sequence_id} if self._is_packed else rows
+
+    def _example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        start, prompt, width = int(self._starts[index]), self._prompts[index], self.row_tokens
+        tokens = self.parts[0].tokens.read(start, start + int(self._lengths[index])).astype(np.int64)
+        ids = tokens & ID_BITS
+        if not self._is_encoder_decoder:
+            return ids[:width], np.where(tokens & SCORED, ids, IGNORE_INDEX)[:width]
+        inputs = ids[: min(prompt, width)].copy()
+        if ids[prompt - 1] == self._eos_id:  # an input that is cut keeps its end
+            inputs[-1] = self._eos_id
+        return inputs, ids[prompt:][:width]
+
+
+def pack(lengths: np.ndarray, width: int) -> np.ndarray:
+    """Each example's row, by best-fit decreasing: the longest first, into the fullest row that has room."""
+    row_of, row_count = np.empty(len(lengths), np.int64), 0
+    rooms: list[int] = []  # the distinct amounts of room that rows have, sorted
+    rows_with_room: dict[int, list[int]] = collections.defaultdict(list)
+    order = np.argsort(-lengths, kind="stable")
+    for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+        if (place := bisect.bisect_left(rooms, length)) == len(rooms):
+            row, room, row_count = row_count, width, row_count + 1
+        else:
+            room = rooms[place]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rooms[place]
+        row_of[index], room = row, room - length
+        if not rows_with_room[room]:
+            bisect.insort(rooms, room)
+        rows_with_room[room].append(row)
+    return row_of
+
+
+def _scan(
+    part: Part, held_out_fraction: float, use_held_out: bool
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each example's first token, its length, and how many tokens come before its first scored one."""
+    found: list[list[np.ndarray]] = [[], [], []]
+    for offset in range(0, len(part), _SCANNED_AT_ONCE):
+        tokens = part.tokens.read(offset, min(offset + _SCANNED_AT_ONCE, len(part)))
+        starts_turn = np.diff((tokens >= SCORED).astype(np.int8), prepend=0) > 0
+        for places, marks in zip(
+            found, (tokens & STARTS_EXAMPLE, tokens & STARTS_RECORD, starts_turn), strict=True
+        ):
+            places.append(np.flatnonzero(marks) + offset)
+    starts, records, turns = (np.concatenate([*places, [len(part)]]) for places in found)
+    starts, lengths = starts[:-1], np.diff(starts)
+    prompts = np.minimum(turns[np.searchsorted(turns, starts)] - starts, lengths)
+    boundary = records[-1 - round((len(records) - 1) * held_out_fraction)]
+    chosen = (starts >= boundary) == use_held_out
+    return starts[chosen], lengths[chosen], prompts[chosen]
+
+
+def _report_lengths(
+    name: str, width: int, is_long: np.ndarray, is_kept: np.ndarray, lengths: np.ndarray
+) -> None:
+    if not is_long.any() and is_kept.all():
+        return
+    message = (
+        f"{name}: {is_long.sum():,} of {len(lengths):,} examples are longer than max_seq_len ({width}), the "
+        f"longest with {lengths.max():,} tokens. {(is_long & is_kept).sum():,} are cut short, and "
+        f"{(~is_kept).sum():,} are left out, as they would have nothing to score. Raise max_seq_len."
+    )
+    if not is_kept.any():
+        raise DataError(message)
+    warnings.warn(message, stacklevel=2)
