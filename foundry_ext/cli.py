@@ -80,6 +80,17 @@ def _parser() -> argparse.ArgumentParser:
     add_eval_arguments(command("eval", _eval, "score a model on text, on pairs or on benchmark tasks"))
     add_generate_arguments(command("generate", _generate, "continue, fill in or answer prompts"))
 
+    tokenizer = command("tokenizer", _tokenizer, "train a tokenizer on your text")
+    tokenizer.add_argument("data", metavar="DATA", nargs="+", help="files, folders or globs, as dataset.path")
+    tokenizer.add_argument("out", metavar="OUT", help="the folder to write")
+    tokenizer.add_argument("--style", choices=("t5", "llama"), required=True, help="its special tokens")
+    tokenizer.add_argument("--vocab_size", type=int, metavar="N", default=32000, help="default: %(default)s")
+    tokenizer.add_argument(
+        "--sample", type=int, metavar="N", default=50_000_000, help="characters to learn from (%(default)s)"
+    )
+    tokenizer.add_argument("--text_field", metavar="NAME", default="text", help="as dataset.text_field")
+    tokenizer.add_argument("--encoding", metavar="NAME", help="as dataset.encoding")
+
     export = command("export", _export, "turn a checkpoint into a Hugging Face folder")
     export.add_argument("checkpoint", metavar="CHECKPOINT", help="a checkpoint, or a run for its latest")
     export.add_argument("out", metavar="OUT", help="the folder to write")
@@ -149,6 +160,13 @@ def _generate(args: argparse.Namespace) -> None:
         from foundry_ext.commands.generate import generate
 
     generate(options)
+
+
+def _tokenizer(args: argparse.Namespace) -> None:
+    from foundry_ext.commands.tokenizer import write_tokenizer
+
+    dataset = {"path": args.data, "text_field": args.text_field, "encoding": args.encoding}
+    write_tokenizer(dataset, Path(args.out).expanduser(), args.style, args.vocab_size, args.sample)
 
 
 def _export(args: argparse.Namespace) -> None:

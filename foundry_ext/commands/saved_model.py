@@ -23,7 +23,7 @@ from foundry_ext.checkpoint.storage.folder import expand
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.config import parse_config
-from foundry_ext.config.loaders import PYTHON_DOCS
+from foundry_ext.config.datasets import PYTHON_DOCS
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_mapping, read_text
