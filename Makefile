@@ -1,7 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 YAML ?= yamls/t5_tpu.yaml
 # On a TPU machine: make train EXTRAS=tpu,peft
-EXTRAS ?= xla,peft,eval,tensorboard,dev
+EXTRAS ?= xla,peft,eval,float8,tensorboard,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
 

@@ -11,6 +11,7 @@ extras = {
     "xla": xla,
     "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
+    "float8": ["torchao>=0.11"],
     "peft": ["peft>=0.16,<0.17"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [

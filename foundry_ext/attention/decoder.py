@@ -19,6 +19,7 @@ from transformers import AttentionInterface
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from foundry_ext.attention import attend
+from foundry_ext.attention.flex import flex_attention_forward
 from foundry_ext.ops.attention.pattern import Pattern
 
 BLOCKWISE = "blockwise"
@@ -147,6 +148,8 @@ def blockwise_attention_forward(
     wants_weights = kwargs.get("output_attentions", False) or kwargs.get("head_mask") is not None
     if wants_weights or (softcap is not None and chosen == BLOCKWISE):
         function = sys.modules[type(module).__module__].eager_attention_forward
+    elif chosen == "flex_attention":
+        function = flex_attention_forward
     else:
         function = ALL_ATTENTION_FUNCTIONS["sdpa" if chosen == BLOCKWISE else chosen]
     return function(

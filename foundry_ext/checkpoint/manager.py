@@ -10,9 +10,10 @@ from typing import NoReturn
 from composer import Trainer
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
+from torch import Tensor, nn
 
 from foundry_ext.checkpoint.fingerprints import data_fingerprint
-from foundry_ext.checkpoint.live_run import train_loader
+from foundry_ext.checkpoint.live_run import named_tensors, train_loader
 from foundry_ext.checkpoint.load.restore import forget_progress, refuse_changed_inputs, restore
 from foundry_ext.checkpoint.load.start import find_earlier, find_start
 from foundry_ext.checkpoint.ranks import Ranks
@@ -63,6 +64,12 @@ class Checkpoints(Callback):
             self.release()
             raise
         self.resume_step, self.continues = self._start.step, self._start.continues
+
+    def overwritten(self, model: nn.Module) -> list[Tensor]:
+        """The model's tensors that `restore` will fill from the run's own checkpoint."""
+        start = self._start
+        saved = start.saved.state.get("model", {}) if start.continues and start.saved else {}
+        return [tensor for name, tensor in named_tensors(model).items() if name in saved] if saved else []
 
     def restore(self, trainer: Trainer) -> None:
         start, state = self._start, trainer.state

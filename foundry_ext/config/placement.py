@@ -37,6 +37,10 @@ def place_run(config: RunConfig, devices: Devices) -> Placement:
         )
         microbatch = max((size for size in range(1, limit + 1) if rows % size == 0), default=1)
     microbatch = min(microbatch, rows)
+    if config.precision == "amp_fp8" and layout.tensor > 1:
+        raise ConfigError(
+            "precision: amp_fp8 is not available with parallelism.tensor. Use shard, or amp_bf16."
+        )
     precision = config.precision or ("amp_bf16" if devices.has_bf16 else "fp32")
     return Placement(
         devices.type, layout, precision, rows, microbatch, config.device_eval_batch_size or microbatch
@@ -51,5 +55,7 @@ def _refuse_unsupported(config: RunConfig, device_type: str) -> None:
         raise ConfigError(
             f"parallelism.cpu_offload is not available on {kind.label}. Remove it, and shard more."
         )
+    if kind.is_spmd and config.activation_checkpointing == "selective":
+        raise ConfigError(f"activation_checkpointing: selective is not available on {kind.label}. Use true.")
     if config.precision in kind.lacks_precisions:
         raise ConfigError(f"precision: {config.precision} is not available on {kind.label}. Use amp_bf16.")

@@ -67,6 +67,7 @@ class RunConfig(Strict):
     device: Annotated[Literal["auto", "cpu", "gpu", "xla", "tpu"], AnyCase] = "auto"
     parallelism: ParallelismConfig = Field(default_factory=ParallelismConfig)
     activation_checkpointing: FlagOrPeriod = False
+    deterministic: bool = False
     max_skipped_steps: Annotated[Whole, Field(ge=0)] = 0
     loss_spikes: Annotated[Literal["warn", "skip", "rollback"], AnyCase] = "warn"
     load_trust_pickle: bool = False
@@ -145,6 +146,11 @@ class RunConfig(Strict):
     def origins(self) -> Origins:
         """Where each key was written, for the messages of checks that run later."""
         return self._origins
+
+    @property
+    def recompute_every(self) -> int:
+        """Every n-th block is recomputed whole; 0 for none."""
+        return 0 if self.activation_checkpointing == "selective" else int(self.activation_checkpointing)
 
     def loaders(self) -> dict[Key, LoaderSection]:
         """Every loader, by its key in the config."""

@@ -106,13 +106,15 @@ def _count_or_all(count: int) -> int:
     return count
 
 
-def _flag_or_period(value: Any) -> bool | int:
+def _flag_or_period(value: Any) -> bool | int | str:
+    if _lower_case(value) == "selective":
+        return "selective"
     if _is_whole(value := as_number(value), 0):
         return int(value) or False
     try:
         return _FLAG.validate_python(value)
     except ValueError:
-        raise ValueError("expected true, false, or n for every n-th block") from None
+        raise ValueError("expected true, false, selective, or n for every n-th block") from None
 
 
 def _lower_case(value: Any) -> Any:
@@ -131,4 +133,4 @@ Time = Annotated[int | str, PlainValidator(_time)]
 TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
 RunLength = Annotated[Time, AfterValidator(_run_length)]
 RowsOrAuto = Annotated[int | Literal["auto"], PlainValidator(_rows_or_auto)]
-FlagOrPeriod = Annotated[bool | int, PlainValidator(_flag_or_period)]
+FlagOrPeriod = Annotated[bool | int | Literal["selective"], PlainValidator(_flag_or_period)]

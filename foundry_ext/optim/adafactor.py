@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from foundry_ext.optim.base import HostCountedOptimizer, check_range, step_scalars
 from foundry_ext.optim.shards import (
+    PartialSum,
     local,
     local_gradient,
-    root_mean_square,
+    sum_of_squares,
     sum_over_shards,
     zeros_without_dim,
 )
@@ -71,13 +73,30 @@ class Adafactor(HostCountedOptimizer):
 
     def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
         lr, newness = step_scalars(parameters[0], group["lr"], step ** group["decay_rate"])
+        # Sharded parameters go together, so that all their sums travel in two all-reduces.
+        batches = [[parameter] for parameter in parameters if not isinstance(parameter, DTensor)]
+        for batch in (*batches, [parameter for parameter in parameters if isinstance(parameter, DTensor)]):
+            self._update_together(batch, group, lr, newness)
+
+    def _update_together(
+        self, parameters: list[Tensor], group: dict[str, Any], lr: Any, newness: Any
+    ) -> None:
+        sums = {parameter: self._partial_sums(parameter, group) for parameter in parameters}
+        sum_over_shards(partial for named in sums.values() for partial in named.values())
+        factors, squares = {}, {}
         for parameter in parameters:
-            weight = local(parameter)
-            size = lr
+            factors[parameter] = self._update_moments(parameter, sums[parameter], newness, group["eps"][0])
+            change = _normalised_gradient(parameter, factors[parameter])
+            squares[parameter] = PartialSum(sum_of_squares(change), parameter)
+        sum_over_shards(squares.values())
+
+        for parameter in parameters:
+            if len(parameters) > 1:  # Keeping them all would take as much memory as the gradients.
+                change = _normalised_gradient(parameter, factors[parameter])
+            weight, size = local(parameter), lr
             if group["scale_parameter"]:
-                size = lr * root_mean_square(weight, parameter).clamp(min=group["eps"][1])
-            change = self._normalised_gradient(parameter, newness, group["eps"][0])
-            change.mul_(size / (root_mean_square(change, parameter) / group["clip_threshold"]).clamp(min=1))
+                size = lr * _root_mean(sums[parameter]["weight"]).clamp(min=group["eps"][1])
+            change.mul_(size / (_root_mean(squares[parameter]) / group["clip_threshold"]).clamp(min=1))
             if group["beta1"] is not None:
                 momentum = local(self.state[parameter]["exp_avg"])
                 change = momentum.mul_(group["beta1"]).add_(change, alpha=1 - group["beta1"])
@@ -85,26 +104,51 @@ class Adafactor(HostCountedOptimizer):
                 change = change + weight * (size * group["weight_decay"])
             weight.sub_(change)
 
-    def _normalised_gradient(self, parameter: Tensor, newness: Any, eps: float) -> Tensor:
-        """The gradient over its running root mean square, which it joins with the weight `newness`."""
+    def _partial_sums(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, PartialSum]:
+        """Of the squares of the weight and the gradient, and of the rows' moments before this step."""
+        sums = {}
+        if group["scale_parameter"]:
+            sums["weight"] = PartialSum(sum_of_squares(local(parameter)), parameter)
+        if parameter.ndim >= 2:
+            gradient = _exact_gradient(parameter)
+            squares, old_rows = gradient * gradient, local(self.state[parameter]["exp_avg_sq_row"])
+            sums["rows"] = PartialSum(squares.sum(-1), parameter, (-1,))
+            sums["columns"] = PartialSum(squares.sum(-2), parameter, (-2,))
+            sums["all"] = PartialSum(sums["rows"].value.sum(-1), parameter, (-2, -1))
+            sums["old rows"] = PartialSum(old_rows.sum(-1), parameter, (-2,))
+        return sums
+
+    def _update_moments(
+        self, parameter: Tensor, sums: dict[str, PartialSum], newness: Any, eps: float
+    ) -> list[Tensor]:
+        """Let the gradient join them with the weight `newness`, and return the factors that normalise it."""
         state = self.state[parameter]
-        gradient = local_gradient(parameter).to(_exact_dtype(parameter))
-        squares = gradient * gradient
 
-        def running(name: str, value: Tensor) -> Tensor:
-            return local(state[name]).mul_(1 - newness).add_((value + eps) * newness)
-
-        def mean(part: Tensor, dim: int, parameter_dim: int) -> Tensor:
-            return sum_over_shards(part.sum(dim), parameter, parameter_dim) / parameter.shape[parameter_dim]
+        def running(old: Tensor, value: Tensor) -> Tensor:
+            return local(old).mul_(1 - newness).add_((value + eps) * newness)
 
         if parameter.ndim < 2:
-            return gradient * running("exp_avg_sq", squares).rsqrt()
-        rows = running("exp_avg_sq_row", mean(squares, -1, -1))
-        columns = running("exp_avg_sq_col", mean(squares, -2, -2))
-        del squares
+            gradient = _exact_gradient(parameter)
+            return [running(state["exp_avg_sq"], gradient * gradient).rsqrt()]
+        height, width = parameter.shape[-2:]
+        rows = running(state["exp_avg_sq_row"], sums["rows"].value / width)
+        columns = running(state["exp_avg_sq_col"], sums["columns"].value / height)
+        mean_row = running(sums["old rows"].value / height, sums["all"].value / (height * width))
         # Roots first: an unused row's 1e-30 over a large mean would be flushed to zero.
-        row_factors = rows.rsqrt() * mean(rows, -1, -2).sqrt().unsqueeze(-1)
-        return (gradient * row_factors.unsqueeze(-1)).mul_(columns.rsqrt().unsqueeze(-2))
+        return [(rows.rsqrt() * mean_row.sqrt().unsqueeze(-1)).unsqueeze(-1), columns.rsqrt().unsqueeze(-2)]
+
+
+def _normalised_gradient(parameter: Tensor, factors: list[Tensor]) -> Tensor:
+    change = _exact_gradient(parameter) * factors[0]
+    return change.mul_(factors[1]) if len(factors) > 1 else change
+
+
+def _root_mean(squares: PartialSum) -> Tensor:
+    return (squares.value / squares.parameter.numel()).sqrt()
+
+
+def _exact_gradient(parameter: Tensor) -> Tensor:
+    return local_gradient(parameter).to(_exact_dtype(parameter))
 
 
 def _exact_dtype(parameter: Tensor) -> torch.dtype:

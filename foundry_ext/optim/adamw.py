@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from foundry_ext.optim.base import HostCountedOptimizer, check_range, decoupled_decay, step_scalars
-from foundry_ext.optim.shards import local, local_gradient, root_mean_square
+from foundry_ext.optim.shards import has_foreach_kernels, local, local_gradient, root_mean_squares
+
+_WEIGHTS_AT_ONCE = 32
 
 
 class _Adam(HostCountedOptimizer):
@@ -72,16 +74,38 @@ class ScaledAdamW(_Adam):
         keep, size = step_scalars(
             parameters[0], 1 - lr * group["weight_decay"], lr * correction / (1 - beta1**step)
         )
-        for parameter in parameters:
-            weight, gradient, *moments = operands = self._operands(parameter, group)
-            scale = root_mean_square(weight, parameter).clamp(min=self.SMALLEST_SCALE)
-            if _can_fuse(operands) and scale.dtype == torch.float32:  # CUDA takes a tensor lr only in fp32.
-                _fused_step([operands], step, lr * scale, group["betas"], eps / correction, 0.0)
-            else:
-                mean, spread = _update_moments(gradient, moments, beta1, beta2)
-                weight.copy_(weight - (size * scale) * mean / (spread + eps))
-            if group["weight_decay"]:
+        operands = [self._operands(parameter, group) for parameter in parameters]
+        weights = [tensors[0] for tensors in operands]
+        scales = torch._foreach_clamp_min(root_mean_squares(weights, parameters), self.SMALLEST_SCALE)
+        if has_foreach_kernels(weights[0]) and all(map(_can_fuse, operands)):
+            _scaled_steps_together(operands, scales, step, lr, group["betas"], eps / correction)
+        else:
+            for tensors, scale in zip(operands, scales, strict=True):
+                weight, gradient, *moments = tensors
+                if _can_fuse(tensors) and scale.dtype == torch.float32:  # as the kernel's lr must be
+                    _fused_step([tensors], step, lr * scale, group["betas"], eps / correction, 0.0)
+                else:
+                    mean, spread = _update_moments(gradient, moments, beta1, beta2)
+                    weight.copy_(weight - (size * scale) * mean / (spread + eps))
+        if group["weight_decay"]:
+            for weight in weights:
                 weight.mul_(keep)
+
+
+def _scaled_steps_together(
+    operands: list[list[Tensor]], scales: Sequence[Tensor], step: int, lr: float, betas: Any, eps: float
+) -> None:
+    """The fused kernel takes one rate, and on one weight it leaves most of a GPU idle.
+
+    So it steps many weights' worth of zeros at once, and each result is scaled as it is added.
+    """
+    for first in range(0, len(operands), _WEIGHTS_AT_ONCE):
+        some = slice(first, first + _WEIGHTS_AT_ONCE)
+        from_zero = [[torch.empty_like(weight), *rest] for weight, *rest in operands[some]]
+        torch._foreach_zero_([tensors[0] for tensors in from_zero])
+        _fused_step(from_zero, step, lr, betas, eps, 0.0)
+        for (weight, *_), (change, *_), scale in zip(operands[some], from_zero, scales[some], strict=True):
+            weight.addcmul_(change, scale)
 
 
 def _moment_names(group: dict[str, Any]) -> list[str]:

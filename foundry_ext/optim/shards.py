@@ -3,7 +3,9 @@
 DTensor's own operators refuse lists that mix meshes, and get the mean of uneven shards wrong.
 """
 
-from typing import Any
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,24 +37,61 @@ def sharded_dim(placement: Placement) -> int | None:
     return getattr(placement, "dim", None)
 
 
-def sum_over_shards(partial: Tensor, parameter: Tensor, dim: int | None = None) -> Tensor:
-    """Complete, in place, a sum over `parameter`'s dimension `dim` (or all) of which this rank has a part."""
-    if isinstance(parameter, DTensor):
-        for axis, split in enumerate(map(sharded_dim, parameter.placements)):
-            if split is not None and (dim is None or split == dim % parameter.ndim):
-                # With CPU offload the numbers are on the host, but the mesh only carries GPU tensors.
-                staged = partial.to(parameter.device_mesh.device_type)
-                dist.all_reduce(staged, group=parameter.device_mesh.get_group(axis))
-                partial.copy_(staged)
-    return partial
+class PartialSum(NamedTuple):
+    """This rank's part of a sum over some of `parameter`'s dimensions, or over all of them."""
+
+    value: Tensor
+    parameter: Tensor
+    dims: tuple[int, ...] | None = None
+
+
+def sum_over_shards(sums: Iterable[PartialSum]) -> None:
+    """Complete the sums in place, with one all-reduce for each mesh axis that splits any of them."""
+    by_group: dict[tuple[dist.ProcessGroup, str], list[Tensor]] = {}
+    for value, parameter, dims in sums:
+        if isinstance(parameter, DTensor):
+            mesh = parameter.device_mesh
+            for axis, split in enumerate(map(sharded_dim, parameter.placements)):
+                if split is not None and (dims is None or split in (dim % parameter.ndim for dim in dims)):
+                    by_group.setdefault((mesh.get_group(axis), mesh.device_type), []).append(value)
+    for (group, device_type), values in by_group.items():
+        # With CPU offload the numbers are on the host, but the mesh only carries GPU tensors.
+        message = torch.cat([value.reshape(-1) for value in values]).to(device_type)
+        dist.all_reduce(message, group=group)
+        totals = message.to(values[0].device).split([value.numel() for value in values])
+        torch._foreach_copy_(
+            values, [total.view_as(like) for total, like in zip(totals, values, strict=True)]
+        )
+
+
+def has_foreach_kernels(tensor: Tensor) -> bool:
+    """Whether one launch serves a list of such tensors."""
+    return tensor.is_cuda
+
+
+def foreach_norms(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    dtype = functools.reduce(torch.promote_types, {tensor.dtype for tensor in tensors}, torch.float32)
+    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+
+
+def sum_of_squares(part: Tensor) -> Tensor:
+    part = part.to(torch.promote_types(part.dtype, torch.float32))
+    # By rows, since a CPU's norm of millions of numbers adds them in order and loses three digits.
+    return torch.linalg.vector_norm(part, dim=-1).square().sum()
+
+
+def root_mean_squares(parts: Sequence[Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
+    """Of each whole tensor of which a part is this rank's share, laid out like its parameter."""
+    if has_foreach_kernels(parts[0]):
+        squares = list(torch._foreach_pow(list(foreach_norms(parts)), 2))
+    else:
+        squares = [sum_of_squares(part) for part in parts]
+    sum_over_shards(map(PartialSum, squares, parameters))
+    return list(torch._foreach_sqrt(torch._foreach_div(squares, [each.numel() for each in parameters])))
 
 
 def root_mean_square(part: Tensor, parameter: Tensor) -> Tensor:
-    """Of the whole tensor of which `part` is this rank's share, laid out like `parameter`."""
-    part = part.to(torch.promote_types(part.dtype, torch.float32))
-    # By rows, since a CPU's norm of millions of numbers adds them in order and loses three digits.
-    squares = torch.linalg.vector_norm(part, dim=-1).square().sum()
-    return (sum_over_shards(squares, parameter) / parameter.numel()).sqrt()
+    return root_mean_squares([part], [parameter])[0]
 
 
 def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor:

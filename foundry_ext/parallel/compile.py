@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.parallel.recompute import selective_checkpoint
 
 _OPTIONS = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
 _compiled_callers: dict[str, Callable[..., Any]] = {}
@@ -27,7 +28,10 @@ def usable_compile_config(
     options = dict(compile_config)
     _check(options)
     if device_type == "xla":
-        warnings.warn("compile_config has no effect on XLA, which compiles the whole step.", stacklevel=2)
+        if options:
+            warnings.warn(
+                "compile_config's options have no effect on XLA, which compiles the whole step.", stacklevel=2
+            )
         return None
     if options.get("backend", "inductor") == "inductor" and (compiler := _missing_compiler(device_type)):
         warnings.warn(
@@ -39,29 +43,32 @@ def usable_compile_config(
     return options
 
 
-def compile_block(block: nn.Module, compile_config: Mapping[str, Any]) -> None:
+def compile_block(block: nn.Module, compile_config: Mapping[str, Any], selective: bool = False) -> None:
     """Compile `block.forward` in place. Hooks, FSDP2's among them, stay outside the graph.
 
     Call this before anything else wraps `forward`, such as activation checkpointing: a wrapper made for
     one block would get a graph of its own. Generation runs eagerly, as its cache differs for every token
-    and every layer.
+    and every layer. `selective` checkpointing goes inside the graph, where the compiler sees its choices.
     """
     options = dict(compile_config)
-    block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options)
+    block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options, selective)
 
 
 class _CompiledForward:
     """An object, not a closure, so that a deep copy of the block calls the copy's own `forward`."""
 
-    def __init__(self, forward: Callable[..., Any], kind: str, options: dict[str, Any]) -> None:
-        self.__wrapped__, self.kind, self.options = forward, kind, options
+    def __init__(
+        self, forward: Callable[..., Any], kind: str, options: dict[str, Any], selective: bool
+    ) -> None:
+        self.__wrapped__, self.kind, self.options, self.selective = forward, kind, options, selective
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("past_key_value") is not None:
             return self.__wrapped__(*args, **kwargs)
-        kind = f"{self.kind} grad={torch.is_grad_enabled()}"
+        call = _call_selectively if self.selective and torch.is_grad_enabled() else _call
+        kind = f"{self.kind} {call.__name__} grad={torch.is_grad_enabled()}"
         if kind not in _compiled_callers:
-            _compiled_callers[kind] = torch.compile(_new_caller(len(_compiled_callers)), **self.options)
+            _compiled_callers[kind] = torch.compile(_new_caller(call, len(_compiled_callers)), **self.options)
         forward: Any = self.__wrapped__
         if isinstance(forward, types.MethodType):
             # Dynamo ties a graph to a bound method's identity, but only to the structure of a module.
@@ -73,20 +80,26 @@ def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     return forward(*args, **kwargs)
 
 
-def _new_caller(number: int) -> Callable[..., Any]:
-    """A copy of `_call` that Dynamo sees as a function of its own.
+def _call_selectively(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return selective_checkpoint(forward, *args, **kwargs)
+
+
+def _new_caller(call: Callable[..., Any], number: int) -> Callable[..., Any]:
+    """A copy of `call` that Dynamo sees as a function of its own.
 
     Dynamo allows a function eight graphs, and makes a size dynamic once it has seen two values. T5's
     encoder and decoder blocks share a `forward`, so they would use up the graphs and get slow dynamic ones.
     """
     name = f"call_block_{number}"
-    return types.FunctionType(_call.__code__.replace(co_name=name), _call.__globals__, name)
+    return types.FunctionType(call.__code__.replace(co_name=name), call.__globals__, name)
 
 
 def _describe(block: nn.Module) -> str:
     # Projections only: T5's first block also owns the position bias, but runs the same code as the rest.
     layers = [(name, module) for name, module in block.named_modules() if isinstance(module, nn.Linear)]
-    return f"{type(block).__qualname__} {[(name, *layer.weight.shape) for name, layer in layers]}"
+    return (
+        f"{type(block).__qualname__} {[(name, type(layer), *layer.weight.shape) for name, layer in layers]}"
+    )
 
 
 def _check(options: dict[str, Any]) -> None:

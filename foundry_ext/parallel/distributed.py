@@ -20,7 +20,7 @@ from foundry_ext.parallel.failures import new_groups_time_out
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
-from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norm
+from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norms
 from foundry_ext.parallel.tensor import TensorParallel
 
 # Tensor parallelism communicates most. As the last axis, its ranks are consecutive and so on one node.
@@ -56,7 +56,9 @@ class DistributedRuntime(Runtime):
             if layout.data_size == 1:
                 return DataParallel()
             # DDP takes no DTensors, nor several forward passes before a backward pass.
-            if layout.replicate == layout.devices:
+            # On NCCL it regroups its buckets after a process's first step, which changes how sums round.
+            regroups = self.config.deterministic and self.device_type == "cuda"
+            if layout.replicate == layout.devices and not regroups:
                 return DDP(self.mesh)
         return FSDP(
             self.mesh,
@@ -84,7 +86,7 @@ class DistributedRuntime(Runtime):
             super().materialise(model, module)
             _copy_from_first_rank(module)  # Each rank may have initialised such a model differently.
         else:  # Pipeline stages fill different modules, so they can't take values from rank 0.
-            weights.fill(module, self.device, local=self.layout.pipeline > 1)
+            weights.fill(module, self.device, local=self.layout.pipeline > 1, together=True)
 
     def split_block(self, model: nn.Module, block: nn.Module) -> None:
         if self._tensor:
@@ -128,13 +130,16 @@ class DistributedRuntime(Runtime):
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
         stage_ranks = self.layout.devices // self.layout.pipeline
-        squares = []
+        gradients, copies = [], []
         for name, parameter in model.named_parameters():
             if parameter.grad is not None:
                 holders = stage_ranks * (self._shared[name].size() if name in self._shared else 1)
-                copies = holders // _piece_count(parameter)
-                squares.append(squared_norm(local_gradient(parameter)) / copies)
-        total = torch.stack(squares).sum() if squares else torch.zeros((), dtype=torch.float64)
+                gradients.append(local_gradient(parameter))
+                copies.append(holders // _piece_count(parameter))
+        total = torch.zeros((), dtype=torch.float64)
+        if gradients:
+            squares = squared_norms(gradients)
+            total = (squares / torch.tensor(copies).to(squares.device, non_blocking=True)).sum()
         total = total.to(self.device)
         dist.all_reduce(total)
         return total.sqrt()

@@ -4,7 +4,7 @@ import functools
 import inspect
 import logging
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -92,7 +92,7 @@ class FSDP(DataParallel):
         if cpu_offload and self._on_cpu:
             log.info("parallelism.cpu_offload saves nothing in a run that is on the CPU already.")
 
-        averages = gloo.reduce_scatter_averages(device)
+        averages = not self._on_cpu or gloo.reduce_scatter_averages(device)
         replicas = mesh.get_group("replicate")
         # FSDP2's own HSDP needs a backend that averages. With any other, a hook adds the replicas up.
         self._hook = None if averages else functools.partial(gloo.complete_sum, self._shard_count, replicas)
@@ -107,9 +107,10 @@ class FSDP(DataParallel):
         self._make_unit(block, None if needs_float32 else self._block_dtype, self._reshard_after_forward)
 
     def apply_to_root(self, model: Any) -> None:
-        # The embedding stays in full precision, and with it the residual stream, as on one device.
+        # A CPU would add up an embedding's gradient in 16 bits, where a GPU does so in 32.
+        dtype = None if self._on_cpu else gather_ends_in(self._block_dtype, model, self._units)
         # The head stays gathered after the forward pass, since a loss may still ask it for logits.
-        self._make_unit(model, None, reshard_after_forward=False)
+        self._make_unit(model, dtype, reshard_after_forward=False)
         if hasattr(model, "eval_forward"):
             register_fsdp_forward_method(model, "eval_forward")
         if hasattr(model, "generate"):
@@ -143,6 +144,8 @@ class FSDP(DataParallel):
             offload_policy=self._offload,
         )
         self._units.append(module)
+        if self._shard_count == 1 and not self._on_cpu:
+            _sum_on_one_rank(module)
         if self._hook:
             module.set_all_reduce_hook(self._hook)
 
@@ -163,6 +166,38 @@ class FSDP(DataParallel):
                 "model's width, and give the other devices to parallelism.replicate."
             )
         return Shard(0)
+
+
+def gather_ends_in(dtype: torch.dtype | None, model: Any, blocks: Sequence[Any]) -> torch.dtype | None:
+    """`dtype` if the embedding, the last norm and the head can travel in it, and otherwise None.
+
+    Their results are widened again, so that the residual stream stays in full precision as on one device.
+    """
+    if dtype is None or not hasattr(model, "hf_model"):
+        return None
+    in_blocks = {part for block in blocks for part in block.modules()}
+    ends = {part for part in model.modules() if part not in in_blocks and list(part.parameters(False))}
+    # A subclass's own weights may be used in any way. Gemma 3 rounds its embedding's scale like the weight.
+    if not ends <= set(model.hf_model.modules()) or any(part._buffers for part in ends):
+        return None
+    for part in ends:
+        if not isinstance(part, nn.Linear):
+            part.register_forward_hook(functools.partial(_widen, next(part.parameters()).dtype))
+    return dtype
+
+
+def _widen(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
+    return output.to(dtype) if isinstance(output, torch.Tensor) else output
+
+
+def _sum_on_one_rank(unit: Any) -> None:
+    """Averaging over one rank, NCCL drops the buffer's tail (pytorch#144045). A sum there is the same.
+
+    Newer torch has no such attribute, and leaves the collective out.
+    """
+    group = getattr(unit._get_fsdp_state(), "_fsdp_param_group", None)
+    if hasattr(group, "reduce_scatter_reduce_op"):
+        group.reduce_scatter_reduce_op = dist.ReduceOp.SUM  # type: ignore[union-attr]
 
 
 def _shares_parameters(model: nn.Module, block: nn.Module) -> bool:

@@ -1,10 +1,13 @@
 """One view of plain tensors, DTensors and XLA's sharded tensors: the boxes that this process holds."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
+
+from foundry_ext.parallel.pinned import pinned_empty
 
 
 class Box(NamedTuple):
@@ -59,7 +62,8 @@ def is_host_copy(tensor: torch.Tensor) -> bool:
 def copy_to_host(data: torch.Tensor, buffer: torch.Tensor | None) -> torch.Tensor:
     """Start a copy into `buffer`, or into new host memory. `wait_for_copies` ends it."""
     if buffer is None:
-        buffer = torch.empty(data.shape, dtype=data.dtype, device="cpu", pin_memory=data.is_cuda)
+        pageable = partial(torch.empty, device="cpu")
+        buffer = (pinned_empty if data.is_cuda else pageable)(data.shape, dtype=data.dtype)
     return buffer.copy_(data, non_blocking=data.is_cuda)
 
 

@@ -1,11 +1,15 @@
 """The one order in which a model is materialised, split, compiled, checkpointed and sharded."""
 
+import warnings
+
 from torch import nn
 
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import blocks_of_other_models, find_block_lists
 from foundry_ext.parallel.compile import compile_block, usable_compile_config
+from foundry_ext.parallel.float8 import use_float8
+from foundry_ext.parallel.recompute import recompute_in_backward, selective_checkpoint
 from foundry_ext.parallel.runtime import Runtime
 
 
@@ -18,19 +22,23 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
         for index, block in enumerate(block_list)
         if next(block.parameters(), None) is not None
     ]
-    recompute_every = int(config.activation_checkpointing)
+    recompute_every, selective = config.recompute_every, config.activation_checkpointing == "selective"
     compile_config = usable_compile_config(config.compile_config, runtime.device_type)
-    if not blocks and (recompute_every or compile_config is not None):
+    if not blocks and (config.activation_checkpointing or compile_config is not None):
         raise ConfigError(
             f"activation_checkpointing and compile_config apply to transformer blocks, and "
             f"{type(model).__name__} has no nn.ModuleList of them. Remove these keys."
         )
+    if runtime.precision == "amp_fp8":
+        _use_float8([block for _, block in blocks], runtime, is_compiled=compile_config is not None)
     for index, block in blocks:
         runtime.materialise(model, block)
         runtime.split_block(model, block)
         # Compiled first: Dynamo would tell the recomputing wrappers apart, and compile every block anew.
         if compile_config is not None:
-            compile_block(block, compile_config)
+            compile_block(block, compile_config, selective)
+        elif selective:
+            recompute_in_backward(block, selective_checkpoint)
         if recompute_every and index % recompute_every == 0:
             runtime.recompute_block(block)
         runtime.shard_block(model, block)
@@ -39,3 +47,14 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
         runtime.shard_block(model, block)
     runtime.materialise(model, model)
     runtime.shard_rest(model)
+
+
+def _use_float8(blocks: list[nn.Module], runtime: Runtime, is_compiled: bool) -> None:
+    swapped = sum(use_float8(block, runtime.device) for block in blocks)
+    if not swapped and runtime.composer_precision != "amp_fp8":
+        raise ConfigError(
+            "precision: amp_fp8 applies to the blocks' nn.Linear layers whose sizes are multiples of 16, "
+            "and this model has none. Use amp_bf16."
+        )
+    if swapped and not is_compiled:
+        warnings.warn("amp_fp8 gains speed only on a GPU with compile_config: {}.", stacklevel=3)

@@ -2,7 +2,8 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -14,11 +15,12 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config import RunConfig
 from foundry_ext.config.placement import Placement
 from foundry_ext.ops.cpu import tuned_cpu
+from foundry_ext.optim.shards import foreach_norms, has_foreach_kernels
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
 from foundry_ext.parallel.failures import ending_together
 from foundry_ext.parallel.recompute import recompute_in_backward
 
-AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16}
+AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "amp_fp8": torch.bfloat16}
 
 
 class Microbatches(Protocol):
@@ -57,7 +59,9 @@ class Runtime:
         self.config = config
         self.layout, self.precision = placement.layout, placement.precision
         self.device_type = device_type = placement.device_type
-        self.composer_device: Device = CudaDevice() if device_type == "cuda" else HostDevice()
+        self.composer_device: Device = (
+            CudaDevice(allow_tf32=self.precision != "fp32") if device_type == "cuda" else HostDevice()
+        )
         self.device: torch.device = self.composer_device._device
         # Which of how many distinct slices of the global batch this process loads.
         self.data_rank = 0
@@ -80,6 +84,26 @@ class Runtime:
         """Whether transformers' `generate` works, which calls the whole model on shapes that grow."""
         return self.ranks_take_own_batches and self.layout.data_size == self.layout.devices
 
+    @property
+    def composer_precision(self) -> str:
+        """Composer's amp_fp8 is Transformer Engine's context, which only that library's layers heed."""
+        has_engine = importlib.util.find_spec("transformer_engine") is not None
+        return "amp_bf16" if self.precision == "amp_fp8" and not has_engine else self.precision
+
+    @property
+    def retries_smaller(self) -> bool:
+        """Whether a step that ran out of memory may start again. FSDP2 and other ranks could not."""
+        is_auto = not isinstance(self.config.device_train_microbatch_size, int)
+        return is_auto and self.layout.devices == 1 and not self.config.parallelism.cpu_offload
+
+    def device_memory(self) -> int | None:
+        """The bytes of the run's smallest GPU, on which all ranks agree; None on other devices."""
+        if self.device_type != "cuda":
+            return None
+        size = torch.tensor(torch.cuda.get_device_properties(self.device).total_memory, device=self.device)
+        dist.all_reduce(size, reduce_operation="MIN")
+        return int(size)
+
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
 
@@ -94,6 +118,18 @@ class Runtime:
     def tuned(self) -> contextlib.AbstractContextManager[None]:
         """Surrounds the run, with the process's settings that suit this device."""
         return tuned_cpu() if self.device_type == "cpu" else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def determinism(self) -> Iterator[None]:
+        """Surrounds the run. Under `deterministic`, torch takes kernels that always add in one order."""
+        before = torch.are_deterministic_algorithms_enabled()
+        if self.config.deterministic and not before:
+            torch.use_deterministic_algorithms(True)
+        try:
+            yield
+        finally:
+            if self.config.deterministic and not before:
+                torch.use_deterministic_algorithms(False)
 
     # Laying the model out. Blocks come one at a time, so that no rank need hold the whole model.
 
@@ -150,8 +186,7 @@ class Runtime:
     def gradient_norm(self, model: nn.Module) -> Tensor:
         """The L2 norm of the whole model's gradient, the same on every rank."""
         gradients = local_gradients(model)
-        squares = [squared_norm(gradient) for gradient in gradients]
-        return torch.stack(squares).sum().sqrt() if squares else torch.zeros((), device=self.device)
+        return squared_norms(gradients).sum().sqrt() if gradients else torch.zeros((), device=self.device)
 
     def read_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
         """The recorded loss terms summed over the global batch, and the norm: the step's one device read."""
@@ -189,6 +224,13 @@ def local_gradients(model: nn.Module) -> list[Tensor]:
     """The gradient tensors that this process holds; changing them in place changes the gradient."""
     gradients = (parameter.grad for parameter in model.parameters() if parameter.grad is not None)
     return [gradient._local_tensor if isinstance(gradient, DTensor) else gradient for gradient in gradients]
+
+
+def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
+    """Each tensor's sum of squares, as a float64 vector."""
+    if has_foreach_kernels(tensors[0]):
+        return torch.stack(foreach_norms(tensors)).double().square()
+    return torch.stack([squared_norm(tensor) for tensor in tensors])
 
 
 def squared_norm(tensor: Tensor) -> Tensor:

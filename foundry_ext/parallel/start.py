@@ -1,7 +1,7 @@
 """Chooses the device and starts the runtime for it."""
 
-import importlib.util
 import logging
+import warnings
 
 import torch
 from composer.utils import dist
@@ -10,6 +10,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPE_OF, Devices
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.float8 import check_float8
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.xla import has_tpu
 
@@ -31,14 +32,22 @@ def find_devices(config: RunConfig) -> Devices:
         from foundry_ext.parallel.xla.runtime import start_spmd
 
         return Devices("xla", start_spmd(config.parallelism), has_bf16=has_tpu())
-    return Devices(
-        device_type, dist.get_world_size(), device_type == "cuda" and torch.cuda.is_bf16_supported()
-    )
+    return Devices(device_type, dist.get_world_size(), device_type == "cuda" and _gpu_has_bf16())
+
+
+def _gpu_has_bf16() -> bool:
+    return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
-    if placement.precision == "amp_fp8" and importlib.util.find_spec("transformer_engine") is None:
-        raise ConfigError("precision: amp_fp8 needs a GPU and Transformer Engine. Use amp_bf16.")
+    if placement.precision == "amp_fp8":
+        check_float8(placement)
+    if placement.precision == "amp_bf16" and placement.device_type == "cuda" and not _gpu_has_bf16():
+        warnings.warn(
+            f"The {torch.cuda.get_device_name()} only emulates bfloat16, which is slow. "
+            "Use precision: amp_fp16, or fp32 for T5.",
+            stacklevel=2,
+        )
     if placement.device_type == "xla":
         from foundry_ext.parallel.xla.runtime import XlaRuntime
 

@@ -9,6 +9,7 @@ from composer.utils import dist, reproducibility
 
 from foundry_ext import foundry
 from foundry_ext.attention.select import print_attn_implementation
+from foundry_ext.checkpoint.manager import Checkpoints
 from foundry_ext.config.hardware import peak_flops
 from foundry_ext.config.layout import check_layout
 from foundry_ext.config.sections import LoaderSection
@@ -39,11 +40,13 @@ _KEYS_THAT_COMPOSER_TAKES = (
 
 
 def build_trainer(
-    run: ResolvedRun, runtime: Runtime, spikes: Callback, metrics_file: Callback, checkpoints: Callback
+    run: ResolvedRun, runtime: Runtime, spikes: Callback, metrics_file: Callback, checkpoints: Checkpoints
 ) -> RuntimeTrainer:
     config, spec = run.config, run.spec
     reproducibility.seed_all(config.seed)
     model, parameters = _build_model(run, runtime)
+    if isinstance(model, HuggingFaceModelWithZLoss):
+        model.weights.skip(checkpoints.overwritten(model))
     logged = components.logged_config(config, run.placement, parameters)
     callbacks, exporters = components.build_callbacks(config, logged, runtime.device_type)
     if spec.build_metrics_processor_fn is not None:

@@ -35,6 +35,7 @@ def fit(config: RunConfig) -> RuntimeTrainer:
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.supervise())
         stack.enter_context(runtime.tuned())
+        stack.enter_context(runtime.determinism())
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)

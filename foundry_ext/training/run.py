@@ -57,5 +57,7 @@ def _set_library_environment(config: RunConfig) -> None:
     asked_for = {"expandable_segments", "max_split_size_mb"} & config.model_fields_set
     if allocator and (asked_for or "PYTORCH_CUDA_ALLOC_CONF" not in os.environ):
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(allocator)
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch refuses cuBLAS without it
     if config.cuda_load_lazy:
         os.environ["CUDA_MODULE_LOADING"] = "LAZY"

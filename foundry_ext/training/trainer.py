@@ -1,6 +1,7 @@
 """Composer's Trainer, with the step and everything about devices handed to a Runtime."""
 
 import datetime
+import gc
 import itertools
 import math
 import time
@@ -85,7 +86,7 @@ class RuntimeTrainer(Trainer):
         with patch("composer.utils.collect_env.get_cpu_model", str):
             super().__init__(
                 device=runtime.composer_device,
-                precision=runtime.precision,
+                precision=runtime.composer_precision,
                 algorithms=self._clipping.other_algorithms,
                 callbacks=[ReadInTime(), *callbacks] if runtime.reads_late else list(callbacks),
                 **settings,
@@ -151,24 +152,7 @@ class RuntimeTrainer(Trainer):
         self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
         optimizer.zero_grad(set_to_none=True)
 
-        microbatches = StepMicrobatches(
-            StepContext(
-                state,
-                self.engine,
-                runtime,
-                self._train_data_spec,
-                self._loss_fn,
-                self.accumulate_train_batch_on_tokens,
-                self._backwards_create_graph,
-            )
-        )
-        try:
-            runtime.forward_backward(state.model, microbatches)
-        except torch.OutOfMemoryError as error:
-            raise TrainingError(
-                f"Out of memory in step {step}, with microbatches of {state.device_train_microbatch_size}. "
-                f"Lower device_train_microbatch_size, or set activation_checkpointing: true.\n{error}"
-            ) from None
+        microbatches = self._forward_backward(step)
         state.batch = batch
         if use_grad_scaling:
             runtime.scale_gradients(state.model, 1 / state.scaler.get_scale())
@@ -181,6 +165,46 @@ class RuntimeTrainer(Trainer):
         else:
             self._read_and_update(known, microbatches.totals, use_grad_scaling)
         self.first_train_batch_complete = True
+
+    def _forward_backward(self, step: int) -> StepMicrobatches:
+        """Under `auto`, a process on its own starts again with half the rows when it runs out of memory."""
+        state, runtime, batch = self.state, self.runtime, self.state.batch
+        context = StepContext(
+            state,
+            self.engine,
+            runtime,
+            self._train_data_spec,
+            self._loss_fn,
+            self.accumulate_train_batch_on_tokens,
+            self._backwards_create_graph,
+        )
+        while True:
+            microbatches, rows = StepMicrobatches(context), state.device_train_microbatch_size
+            try:
+                runtime.forward_backward(state.model, microbatches)
+                return microbatches
+            except torch.OutOfMemoryError as error:
+                if rows == 1 or not runtime.retries_smaller:
+                    smaller = (
+                        f"Lower device_train_microbatch_size to {(rows + 1) // 2}"
+                        if rows > 1
+                        else "Shard more"
+                    )
+                    raise TrainingError(
+                        f"Out of memory in step {step}, with microbatches of {rows}. "
+                        f"{smaller}, or set activation_checkpointing: true.\n{error}"
+                    ) from None
+            rows = state.device_train_microbatch_size = (rows + 1) // 2
+            warnings.warn(
+                f"Step {step} ran out of memory, so microbatches now have {rows} rows.", stacklevel=1
+            )
+            # Outside the handler, whose traceback holds the activations.
+            state.batch, state.outputs, state.loss = batch, None, None
+            state.optimizers[0].zero_grad(set_to_none=True)
+            for metric in state.train_metrics.values():
+                metric.reset()
+            gc.collect()
+            runtime.seed_step(state.rank_zero_seed, step)
 
     def _read_previous_step(self) -> None:
         """The device is busy with this step's passes meanwhile, so the wait counts as this step's time."""

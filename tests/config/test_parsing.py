@@ -58,7 +58,7 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         ("model.flavor=null", "model: give pretrained_model_name_or_path, or a flavor (debug, "),
         ("model.name=hf_lama", "unknown model 'hf_lama'. Did you mean 'hf_llama'?"),
         ("parallelism.shard=0", "parallelism.shard: expected 1 or more, or -1"),
-        ("activation_checkpointing=some", "expected true, false, or n for every n-th block"),
+        ("activation_checkpointing=some", "expected true, false, selective, or n for every n-th block"),
         ("device_train_microbatch_size=0", "expected auto or a whole number from 1"),
         ("icl_tasks=true", "icl_tasks: expected a list or text, but found true."),
         ("data_local=here", "Values of your own go under `variables`."),

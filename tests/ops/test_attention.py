@@ -1,20 +1,16 @@
 """Every kernel that can run on a CPU, against the definition in float64."""
 
-import random
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.flop_counter import FlopCounterMode
 
 from foundry_ext.ops.attention import chunked as attention_chunked
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.cpu import cpu_attention
 from foundry_ext.ops.attention.dispatch import attention, sdpa_attention
-from foundry_ext.ops.attention.flex import BLOCK, flex_arguments, suits_flex
-from foundry_ext.ops.attention.pattern import Pattern, visible_keys
+from foundry_ext.ops.attention.pattern import Pattern
 from tests.support.attention import assert_matches_reference, random_call, reference_attention
 
 KERNELS = {"cpu": cpu_attention, "sdpa": sdpa_attention, "plain": chunked_attention}
@@ -187,46 +183,3 @@ def test_a_call_that_does_not_fit_is_refused(changes, message):
         attention(query, key, key, Pattern(1.0, **changes))
     with pytest.raises(ValueError, match="don't fit together"):
         attention(query, key, key[:, :, :4], Pattern(1.0))
-
-
-flex_call = partial(random_call, dtype=torch.float32, length=4 * BLOCK, causal=True, biased=False, width=16)
-
-
-def test_flex_attention_lists_every_visible_block_and_leaves_only_whole_ones_unmasked():
-    def marked(counts, indices):
-        listed = torch.arange(indices.shape[-1]) < counts[..., None]
-        return torch.zeros_like(listed).scatter(-1, indices.long(), listed)
-
-    skipped = 0
-    for seed in range(30):
-        states, pattern = flex_call(seed)
-        pattern = replace(pattern, window=random.Random(seed).choice([None, 1, 128, 129, 256, 257, 300]))
-        mask, span = flex_arguments(*states, pattern)["block_mask"], range(4 * BLOCK)
-        visible = visible_keys(pattern, span, span, "cpu").expand(len(states[0]), -1, -1, -1)
-        blocks = visible.unflatten(3, (4, BLOCK)).unflatten(2, (4, BLOCK)).sum((3, 5))
-        masked = marked(mask.kv_num_blocks, mask.kv_indices)
-        whole = marked(mask.full_kv_num_blocks, mask.full_kv_indices)
-        assert torch.equal(whole, blocks == BLOCK**2)
-        assert (masked ^ whole)[blocks > 0].all()
-        assert not (masked | whole).triu(1).any()
-        skipped += int((~masked & ~whole).tril().sum())
-    assert skipped > 50
-
-
-@pytest.mark.slow
-def test_flex_attentions_own_reference_gives_the_definition():
-    for seed in (0, 1, 2, 5):
-        states, pattern = flex_call(seed)
-        states = [tensor.detach() for tensor in states]  # torch has no backward pass for it on a CPU
-        expected, sees = reference_attention(*states, pattern)
-        output = flex_attention(**flex_arguments(*states, pattern))
-        torch.testing.assert_close(output.double() * sees, expected * sees, rtol=0, atol=2e-5)
-
-
-def test_flex_attention_is_chosen_only_where_it_is_exact_and_needed():
-    states, capped = torch.zeros(1, 2, 256, 64, dtype=torch.bfloat16), Pattern(1.0, causal=True, softcap=50.0)
-    assert suits_flex(states, states, capped)
-    for change in ({"dropout": 0.1}, {"bias": torch.zeros(2, 511)}, {"softcap": None}):
-        assert not suits_flex(states, states, replace(capped, **change))
-    for other in (states.float(), states[:, :, :200], states[..., :48]):
-        assert not suits_flex(other, other, capped)

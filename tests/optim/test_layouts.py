@@ -124,3 +124,15 @@ def test_on_xla_without_reading_or_recompiling():
     assert (compilations[:, 0] > 0).all()
     assert compilations[:, -1].tolist() == compilations[:, 1].tolist()
     assert not reads.any()
+
+
+def test_with_a_gpus_foreach_kernels(monkeypatch):
+    with monkeypatch.context() as patch:
+        for module in ("adamw", "shards"):
+            patch.setattr(f"foundry_ext.optim.{module}.has_foreach_kernels", lambda _: True)
+        patch.setattr("foundry_ext.optim.adamw._WEIGHTS_AT_ONCE", 3)
+        results = [
+            train(config, [nn.Parameter(value) for value in values(0)], lambda gradient, _: gradient)
+            for config in CONFIGS
+        ]
+    assert_same_as_one_cpu(results)

@@ -68,7 +68,7 @@ def test_without_a_compiler_or_on_xla_it_says_so_and_runs_eagerly(monkeypatch):
     with pytest.warns(UserWarning, match=r"needs a C\+\+ compiler"):
         assert usable_compile_config({}, "cpu") is None
     with pytest.warns(UserWarning, match="no effect on XLA"):
-        assert usable_compile_config({}, "xla") is None
+        assert usable_compile_config({"dynamic": False}, "xla") is None
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ max_seq_len: 2048
 global_train_batch_size: 256
 device_train_microbatch_size: 1
 activation_checkpointing: true
+compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 100000ba   # 20 tokens per parameter
 eval_interval: 1000ba
 save_interval: 500ba

@@ -12,6 +12,7 @@ run_name: t5-v1_1-base-c4
 device: tpu
 max_seq_len: 512   # with targets of 114
 global_train_batch_size: 128
+compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 65536ba
 eval_interval: 2000ba
 save_interval: 2000ba

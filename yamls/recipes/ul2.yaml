@@ -11,6 +11,7 @@ max_seq_len: 512
 global_train_batch_size: 1024
 device_train_microbatch_size: 8
 activation_checkpointing: true
+compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 100000ba
 eval_interval: 2000ba
 save_interval: 1000ba

@@ -114,7 +114,7 @@ def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
         layout=placement.layout,
         rows=placement.microbatch_size,
         microbatches=placement.microbatches,
-        recompute_every=int(config.activation_checkpointing),
+        recompute_every=config.recompute_every,
         reshard_after_forward=config.parallelism.reshard_after_forward,
         cpu_offload=config.parallelism.cpu_offload,
         pipeline_schedule=config.parallelism.pipeline_schedule,

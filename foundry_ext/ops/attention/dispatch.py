@@ -8,7 +8,7 @@ from torch import Tensor
 
 from foundry_ext.ops.attention.chunked import chunked_attention, plain_kernel, sdpa_kernel
 from foundry_ext.ops.attention.cpu import cpu_attention, cpu_kernel_is_available
-from foundry_ext.ops.attention.flex import block_sparse_attention, suits_flex
+from foundry_ext.ops.attention.gpu import gpu_kernel
 from foundry_ext.ops.attention.pattern import Pattern, repeat_heads
 
 
@@ -21,8 +21,8 @@ def attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Te
     device_type = query.device.type
     if device_type == "cpu" and query.numel() and key.numel() and cpu_kernel_is_available():
         return cpu_attention(query, key, value, pattern)
-    if device_type == "cuda" and suits_flex(query, value, pattern):
-        return block_sparse_attention(query, key, value, pattern)
+    if device_type == "cuda" and (kernel := gpu_kernel(query, key, value, pattern)) is not None:
+        return kernel(query, key, value, pattern)
     return sdpa_attention(query, key, value, pattern)
 
 
@@ -48,11 +48,15 @@ def prepare(
     _check(query, key, value, pattern)
     if pattern.window is not None and pattern.window >= key.shape[2]:
         pattern = replace(pattern, window=None)
-    # Under autocast a rotary embedding hands over float32 queries and keys beside bfloat16 values.
+    return *autocast_states(query, key, value), pattern
+
+
+def autocast_states(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Under autocast a rotary embedding hands over float32 queries and keys beside bfloat16 values."""
     device_type = query.device.type
     if device_type != "meta" and torch.is_autocast_enabled(device_type) and value.dtype != torch.float64:
         value = value.to(torch.get_autocast_dtype(device_type))
-    return query.to(value.dtype), key.to(value.dtype), value, pattern
+    return query.to(value.dtype), key.to(value.dtype), value
 
 
 def _check(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:

@@ -1,0 +1,45 @@
+"""`precision: amp_fp8`: torchao's float8 linear layers in the blocks, and bfloat16 for everything else."""
+
+import importlib.util
+
+import torch
+from torch import nn
+
+from foundry_ext.config.placement import Placement
+from foundry_ext.errors import ConfigError
+
+_MULTIPLE = 16  # of a layer's sizes, for the float8 matrix units
+
+
+def check_float8(placement: Placement) -> None:
+    if importlib.util.find_spec("torchao") is None:
+        raise ConfigError(
+            "precision: amp_fp8 needs the float8 extra: pip install '.[float8]' in the checkout."
+        )
+    if placement.device_type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
+        raise ConfigError(
+            f"precision: amp_fp8 needs float8 matrix units (an L4, an H100 or newer), which the "
+            f"{torch.cuda.get_device_name()} lacks. Use amp_bf16."
+        )
+
+
+def use_float8(block: nn.Module, device: torch.device) -> int:
+    """Swap the block's linear layers, keeping their parameters and names, and return how many were swapped.
+
+    Scales come from each tensor as it is multiplied, so there is no state to save. A CPU rounds in the same
+    way and multiplies in float32.
+    """
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    # A subclass would lose its own forward method. An adapter is too narrow to gain anything.
+    layers = {
+        layer
+        for name, layer in block.named_modules()
+        if type(layer) is nn.Linear
+        and "lora_" not in name
+        and layer.in_features % _MULTIPLE == layer.out_features % _MULTIPLE == 0
+    }
+    # Tokens are the inner dimension of a weight's gradient, and may be any number.
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
+    convert_to_float8_training(block, module_filter_fn=lambda layer, _: layer in layers, config=config)
+    return len(layers)
