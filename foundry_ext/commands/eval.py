@@ -100,15 +100,21 @@ class _Evaluation:
             raise ConfigError("--max_new_tokens is for pairs, and this data is read as text. Leave it out.")
         length = self._max_seq_len(section.dataset.get("max_seq_len"))
         rows = options.batch_size or max(DEVICE_TYPES[runtime.device_type].microbatch_tokens // length, 1)
+        # Foundry's loader would repeat examples to fill the last batch, so its batches are dealt out here.
+        rank, size = runtime.data_rank, runtime.data_size
+        is_ours = section.options is not None
         context = LoaderContext(
             batch_size=min(rows, options.limit or rows) * runtime.devices_per_slice,
-            data_rank=runtime.data_rank,
-            data_size=runtime.data_size,
+            data_rank=rank if is_ours else 0,
+            data_size=size if is_ours else 1,
             is_train=False,
             is_encoder_decoder=not self._is_causal,
             max_seq_len=length,
         )
-        return _Data(self._run.build_loader(section, context).dataloader, context, section.name, has_pairs)
+        loader = self._run.build_loader(section, context).dataloader
+        if not is_ours:
+            loader = list(itertools.islice(loader, rank, None, size))
+        return _Data(loader, context, section.name, has_pairs)
 
     def _max_seq_len(self, from_override: int | None) -> int:
         if from_override and self._options.max_seq_len:
@@ -138,7 +144,8 @@ class _Evaluation:
         by_batch = []
         batches = eval_data.first_rows(data.loader, options.limit, rows, runtime)
         for batch in with_progress(batches, count, "Scoring"):
-            likelihood.add(batch)
+            takes_any_shape = runtime.generates_with_cache
+            likelihood.add(eval_data.without_padding(batch, self._is_causal) if takes_any_shape else batch)
             if data.has_pairs:
                 by_batch.append(list(answers.pairs_in(batch, self._is_causal)))
         results: dict[str, Any] = {

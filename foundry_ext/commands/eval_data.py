@@ -2,24 +2,35 @@
 
 import os
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from torch import Tensor
 
+from foundry_ext.config.datasets import PYTHON_DOCS, FileOptions
 from foundry_ext.config.loaders import TextLoaderOptions, loader_schema
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.config.validation import choices, validate
+from foundry_ext.data.sources.documents import Record, TextField
+from foundry_ext.data.sources.files import FileSource
+from foundry_ext.errors import DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel.runtime import Runtime
 
 Batch = dict[str, Tensor]
 
-_LOADERS = ("text", "text_denoising", "finetuning")
-_OBJECTIVE_KEYS = ("text_field", "mask_documents")
+# Each loader, and the keys of a run's own that say how it makes an example.
+_LOADERS = {
+    "text": ("mask_documents",),
+    "text_denoising": ("mixture_of_denoisers",),
+    "finetuning": ("chat_template_kwargs",),
+}
+_PAIR_FIELDS = ("prompt_field", "response_field", "messages_field")
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+")
 
 
@@ -32,29 +43,110 @@ def loader_section(
     apply_overrides(given, overrides, problems)
     if given.get("name", "text") not in _LOADERS:
         problems.add(("name",), f"eval has no such loader.{choices(given['name'], _LOADERS)}")
+    if not isinstance(dataset := given["dataset"], dict):
+        problems.add(("dataset",), "is a block of keys. Give the data with --data.")
     for key in {"drop_last", "label", "metric_names"} & given.keys():
         problems.add((key,), "is for a run's loaders. Leave it out.")
     problems.raise_if_any()
 
+    learnt = _objective(trained)
+    is_named = dataset.keys() & {"text_field", *_PAIR_FIELDS}
+    fields = dataset if is_named else _fields_in(dataset, learnt, trained.get("name") == "finetuning")
     denoises = not is_causal or trained.get("name") == "text_denoising" or "mixture_of_denoisers" in given
-    name = given.get("name") or ("text_denoising" if denoises else "text")
-    learnt = _objective(trained) if name == trained.get("name") else {}
-    section = LoaderSection({**learnt, **given, "name": name})
-    if isinstance(given["dataset"], dict):
-        section["dataset"] = learnt.get("dataset", {}) | given["dataset"]
-    # Even MDS shards go through our loader: Foundry's would count some rows twice on several ranks.
+    text_loader = "text_denoising" if denoises else "text"
+    name = given.get("name") or ("finetuning" if fields.keys() & _PAIR_FIELDS else text_loader)
+
+    section = LoaderSection(given | {"name": name})
+    kept = {key: learnt[key] for key in _LOADERS[name] if key in learnt}
+    if mixture := kept.pop("mixture_of_denoisers", None):
+        section.setdefault("mixture_of_denoisers", mixture)
+    own_fields = _PAIR_FIELDS if name == "finetuning" else ("text_field",)
+    section["dataset"] = kept | {key: fields[key] for key in own_fields if fields.get(key)} | dataset
+    if name == "finetuning" and not dataset.get("path"):
+        section["dataset"] = dataset  # Foundry's loader reads the other sources, and checks its own keys.
+        return section
+    # Text in MDS shards goes through our loader too: Foundry's cuts documents short.
     section.options = validate(loader_schema(section) or TextLoaderOptions, section, (), problems)
     problems.raise_if_any()
     return section
 
 
-def _objective(trained: Mapping[str, Any]) -> dict[str, Any]:
-    """What of a training loader says how an example is made, and not where its text is."""
+def trained_on_pairs(trained: Mapping[str, Any]) -> bool:
+    """Whether a run's loader is known to have read prompts and responses, and so no chat template."""
     dataset = trained.get("dataset") or {}
-    kept = {key: dataset[key] for key in _OBJECTIVE_KEYS if key in dataset}
-    if dataset.get("eos_token_id") is not None or dataset.get("bos_token_id") is not None:
-        kept["mask_documents"] = True  # as Foundry's `text` loader spells it
-    return {key: trained[key] for key in ("mixture_of_denoisers",) if key in trained} | {"dataset": kept}
+    if trained.get("name") != "finetuning" or dataset.get("messages_field"):
+        return False
+    if dataset.get("prompt_field") or dataset.get("response_field"):
+        return True
+    try:
+        names = _first_names(dataset.get("path") or dataset.get("hf_name"), dataset.get("encoding"))
+    except DataError:  # its files have moved
+        return False
+    return bool(names) and "messages" not in names
+
+
+def _objective(trained: Mapping[str, Any]) -> dict[str, Any]:
+    """A training loader's keys and its dataset's together."""
+    dataset = trained.get("dataset") or {}
+    # Foundry's `text` loader masks documents when it is given their separator.
+    separated = any(dataset.get(key) is not None for key in ("eos_token_id", "bos_token_id"))
+    return {**trained, "mask_documents": separated, **dataset}
+
+
+def _fields_in(dataset: Mapping[str, Any], learnt: Mapping[str, Any], was_tuned: bool) -> dict[str, Any]:
+    """The keys that name the data's fields: the run's own where they are there, and else the usual ones."""
+    text = {"text_field": learnt.get("text_field")}
+    pair = {key: learnt.get(key) for key in _PAIR_FIELDS}
+    if not dataset.get("path"):
+        return pair if was_tuned else text
+    if not (names := _first_names(dataset["path"], dataset.get("encoding"))):
+        return {}
+    candidates = (
+        pair,
+        text,
+        {"messages_field": "messages"},
+        {"prompt_field": "prompt", "response_field": "response"},
+        {"prompt_field": "prompt", "response_field": "completion"},
+        {"text_field": "text"},
+    )
+    for fields in candidates:
+        wanted = {str(name).strip().casefold() for name in fields.values() if name}
+        if wanted and wanted <= set(names):
+            # The loader finds the usual pairs by itself, in a file that mixes them with conversations too.
+            return fields if fields in (pair, text) else dict.fromkeys(fields)
+    raise DataError(
+        f"The data's fields are {', '.join(repr(name[:40]) for name in names[:8])}. Name the text with "
+        "dataset.text_field=NAME, or a pair with dataset.prompt_field=NAME dataset.response_field=NAME."
+    )
+
+
+class _FieldNames(TextField):
+    """Reads a record's field names in place of its text."""
+
+    def __init__(self) -> None:
+        super().__init__("text")
+        self.likely_names = ["text", "prompt", "messages"]
+
+    def columns(self, names: list[str], place: str) -> list[str]:
+        return names
+
+    def documents(self, records: Iterable[Record], where: str) -> Iterator[Any]:
+        return (list(record) if isinstance(record, dict) else None for _, record in records)
+
+
+def _first_names(path: Any, encoding: Any) -> list[str]:
+    """The fields of the first record in lower case, or none for plain text."""
+    try:
+        files = FileOptions(path=path, encoding=encoding)
+    except ValidationError:  # the loader reports it
+        return []
+    if files.path in (None, [PYTHON_DOCS]):
+        return []
+    with warnings.catch_warnings(action="ignore"):  # the loader gives them again
+        first = next(
+            FileSource(files.path or [], _FieldNames(), files.encoding).documents(lambda _: None), None
+        )
+    return [name.strip().casefold() for name in first] if isinstance(first, list) else []
 
 
 def _source(data: Sequence[str]) -> dict[str, Any]:
@@ -80,3 +172,12 @@ def first_rows(batches: Iterable[Batch], limit: int | None, rows: int, runtime: 
     for start, batch in zip(starts, batches, strict=False):
         batch["labels"][max(limit - start - runtime.data_rank * rows, 0) :] = IGNORE_INDEX
         yield batch
+
+
+def without_padding(batch: Batch, is_causal: bool) -> Batch:
+    """Without the columns at the end that only pad. Pairs are often far shorter than their rows."""
+    if "attention_mask" not in batch:
+        return batch
+    width = int(batch["attention_mask"].any(0).nonzero().max()) + 1
+    cut = batch if is_causal else ("input_ids", "attention_mask")
+    return batch | {name: batch[name][:, :width].contiguous() for name in cut}

@@ -18,15 +18,12 @@ from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
 from foundry_ext.checkpoint.ranks import Ranks
-from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
-from foundry_ext.checkpoint.storage.folder import expand
+from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.config import parse_config
 from foundry_ext.config.datasets import PYTHON_DOCS
 from foundry_ext.config.model import ModelOptions
-from foundry_ext.config.problems import Origins, Problems
-from foundry_ext.config.reading import read_mapping, read_text
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.weights import weightless
@@ -80,7 +77,6 @@ class SavedModel:
     def _load_weights(self, model: Any, checkpoint: Checkpoint) -> None:
         saved = open_checkpoint(checkpoint)
         stored = saved.state.get("model", {})
-        pending = model.weights.pending if isinstance(model, HuggingFaceModelWithZLoss) else {}
         live = live_run.named_tensors(model)
         if extra := sorted(set(stored) - set(live).union(*saved.ties)):
             raise CheckpointError(f"{saved.uri} has {extra[0]}, which the model doesn't.{self._code_hint}")
@@ -96,8 +92,8 @@ class SavedModel:
             if stored[name].shape != tensor.shape:
                 shapes = f"{list(stored[name].shape)} there and {list(tensor.shape)} here"
                 raise CheckpointError(f"{saved.uri}: {name} is {shapes}.{self._code_hint}")
-            if tensor in pending:
-                pending[tensor] = partial(read_box, stored[name])
+            if isinstance(model, HuggingFaceModelWithZLoss) and isinstance(tensor, torch.nn.Parameter):
+                model.weights.add({tensor: partial(read_box, stored[name])})
             else:
                 tensor.copy_(read_box(stored[name]))
 
@@ -136,33 +132,21 @@ def _find(name: str, scratch: Path, trust: bool) -> SavedModel:
     if (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         model = _from_transformers(name, trust)
         if path.resolve().name == "hf":
-            model.trained_with = _run_config(path.resolve().parent)
+            model.trained_with = last_config(path.resolve().parent)
         return model
 
-    config, location = _run_config(path), name
-    if config.get("save_folder"):
-        location = expand(config["save_folder"], config.get("run_name") or "")
     try:
-        model = _from_checkpoint(location, scratch, trust)
-        if config and model.trained_with.get("run_name") != config.get("run_name") and location != name:
+        model = _from_checkpoint(name, scratch, trust)
+        config = last_config(path)
+        if config.get("save_folder") and model.trained_with.get("run_name") != config.get("run_name"):
             raise CheckpointError(
-                f"The newest checkpoint in {location} is another run's. Name one of this run's."
+                f"The newest checkpoint, {model.name}, is another run's. Name one of {name}'s."
             )
         return model
     except CheckpointError as error:
         if isinstance(error, DamagedCheckpoint) or not (path / "hf").is_dir():
             raise
     return _find(str(path / "hf"), scratch, trust)
-
-
-def _run_config(folder: Path) -> dict[str, Any]:
-    file = folder / "config.yaml"
-    if not file.is_file():
-        return {}
-    problems = Problems(Origins(file=str(file)))
-    values = read_mapping(read_text(file), problems)
-    problems.raise_if_any()
-    return values
 
 
 def _fetch(name: str, file: str) -> str | None:
@@ -194,7 +178,7 @@ def _from_transformers(name: str, trust: bool) -> SavedModel:
         )
         tokenizer = name if _fetch(name, _TOKENIZER_CONFIG) else base
     spec = spec_for_model_type(hub.load_config(ModelOptions.parse(model)).model_type)
-    model["name"] = spec.name if spec else "hf_causal_lm"
+    model["name"] = spec.name if spec else "hf_decoder"
     kwargs = {"trust_remote_code": True} if trust else {}
     sections = {"model": model, "tokenizer": {"name": tokenizer, "kwargs": kwargs}}
     return SavedModel(name, sections, adds_adapter="pretrained_lora_id_or_path" in model)
@@ -214,10 +198,9 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
             f"{entry.uri} was trained with the code in {', '.join(config['code_paths'])}. If you trust it, "
             "add --trust_remote_code; or name the run's hf/ folder."
         )
-    for file in entry.manifest.files:
-        if file.startswith(f"{ASSETS}/"):
-            (scratch / file).parent.mkdir(parents=True, exist_ok=True)
-            (scratch / file).write_bytes(entry.fetch(file).read_bytes())
+    for file, content in entry.assets().items():
+        (assets / file).parent.mkdir(parents=True, exist_ok=True)
+        (assets / file).write_bytes(content)
 
     sections = {key: config[key] for key in ("model", "tokenizer", "seed", "code_paths") if key in config}
     if not config.get("code_paths"):  # a plugin gets the very settings that it had
@@ -241,12 +224,11 @@ def _self_contained(config: Mapping[str, Any], assets: Path, trust: bool) -> dic
     if not is_ours or _lacks_base(config):
         return model
     if model.get("pretrained_model_name_or_path"):
-        model.pop("config_overrides", None)
+        model = {key: model[key] for key in model if key not in ("config_overrides", "revision")}
         model.update(pretrained_model_name_or_path=str(assets), pretrained=False)
     if (assets / ADAPTER_CONFIG).is_file():
         model.pop("pretrained_lora_id_or_path", None)
-        # PEFT would import the module that megatron_config names.
-        fresh = {"init_lora_weights": True, "megatron_config": None, "base_model_name_or_path": None}
+        fresh = {"init_lora_weights": True, "inference_mode": False, "base_model_name_or_path": None}
         model["peft_config"] = json.loads((assets / ADAPTER_CONFIG).read_bytes()) | fresh
     return model
 

@@ -132,6 +132,8 @@ def _defaults(options: BaseModel) -> dict[str, Any]:
 
 
 def _check_combinations(values: dict[str, Any], problems: Problems) -> None:
+    if values.get("eval_max_new_tokens") is not None and not values.get("eval_generate"):
+        problems.add(("eval_max_new_tokens",), "needs eval_generate: true. Add that, or remove this.")
     for key, other in (
         ("eval_loader", "eval_loaders"),
         ("icl_tasks", "icl_tasks_str"),

@@ -100,6 +100,8 @@ class RunConfig(Strict):
     eval_first: bool = False
     eval_subset_num_batches: Annotated[Whole, Field(ge=-1)] = -1
     device_eval_batch_size: Count | None = None
+    eval_generate: bool = False
+    eval_max_new_tokens: Count | None = None
     icl_tasks: list[Block] | str | None = None
     icl_tasks_str: str | None = None
     icl_subset_num_batches: CountOrAll | None = None

@@ -1,5 +1,6 @@
 """Answer held-out prompts, and score the answers by exact match and ROUGE."""
 
+import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -61,7 +62,7 @@ def pairs_in(batch: Mapping[str, Tensor], is_causal: bool) -> Iterator[Pair]:
 def gather_pairs(by_batch: list[list[Pair]], runtime: Runtime, ranks: Ranks) -> list[Pair]:
     """All ranks' pairs in the loader's order. Ranks that split one model have read the same ones."""
     slices = dict(ranks.gather((runtime.data_rank, by_batch)))
-    batches = zip(*(slices[rank] for rank in sorted(slices)), strict=True)
+    batches = itertools.zip_longest(*(slices[rank] for rank in sorted(slices)), fillvalue=())
     return [pair for batch in batches for part in batch for pair in part]
 
 

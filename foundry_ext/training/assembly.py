@@ -57,6 +57,10 @@ def build_trainer(
         tasks, gauntlet = _in_context_evaluators(run, runtime, model)
         evaluators = _loss_evaluators(run, runtime, model) + tasks
         callbacks += gauntlet
+    if config.eval_generate:
+        from foundry_ext.training.generation_metrics import GenerationMetrics
+
+        callbacks.insert(0, GenerationMetrics(run, runtime, evaluators))
 
     if runtime.layout.pipeline > 1 and spec.pipelining_fn is not None:
         spec.pipelining_fn(model, runtime, config)

@@ -39,7 +39,6 @@ _EVAL_TITLES = {
     "eval_rougeL": "ROUGE-L",
 }
 _NEVER_NEAR_ZERO = ("loss", "eval_cross_entropy")
-_COLUMNS = 3
 _COLOURS = 10  # in matplotlib's cycle
 _LINE_STYLES = ("-", "--", ":", "-.")
 _MARKERS = ".sx^+vD*"
@@ -59,16 +58,19 @@ def draw(run_dirs: Sequence[str | os.PathLike[str]], out_path: str | os.PathLike
     labels = list(dict.fromkeys(label for run in runs for key in evaluated for label in run.get(key, ())))
     looks = {label: _look(number, by_colour=len(runs) == 1) for number, label in enumerate(labels)}
 
-    rows = math.ceil(len(titles) / _COLUMNS)
+    columns = 4 if len(titles) % 3 else 3
+    rows = math.ceil(len(titles) / columns)
     legend_rows = math.ceil(len(looks) / 5) if len(looks) > 1 else 0
     # No pyplot: it would pick a window system, and keep the figure alive in the user's process.
-    figure = Figure(figsize=(13, 3.75 * rows + 0.25 * legend_rows), dpi=110, layout="constrained")
+    figure = Figure(
+        figsize=(4 * columns + 1, 3.75 * rows + 0.25 * legend_rows), dpi=110, layout="constrained"
+    )
     FigureCanvasAgg(figure)
     for number, (key, title) in enumerate(titles.items(), start=1):
-        axes = figure.add_subplot(rows, _COLUMNS, number, sharex=figure.axes[0] if figure.axes else None)
+        axes = figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None)
         axes.set_title(title, loc="left", fontsize=11)
         _draw_panel(axes, key, runs, looks)
-    for axes in figure.axes[-_COLUMNS:]:
+    for axes in figure.axes[-columns:]:
         axes.set_xlabel("step")
     handles = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
     figure.legend(handles, _labels(files), loc="outside upper center", ncols=min(len(runs), 4), frameon=False)

@@ -43,7 +43,7 @@ def run_dir_of(config: RunConfig) -> Path:
 
 
 def write_config(config: RunConfig, run_dir: Path) -> None:
-    _replace(
+    replace_file(
         run_dir / "config.yaml", yaml.safe_dump(without_secrets(config), sort_keys=False, allow_unicode=True)
     )
 
@@ -123,7 +123,7 @@ def _records_from_the_end(file: BinaryIO) -> Iterator[tuple[int, dict[str, Any]]
         end -= len(line)
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str) -> None:
     with _writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, text.encode())

@@ -226,8 +226,8 @@ def test_several_ranks_give_the_same_values(tmp_path, text):
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_xla_gives_the_same_values(llama, tmp_path, text):
-    pytest.importorskip("torch_xla")
     words = [llama, "--data", text, "--max_seq_len", 32, "--batch_size", 2, "--limit", 11]
     (on_xla,) = run_ranks(evaluated, 1, tmp_path / "xla.json", *words, "--device", "xla")
     on_cpu = evaluated(tmp_path / "cpu.json", *words)
