@@ -18,6 +18,7 @@ class Layout:
 
     replicate: int = 1
     shard: int = 1
+    context: int = 1
     tensor: int = 1
     pipeline: int = 1
 
@@ -27,11 +28,25 @@ class Layout:
         return self.replicate * self.shard
 
     @property
+    def weight_shards(self) -> int:
+        """How many parts FSDP2 cuts a weight into. Context ranks take one each, as data ranks do."""
+        return self.shard * self.context
+
+    @property
     def devices(self) -> int:
-        return self.data_size * self.tensor * self.pipeline
+        return self.data_size * self.context * self.tensor * self.pipeline
 
     def __str__(self) -> str:
         return " × ".join(f"{axis} {size}" for axis, size in asdict(self).items() if size > 1) or "one device"
+
+
+def heads_per_context_rank(heads: int, key_heads: int, ranks: int) -> tuple[int, int]:
+    """The query heads and key-value heads that each context rank attends with.
+
+    A key-value head whose queries lie on several ranks is repeated on each.
+    """
+    own = math.ceil(heads / ranks)
+    return own, own // math.gcd(own, heads // key_heads)
 
 
 def resolve_layout(parallelism: ParallelismConfig, device_count: int) -> Layout:
@@ -72,7 +87,7 @@ def resolve_layout(parallelism: ParallelismConfig, device_count: int) -> Layout:
 
 @dataclass(frozen=True)
 class SplitLimits:
-    """What decides how far tensor and pipeline parallelism can split a model."""
+    """What decides how far tensor, pipeline and context parallelism can split a model."""
 
     name: str
     can_split: bool

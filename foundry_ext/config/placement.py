@@ -49,8 +49,9 @@ def place_run(config: RunConfig, devices: Devices) -> Placement:
 
 def _refuse_unsupported(config: RunConfig, device_type: str) -> None:
     kind = DEVICE_TYPES[device_type]
-    if kind.is_spmd and config.parallelism.pipeline != 1:
-        raise ConfigError(f"parallelism.pipeline is not available on {kind.label}. Use shard or tensor.")
+    for axis in ("pipeline", "context"):
+        if kind.is_spmd and getattr(config.parallelism, axis) != 1:
+            raise ConfigError(f"parallelism.{axis} is not available on {kind.label}. Use shard or tensor.")
     if kind.is_spmd and config.parallelism.cpu_offload:
         raise ConfigError(
             f"parallelism.cpu_offload is not available on {kind.label}. Remove it, and shard more."

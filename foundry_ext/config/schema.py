@@ -33,10 +33,11 @@ Block = dict[str, Any]
 
 
 class ParallelismConfig(Strict):
-    """How the devices share the work. One of the four sizes may be -1: the remaining devices."""
+    """How the devices share the work. One of the five sizes may be -1: the remaining devices."""
 
     replicate: CountOrAll = 1
     shard: CountOrAll = -1
+    context: CountOrAll = 1
     tensor: CountOrAll = 1
     pipeline: CountOrAll = 1
     pipeline_schedule: Annotated[Literal["1f1b", "gpipe"], AnyCase] = "1f1b"
@@ -45,7 +46,8 @@ class ParallelismConfig(Strict):
 
     @model_validator(mode="after")
     def _leave_the_remaining_devices_to_one_axis(self) -> "ParallelismConfig":
-        if "shard" not in self.model_fields_set and -1 in (self.replicate, self.tensor, self.pipeline):
+        others = (self.replicate, self.context, self.tensor, self.pipeline)
+        if "shard" not in self.model_fields_set and -1 in others:
             self.shard = 1
         return self
 

@@ -1,5 +1,8 @@
 """The output head: the fused loss where it is exact, and whole logits for whatever needs them."""
 
+from collections.abc import Callable, Mapping
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -7,6 +10,26 @@ from torch.nn import functional
 
 from foundry_ext.ops.loss.fused import HeadLoss, VocabShard, head_loss
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
+
+
+class TokenShare:
+    """The tokens of each row that this rank's head scores: all, unless context parallelism replaces this."""
+
+    def hidden_states(
+        self, compute: Callable[[Mapping[str, Any]], Tensor], batch: Mapping[str, Any]
+    ) -> Tensor:
+        return compute(batch)
+
+    def targets(self, targets: Tensor) -> Tensor:
+        return targets
+
+    def add_up(self, sums: HeadLoss) -> HeadLoss:
+        """The sums over whole rows."""
+        return sums
+
+    def joiner(self, batch: Mapping[str, Any]) -> Callable[[Tensor], Tensor] | None:
+        """What makes whole rows of this share's hidden states, unless they are whole."""
+        return None
 
 
 def fused_loss(

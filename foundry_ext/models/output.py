@@ -13,25 +13,33 @@ class HeadOutput(dict[str, Any]):
     `loss`, `cross_entropy` and `z_loss` are means over the `count` label tokens, of which `correct`
     were predicted; a mixture of experts may add `load_balancing`. `hidden` is the head's input.
     `logits` is computed only if something asks for it.
+    So is `hidden` under context parallelism, where `join` makes it from each rank's `hidden_part`.
     """
 
     def __init__(
-        self, fields: Mapping[str, Any], logits_of: Callable[[Tensor], Tensor] | None = None
+        self,
+        fields: Mapping[str, Any],
+        logits_of: Callable[[Tensor], Tensor] | None = None,
+        join: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         super().__init__(fields)
-        self._logits_of = logits_of
+        self._logits_of, self._join = logits_of, join
 
     def __missing__(self, key: str) -> Tensor:
-        if key != "logits" or self._logits_of is None:
+        if key == "logits" and self._logits_of:
+            self[key] = self._logits_of(self["hidden"])
+        elif key == "hidden" and self._join:
+            self[key] = self._join(self["hidden_part"])
+        else:
             raise KeyError(key)
-        self["logits"] = self._logits_of(self["hidden"])
-        return self["logits"]
+        return self[key]
 
     def get(self, key: str, default: Any = None) -> Any:
-        return self[key] if key in self or (key == "logits" and self._logits_of) else default
+        can_make = (key == "logits" and self._logits_of) or (key == "hidden" and "hidden_part" in self)
+        return self[key] if key in self or can_make else default
 
     def __getattr__(self, name: str) -> Any:
-        if name != "logits" and name not in self:
+        if name != "logits" and name not in self and self.get(name) is None:
             raise AttributeError(name)
         return self[name]
 
@@ -39,6 +47,6 @@ class HeadOutput(dict[str, Any]):
 # FSDP finds the tensors that start its backward pass through pytree, which skips unknown dict subclasses.
 _pytree.register_pytree_node(
     HeadOutput,
-    lambda output: (list(output.values()), (list(output), output._logits_of)),
-    lambda values, context: HeadOutput(dict(zip(context[0], values, strict=True)), context[1]),
+    lambda output: (list(output.values()), (list(output), output._logits_of, output._join)),
+    lambda values, context: HeadOutput(dict(zip(context[0], values, strict=True)), *context[1:]),
 )

@@ -105,6 +105,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             )
         self.z_loss = settings.z_loss
         self.weights = weights
+        self.token_share = head.TokenShare()
         # Counted now, while this process still sees the whole structure.
         self.n_total_params = sum(parameter.numel() for parameter in self.parameters())
         self._flop_rates = self._count_flop_rates()
@@ -209,7 +210,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         # FSDP1 gathers the head only inside the model's own forward.
         if self.fuses_head and not isinstance(self.model, FullyShardedDataParallel):
             with sharing_gradient(self.hf_model.get_output_embeddings().weight, self.model) as weight:
-                hidden = self.hidden_states(batch)
+                hidden = self.token_share.hidden_states(self.hidden_states, batch)
             return self._score_hidden(hidden, weight, batch)
         fields = {"logits": self.model(**self._model_inputs(batch), return_dict=True).logits}
         if "labels" in batch:
@@ -219,14 +220,13 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
     def _score_hidden(self, hidden: Tensor, weight: Tensor, batch: Batch) -> HeadOutput:
         """The head and the loss, without ever holding all the logits."""
         output_head = self.hf_model.get_output_embeddings()
-        fields = {"hidden": hidden}
+        join = self.token_share.joiner(batch)
+        fields = {"hidden_part" if join else "hidden": hidden}
         if "labels" in batch:
-            fields |= _means(
-                head.fused_loss(
-                    hidden, weight, output_head.bias, self.targets(batch), self.z_loss, self._softcap
-                )
-            )
-        return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap))
+            targets = self.token_share.targets(self.targets(batch))
+            sums = head.fused_loss(hidden, weight, output_head.bias, targets, self.z_loss, self._softcap)
+            fields |= _means(self.token_share.add_up(sums))
+        return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap), join)
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
         return objective.model_inputs(self.hf_model, batch)

@@ -1,6 +1,7 @@
-"""The runtime for several processes: one mesh of pipeline × replicate × shard × tensor ranks."""
+"""The runtime for several processes: pipeline × replicate × shard × context × tensor ranks."""
 
 import datetime
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,22 +10,43 @@ import torch
 import torch.distributed as dist
 from composer.utils.dist import initialize_dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from foundry_ext.attention.decoder import backbone_of
 from foundry_ext.config import RunConfig
+from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.optim.shards import local_gradient, sharded_dim
+from foundry_ext.parallel.context import require_context_splits, split_context
 from foundry_ext.parallel.failures import new_groups_time_out
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norms
+from foundry_ext.parallel.sequence import SequenceSplit, can_split_norms
 from foundry_ext.parallel.tensor import TensorParallel
 
 # Tensor parallelism communicates most. As the last axis, its ranks are consecutive and so on one node.
 _AXES = ("pipeline", "replicate", "shard", "tensor")
+
+
+@functools.cache
+def _make_groups(
+    world: object, device_type: str, layout: Layout, timeout: float
+) -> tuple[DeviceMesh, dist.ProcessGroup | None]:
+    """The mesh, and this rank's context group. Later runs in `world` reuse them: NCCL's take device memory.
+
+    Context ranks share the weights out as well, so they are neighbours along the mesh's `shard` axis.
+    """
+    sizes = (layout.pipeline, layout.replicate, layout.weight_shards, layout.tensor)
+    with new_groups_time_out(timeout):
+        mesh = init_device_mesh(device_type, sizes, mesh_dim_names=_AXES)
+        if layout.context == 1:
+            return mesh, None
+        groups = mesh.mesh.reshape(-1, layout.context, layout.tensor).transpose(1, 2).flatten(0, 1)
+        return mesh, dist.new_subgroups_by_enumeration(groups.tolist())[0]
 
 
 class DistributedRuntime(Runtime):
@@ -34,18 +56,23 @@ class DistributedRuntime(Runtime):
         super().__init__(config, placement)
         layout = self.layout
         initialize_dist(self.composer_device, timeout=config.dist_timeout)
-        sizes = tuple(getattr(layout, axis) for axis in _AXES)
-        with new_groups_time_out(config.dist_timeout):
-            self.mesh = init_device_mesh(self.device_type, sizes, mesh_dim_names=_AXES)
+        self.mesh, self._context = _make_groups(
+            dist.group.WORLD, self.device_type, layout, config.dist_timeout
+        )
         self._timeout = datetime.timedelta(seconds=config.dist_timeout)
 
-        self.stage_index, replica, shard, self._tensor_rank = map(self.mesh.get_local_rank, _AXES)
+        self.stage_index, replica, weight_shard, tensor_rank = map(self.mesh.get_local_rank, _AXES)
+        shard, context_rank = divmod(weight_shard, layout.context)
         self.data_size = layout.data_size
         self.data_rank = replica * layout.shard + shard
-        self.random_stream = self.stage_index * self.data_size + self.data_rank
+        slice_number = self.stage_index * self.data_size + self.data_rank
+        self.random_stream = slice_number * layout.context + context_rank
+        self.ranks_take_own_batches = layout.data_size == layout.devices
+        self._reports_slice = tensor_rank == context_rank == 0 and self.stage_index == layout.pipeline - 1
 
         self._data = self._choose_data_parallelism()
         self._tensor = TensorParallel(self.mesh["tensor"]) if layout.tensor > 1 else None
+        self._tokens: SequenceSplit | None = None
         self._pipeline: Pipeline | None = None
         # By name, each parameter that other pipeline stages hold too, and the group that sums its gradient.
         self._shared: dict[str, dist.ProcessGroup] = {}
@@ -53,7 +80,7 @@ class DistributedRuntime(Runtime):
     def _choose_data_parallelism(self) -> DataParallel:
         layout, options = self.layout, self.config.parallelism
         if not options.cpu_offload:
-            if layout.data_size == 1:
+            if layout.data_size * layout.context == 1:
                 return DataParallel()
             # DDP takes no DTensors, nor several forward passes before a backward pass.
             # On NCCL it regroups its buckets after a process's first step, which changes how sums round.
@@ -67,6 +94,17 @@ class DistributedRuntime(Runtime):
             cpu_offload=options.cpu_offload,
             reshard_after_forward=options.reshard_after_forward,
         )
+
+    def plan_token_split(self, model: nn.Module) -> SequenceSplit:
+        """Which ranks hold different tokens of a row. The first call decides, from the still whole model."""
+        if self._tokens is None:
+            if self._context:
+                require_context_splits(model)
+            splits_norms = self._tensor is not None and can_split_norms(model)
+            self._tokens = SequenceSplit(
+                self._context, self.mesh.get_group("tensor") if splits_norms else None
+            )
+        return self._tokens
 
     def adopt_stage(self, stage: Stage) -> None:
         """Take over a model that has been cut down to this rank's stage. All ranks must call this."""
@@ -89,8 +127,9 @@ class DistributedRuntime(Runtime):
             weights.fill(module, self.device, local=self.layout.pipeline > 1, together=True)
 
     def split_block(self, model: nn.Module, block: nn.Module) -> None:
+        tokens = self.plan_token_split(model)
         if self._tensor:
-            self._tensor.split_block(model, block)
+            self._tensor.split_block(model, block, tokens if tokens.tensor else None)
 
     def shard_block(self, model: nn.Module, block: nn.Module) -> None:
         self._data.apply_to_block(model, block)
@@ -101,8 +140,15 @@ class DistributedRuntime(Runtime):
                 "parallelism.pipeline is above 1, but the TrainSpec's pipelining_fn didn't cut the model "
                 "into stages. Have it call foundry_ext.parallel.pipeline.split_into_stages."
             )
+        tokens = self.plan_token_split(model)
+        if tokens.tensor or tokens.context:
+            tokens.attach(backbone_of(model.hf_model))
+        if self._context:
+            split_context(model, tokens, self._context)
         if self._tensor:
             self._tensor.split_vocabulary(model)
+            if tokens.tensor:
+                self._tensor.split_norms(backbone_of(model.hf_model).norm)
         self._data.apply_to_root(model)
 
     def sum_over_data(self, counts: Sequence[float]) -> list[float]:
@@ -122,7 +168,7 @@ class DistributedRuntime(Runtime):
             for index in range(count):
                 self._data.before_microbatch(model, is_last=index == count - 1)
                 microbatches.run(index)
-        self.scale_gradients(model, self._data.divisor)
+        self.scale_gradients(model, self._data.divisor / self.layout.context)
         if self._tensor:
             self._add_up_gradients(self._tensor.partial_parameters(), self.mesh.get_group("tensor"))
         for name, group in self._shared.items():
@@ -163,7 +209,7 @@ class DistributedRuntime(Runtime):
 
     def _sum_once_per_slice(self, values: Tensor) -> Tensor:
         """Add up over the slices of the batch, counting only one of the ranks that work on each."""
-        if self._tensor_rank > 0 or self.stage_index < self.layout.pipeline - 1:
+        if not self._reports_slice:
             values = torch.zeros_like(values)
         dist.all_reduce(values)
         return values

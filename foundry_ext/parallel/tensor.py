@@ -11,6 +11,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import split_style
 from foundry_ext.parallel import tensor_layers as layers
+from foundry_ext.parallel.collectives import (
+    CopyToRanks,
+    Gather,
+    ReduceFromRanks,
+    ReduceScatter,
+    to_compute_type,
+)
+from foundry_ext.parallel.sequence import SequenceSplit
 
 # Attention layers that reshape by these attributes must see this rank's share.
 _HEAD_ATTRIBUTES = ("n_heads", "inner_dim")
@@ -29,10 +37,16 @@ class TensorParallel:
         """Replicated parameters that act on split activations, so that their gradients must be summed."""
         return [owner.get_parameter(name) for owner, name in self._partial]
 
-    def split_block(self, model: nn.Module, block: nn.Module) -> None:
-        for region_name, styles in _regions(model, block).items():
+    def split_block(self, model: nn.Module, block: nn.Module, tokens: SequenceSplit | None) -> None:
+        """With `tokens`, each rank holds only its own tokens outside the attention and the MLP."""
+        regions = _regions(model, block)
+        if tokens:
+            self.split_norms(*(child for name, child in block.named_children() if name not in regions))
+        for region_name, styles in regions.items():
             region = block.get_submodule(region_name)
-            hooks = _RegionHooks(self._mesh, has_dropout=_has_dropout(region))
+            hooks = _RegionHooks(self._mesh, tokens, has_dropout=_has_dropout(region))
+            if tokens:
+                region.register_forward_pre_hook(hooks.gather_tokens, with_kwargs=True)
             for name, style in styles.items():
                 layer = region.get_submodule(name)
                 if isinstance(layer, nn.Embedding):
@@ -47,10 +61,15 @@ class TensorParallel:
             region.register_forward_hook(hooks.close, always_call=True)
             self._adjust_region(region, styles)
 
+    def split_norms(self, *norms: nn.Module) -> None:
+        """Note that these see only this rank's tokens."""
+        self._partial += [(norm, name) for norm in norms for name, _ in norm.named_parameters()]
+
     def split_vocabulary(self, model: Any) -> None:
         """Split the embeddings and the head by token, keeping ties. Those with LoRA adapters stay whole."""
         ends = (model.hf_model.get_input_embeddings(), model.hf_model.get_output_embeddings())
         weights = {end.weight for end in ends if isinstance(end, nn.Embedding | nn.Linear)}
+        weights.discard(None)  # a head that another pipeline stage holds
         for module in model.modules():
             if hasattr(module, "base_layer") or hasattr(module, "modules_to_save"):
                 weights -= set(module.parameters())
@@ -97,27 +116,42 @@ class TensorParallel:
 class _RegionHooks:
     """Mark where ranks hold different data: from a layer's colwise projections to its rowwise one."""
 
-    def __init__(self, mesh: DeviceMesh, *, has_dropout: bool) -> None:
+    def __init__(self, mesh: DeviceMesh, tokens: SequenceSplit | None, *, has_dropout: bool) -> None:
+        self._tokens = tokens
         self._group = mesh.get_group()
         self._rank = mesh.get_local_rank()
         self._has_dropout = has_dropout
         self._last_input: tuple[Tensor, Tensor] | None = None
         self._shared_rng: tuple[torch.Generator, Tensor] | None = None
 
+    def gather_tokens(self, region: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """On the whole region, because an attention layer takes its length from its input."""
+        if not self._splits_tokens():
+            return None
+        whole = Gather.apply(to_compute_type(args[0] if args else kwargs["hidden_states"]), self._group)
+        return ((whole, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": whole})
+
     def enter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         given, *others = args
         if self._has_dropout:
             self._use_rank_rng(given.device)
+        if self._splits_tokens():
+            return args
         if torch.compiler.is_compiling():  # A checkpointed graph may not change outside objects.
-            return (layers.CopyToRanks.apply(given, self._group), *others)
+            return (CopyToRanks.apply(to_compute_type(given), self._group), *others)
         # q, k and v read one tensor, so one all-reduce serves the three gradients.
         if self._last_input is None or self._last_input[0] is not given:
-            self._last_input = (given, layers.CopyToRanks.apply(given, self._group))
+            self._last_input = (given, CopyToRanks.apply(to_compute_type(given), self._group))
         return (self._last_input[1], *others)
 
     def leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
         self.close()
-        return layers.ReduceFromRanks.apply(output, self._group)
+        if self._splits_tokens():
+            return ReduceScatter.apply(output, self._group)
+        return ReduceFromRanks.apply(output, self._group)
+
+    def _splits_tokens(self) -> bool:
+        return self._tokens is not None and self._tokens.is_active
 
     def close(self, *hook_arguments: Any) -> None:
         """Also runs when recomputation stops early, which it does by raising."""

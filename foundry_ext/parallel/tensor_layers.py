@@ -4,46 +4,16 @@ torch's ColwiseParallel and RowwiseParallel assume even splits, and spend an all
 projection. These take any size, and leave the communication of linear layers to their caller.
 """
 
-from typing import Any, cast
+from typing import cast
 
 import torch
-import torch.distributed as dist
-import torch.distributed._functional_collectives as collectives
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from foundry_ext.optim.shards import local
-
-
-def _all_reduce(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-    return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", group))
-
-
-class CopyToRanks(torch.autograd.Function):
-    """Enters a tensor-parallel region: all ranks hold the input, and each gives part of its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        ctx.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_reduce(gradient, ctx.group), None
-
-
-class ReduceFromRanks(torch.autograd.Function):
-    """Leaves a tensor-parallel region: sums the ranks' partial results, so that all hold the whole."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
-        return _all_reduce(tensor, group)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
+from foundry_ext.parallel.collectives import CopyToRanks, ReduceFromRanks, to_compute_type
 
 
 def _mesh_of(parameter: Tensor) -> DeviceMesh:
@@ -105,7 +75,8 @@ class VocabularyEmbedding(nn.Embedding):
         padding = self.padding_idx
         padding = padding - start if padding is not None and start <= padding < start + length else None
         vectors = functional.embedding((input - start).masked_fill(elsewhere, 0), local(self.weight), padding)
-        return ReduceFromRanks.apply(vectors.masked_fill(elsewhere.unsqueeze(-1), 0), mesh.get_group())
+        own = to_compute_type(vectors.masked_fill(elsewhere.unsqueeze(-1), 0))
+        return ReduceFromRanks.apply(own, mesh.get_group()).to(vectors.dtype)
 
 
 class VocabularyHead(nn.Linear):
@@ -114,7 +85,7 @@ class VocabularyHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         mesh = _mesh_of(self.weight)
         start, length = part_of(self.out_features, mesh)
-        input = CopyToRanks.apply(input, mesh.get_group())
+        input = CopyToRanks.apply(to_compute_type(input), mesh.get_group())
         logits = functional.linear(input, local(self.weight), local(self.bias))
         padded = functional.pad(logits, (start, self.out_features - start - length))
         return ReduceFromRanks.apply(padded, mesh.get_group())

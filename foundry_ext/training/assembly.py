@@ -104,7 +104,7 @@ def _build_model(run: ResolvedRun, runtime: Runtime) -> tuple[Any, int]:
     config, layout = run.config, runtime.layout
     args = run.model_args(run.tokenizer)
     limits = None
-    if layout.tensor > 1 or layout.pipeline > 1:
+    if layout.devices > layout.data_size:
         with weightless(), warnings.catch_warnings(action="ignore"):
             limits = run.split_limits(run.spec.cls.from_model_args(args))
     check_layout(layout, limits, config.global_train_batch_size, config.device_train_microbatch_size)
@@ -173,8 +173,8 @@ def _in_context_evaluators(
     # Foundry gives every process its own questions, which processes that work on one batch can't take.
     if dist.get_world_size() > 1 and not runtime.ranks_take_own_batches:
         raise ConfigError(
-            "icl_tasks can't run under tensor or pipeline parallelism across processes, or on a TPU pod. "
-            "Evaluate the exported model instead."
+            "icl_tasks can't run under tensor or pipeline parallelism across processes, under context "
+            "parallelism, or on a TPU pod. Evaluate the exported model instead."
         )
     from foundry_ext.foundry.registry import build_in_context_evaluators
 

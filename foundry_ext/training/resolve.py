@@ -23,6 +23,7 @@ from foundry_ext.models import hub
 from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.optim.times import check_times
+from foundry_ext.parallel.context import context_obstacle
 from foundry_ext.spec import BaseModelArgs, TrainSpec, spec_for_model_type, train_specs
 from foundry_ext.training import registry
 from foundry_ext.training.plugins import load_plugins
@@ -61,13 +62,15 @@ class ResolvedRun:
 
     def split_limits(self, model: Any) -> SplitLimits:
         can_split = getattr(model, "fuses_head", False)
+        obstacle = context_obstacle(model)
         return SplitLimits(
             self.spec.name,
             can_split,
             has_pipelining_fn=self.spec.pipelining_fn is not None,
             head_counts=model.head_counts() if can_split else {},
             block_count=sum(map(len, find_block_lists(getattr(model, "hf_model", model)))),
-            refusals=model.split_refusals() if can_split else {},
+            refusals=(model.split_refusals() if can_split else {})
+            | ({"context": obstacle} if obstacle else {}),
         )
 
     def build_loader(self, section: LoaderSection, context: LoaderContext) -> DataSpec:

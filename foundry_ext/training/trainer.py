@@ -138,7 +138,7 @@ class RuntimeTrainer(Trainer):
         samples, tokens, batch_time = super()._accumulate_time_across_ranks(
             num_samples, num_tokens, batch_time
         )
-        # Tensor and pipeline ranks load the same rows.
+        # Context, tensor and pipeline ranks load the same rows.
         copies = dist.get_world_size() // self.runtime.data_size
         return samples // copies, tokens // copies, batch_time
 

@@ -72,6 +72,14 @@ def test_the_suggested_layout_fits(capsys, flavor, devices, hardware):
     assert check(llama_8b(*greedy, *overrides), int(suggested), hardware)
 
 
+@pytest.mark.slow
+def test_llama_8b_at_128k_tokens_fits_64_h100s_with_the_suggested_context(capsys):
+    assert not check(llama_8b("max_seq_len=131072"), 64, "h100")
+    _, devices, *overrides = shlex.split(re.search(r"--devices.*", capsys.readouterr().out)[0])
+    assert devices == "64" and any(word.startswith("parallelism.context=") for word in overrides)
+    assert check(llama_8b("max_seq_len=131072", *overrides), 64, "h100")
+
+
 @pytest.mark.parametrize("precision", ["fp32", "amp_bf16"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_traced_activations_are_those_of_a_real_pass(tmp_path, family, precision):
@@ -143,6 +151,9 @@ def test_a_model_of_foundrys_is_planned_too(tmp_path, capsys):
     [
         ({"parallelism": {"tensor": 4}}, "a100", "doesn't divide the model's num_key_value_heads"),
         ({"parallelism": {"pipeline": 2}}, "v4", "pipeline is not available on XLA"),
+        ({"parallelism": {"context": 2}}, "v4", "context is not available on XLA"),
+        ({"parallelism": {"context": 2}, "model__flash_attn": "disabled"}, "a100", "flash_attn: auto"),
+        ({"parallelism": {"context": 2}, "model__name": "hf_t5"}, "a100", "built for decoder-only"),
         ({"global_train_batch_size": 6}, "v4", "can't be split evenly"),
         ({"model__config_overrides": {"hiden_size": 8}}, "v4", "hidden_size"),
         ({"tokenizer": {"name": "./absent"}}, "v4", "tokenizer.name"),

@@ -9,7 +9,7 @@ from foundry_ext.errors import ConfigError
 
 
 def asked(**sizes):
-    return SimpleNamespace(**{"replicate": 1, "shard": -1, "tensor": 1, "pipeline": 1, **sizes})
+    return SimpleNamespace(**{"replicate": 1, "shard": -1, "context": 1, "tensor": 1, "pipeline": 1, **sizes})
 
 
 def check(layout, **changes):
@@ -30,6 +30,7 @@ def check(layout, **changes):
         ({}, 1, Layout()),
         ({}, 8, Layout(shard=8)),
         ({"tensor": 2, "pipeline": 2}, 12, Layout(shard=3, tensor=2, pipeline=2)),
+        ({"context": 4, "tensor": 2}, 16, Layout(shard=2, context=4, tensor=2)),
         ({"replicate": -1, "shard": 2}, 8, Layout(replicate=4, shard=2)),
         ({"replicate": 2, "shard": 1}, 2, Layout(replicate=2)),
     ],

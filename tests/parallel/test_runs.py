@@ -31,6 +31,7 @@ RUNS = {
     "t5-stages": ("t5", {}, {"shard": 2, "pipeline": 2}),
     "llama": ("llama", ADAFACTOR, {"tensor": 2, "pipeline": 2}),
     "gemma": ("gemma", {"activation_checkpointing": True}, {"replicate": 2, "shard": 2}),
+    "gemma-context": ("gemma", {"train_loader__dataset__mask_documents": True}, {"shard": 2, "context": 2}),
     "mpt-shards": ("llama", MPT, {"shard": 4}),
     "mpt-replicas": ("llama", MPT, {"replicate": 4}),
 }

@@ -1,9 +1,10 @@
 """Measure what a forward pass keeps for the backward pass, by running it on tensors that have no data."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ _TRACED_BLOCKS = 2  # a stack's first block can be special; the second stands fo
 
 @dataclass
 class _Tally:
-    whole: int = 0
-    split: int = 0
+    """Bytes by where they were saved: in `norms`, which is all outside the tensor-parallel layers, at the
+    `entry` to those, at a `repeated` entry with the same input, or `split` between their ranks."""
+
+    saved: Counter[str] = field(default_factory=Counter)
     input_bytes: int = 0
 
 
@@ -42,9 +45,13 @@ def trace_activations(
         )
 
     def kept(owner: nn.Module) -> SavedActivations:
-        whole, split = (four[owner].whole - two[owner].whole) / 2, (four[owner].split - two[owner].split) / 2
-        fixed = two[owner].whole + two[owner].split - 2 * (whole + split)
-        return SavedActivations(whole, split, max(fixed, 0))
+        norms, entry, repeated, split = (
+            (four[owner].saved[place] - two[owner].saved[place]) / 2
+            for place in ("norms", "entry", "repeated", "split")
+        )
+        whole = norms + entry + repeated
+        fixed = two[owner].saved.total() - 2 * (whole + split)
+        return SavedActivations(whole, split, max(fixed, 0), norms, repeated)
 
     stacks = [
         Stack(depth, kept(blocks[-1]), two[blocks[-1]].input_bytes / 2)
@@ -80,14 +87,13 @@ def _trace(
     blocks = [block for block_list in block_lists for block in block_list]
     tallies = {owner: _Tally() for owner in (model, *blocks)}
     seen = {parameter.untyped_storage()._cdata: parameter for parameter in model.parameters()}
-    owner, is_split = model, False
+    owner, place, last_input = model, "norms", None
 
     def record(tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
         if storage._cdata not in seen:
             seen[storage._cdata] = tensor
-            tallies[owner].split += storage.nbytes() * is_split
-            tallies[owner].whole += storage.nbytes() * (not is_split)
+            tallies[owner].saved[place] += storage.nbytes()
         return tensor
 
     def enter(block: nn.Module, args: tuple[Any, ...]) -> None:
@@ -99,10 +105,14 @@ def _trace(
         nonlocal owner
         owner = model
 
-    def set_split(value: bool) -> Any:
+    def enter_layer(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        nonlocal place, last_input
+        place, last_input = "repeated" if args[0] is last_input else "entry", args[0]
+
+    def move_to(new_place: str) -> Any:
         def hook(*_: Any) -> None:
-            nonlocal is_split
-            is_split = value
+            nonlocal place
+            place = new_place
 
         return hook
 
@@ -113,8 +123,10 @@ def _trace(
             # Tensor parallelism divides what lies between a column-wise layer and the next row-wise one.
             for layer, style in _planned_layers(block, getattr(model, "tensor_plan", {})):
                 if style == "colwise":
-                    hooks.enter_context(layer.register_forward_pre_hook(set_split(False)))
-                hooks.enter_context(layer.register_forward_hook(set_split(style == "colwise")))
+                    hooks.enter_context(layer.register_forward_pre_hook(enter_layer))
+                hooks.enter_context(
+                    layer.register_forward_hook(move_to("split" if style == "colwise" else "norms"))
+                )
         hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor))
         hooks.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
         model.train()

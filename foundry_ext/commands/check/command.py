@@ -3,6 +3,7 @@
 import math
 import os
 import textwrap
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import psutil
@@ -11,6 +12,7 @@ from foundry_ext import quantities
 from foundry_ext.config import RunConfig
 from foundry_ext.config.environment import check_code_paths, check_data_paths
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware, get_hardware
+from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import place_run
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.values import split_time
@@ -52,7 +54,7 @@ def choose_hardware(name: str) -> Hardware:
 
 def planned_devices(config: RunConfig, hardware: Hardware, count: int | None = None) -> Devices:
     """By default, as many as the layout asks for, or whole hosts where it takes the remaining devices."""
-    sizes = [getattr(config.parallelism, axis) for axis in ("replicate", "shard", "tensor", "pipeline")]
+    sizes = [getattr(config.parallelism, axis) for axis in asdict(Layout())]
     fixed = math.prod(size for size in sizes if size > 0)
     count = count or (math.lcm(fixed, hardware.per_host) if -1 in sizes else fixed)
     if hardware.device_type != "cpu":
@@ -107,11 +109,10 @@ def _suggestion(plan: "Plan") -> str:
         return "No layout fits. Lower max_seq_len, or raise global_train_batch_size to use more devices."
     now, then = plan.settings, other.settings
     written = plan.config.parallelism
-    sizes = {"replicate": 1, "shard": then.layout.shard, "tensor": then.layout.tensor, "pipeline": 1}
     words = [f"--devices {then.layout.devices}"]
     words += [
         f"parallelism.{axis}={size}"
-        for axis, size in sizes.items()
+        for axis, size in asdict(then.layout).items()
         if getattr(written, axis) != size and (axis, written.shard) != ("shard", -1)
     ]
     if then.reshard_after_forward != now.reshard_after_forward:

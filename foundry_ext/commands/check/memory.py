@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from foundry_ext.config.layout import Layout
+from foundry_ext.config.layout import Layout, heads_per_context_rank
 
 
 @dataclass(frozen=True)
@@ -13,9 +13,13 @@ class SavedActivations:
     whole_per_row: float
     split_per_row: float  # those that tensor parallelism divides
     weight_copies: float  # what autocast makes, whatever the number of rows
+    norms_per_row: float = 0.0  # those of `whole_per_row` that it divides too, where it splits the norms
+    recast_per_row: float = 0.0  # those of `whole_per_row` that it saves, by casting a layer's input once
 
-    def size(self, rows: int, tensor: int, with_copies: bool) -> float:
-        per_row = self.whole_per_row + self.split_per_row / tensor
+    def size(self, rows: float, tensor: int, with_copies: bool, splits_norms: bool = False) -> float:
+        divided = self.norms_per_row * splits_norms
+        whole = self.whole_per_row - divided - self.recast_per_row * (tensor > 1)
+        per_row = whole + (self.split_per_row + divided) / tensor
         return rows * per_row + with_copies * self.weight_copies / tensor
 
 
@@ -38,6 +42,23 @@ class ParameterBytes:
 
 
 @dataclass(frozen=True)
+class Heads:
+    """A decoder's attention heads."""
+
+    queries: int
+    keys: int
+    bytes_per_row: float  # of one head's queries
+
+    def repeated_per_row(self, layout: Layout) -> float:
+        """What a context rank keeps beyond its even share, as it attends with whole heads."""
+        queries, keys = self.queries // layout.tensor, self.keys // layout.tensor
+        own = sum(heads_per_context_rank(queries, keys, layout.context))
+        # Queries and outputs, and keys and values. The output is kept again once it is back with its tokens.
+        extra = 2 * (own - (queries + keys) / layout.context) + queries / layout.context
+        return extra * self.bytes_per_row
+
+
+@dataclass(frozen=True)
 class Footprint:
     """What the estimate needs to know about a model."""
 
@@ -50,6 +71,15 @@ class Footprint:
     vocabulary: int
     fuses_head: bool
     compute_scale: float  # the size of a weight in the compute type, as a share of its stored size
+    splits_norms: bool = False  # under tensor parallelism
+    heads: Heads | None = None  # where context parallelism can split the model
+
+    def saved_by_block(self, stack: Stack, rows: int, layout: Layout, with_copies: bool) -> float:
+        """On one device."""
+        size = stack.saved_per_block.size(
+            rows / layout.context, layout.tensor, with_copies, self.splits_norms
+        )
+        return size + (rows * self.heads.repeated_per_row(layout) if self.heads and layout.context > 1 else 0)
 
 
 @dataclass(frozen=True)
@@ -75,12 +105,12 @@ def step_memory(model: Footprint, run: MemorySettings, logits_bytes: float) -> d
     layout = run.layout
     offloaded = run.cpu_offload and run.device_type != "cpu"
     weights, gradients, optimizer = (
-        0.0 if offloaded else _held(model, layout, part) / layout.shard
+        0.0 if offloaded else _held(model, layout, part) / layout.weight_shards
         for part in ("weights", "gradients", "optimizer")
     )
     block_count = sum(stack.depth for stack in model.stacks) or 1
     head_gradient = model.head.gradients / layout.tensor
-    is_sharded = layout.shard > 1 or offloaded
+    is_sharded = layout.weight_shards > 1 or offloaded
 
     gathered = 0.0
     if is_sharded:
@@ -117,7 +147,7 @@ def step_memory(model: Footprint, run: MemorySettings, logits_bytes: float) -> d
 def saved_bytes(model: Footprint, layout: Layout) -> float:
     """One device's share of a checkpoint."""
     held = _held(model, layout, "weights") + _held(model, layout, "optimizer")
-    return held / layout.data_size
+    return held / (layout.data_size * layout.context)
 
 
 def _held(model: Footprint, layout: Layout, part: str) -> float:
@@ -135,10 +165,12 @@ def _held_outside_blocks(model: Footprint, layout: Layout, part: str) -> float:
 def _activations(model: Footprint, run: MemorySettings, with_copies: bool) -> float:
     layout = run.layout
     in_blocks, largest_block, redone = 0.0, 0.0, 0.0
+    rows = run.rows / layout.context
+    input_rows = rows / layout.tensor if model.splits_norms else rows
     for stack in model.stacks:
-        block = stack.saved_per_block.size(run.rows, layout.tensor, with_copies)
+        block = model.saved_by_block(stack, run.rows, layout, with_copies)
         recomputed = math.ceil(stack.depth / run.recompute_every) if run.recompute_every else 0
-        in_blocks += (stack.depth - recomputed) * block + recomputed * stack.input_per_row * run.rows
+        in_blocks += (stack.depth - recomputed) * block + recomputed * stack.input_per_row * input_rows
         largest_block = max(largest_block, block)
         redone = max(redone, block if recomputed else 0.0)
     in_flight = 1
@@ -146,7 +178,7 @@ def _activations(model: Footprint, run: MemorySettings, with_copies: bool) -> fl
         in_flight = (
             run.microbatches if run.pipeline_schedule == "gpipe" else min(run.microbatches, layout.pipeline)
         )
-    outside = model.saved_outside_blocks.size(run.rows, layout.tensor, with_copies)
+    outside = model.saved_outside_blocks.size(rows, layout.tensor, with_copies)
     # The backward pass works on gradients about half the size of what a block kept. Without the fused loss,
     # it has two more tensors the size of the logits.
     working = (

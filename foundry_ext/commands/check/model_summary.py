@@ -11,7 +11,7 @@ from torch import nn
 
 from foundry_ext.attention.select import training_backend
 from foundry_ext.commands.check.activations import trace_activations
-from foundry_ext.commands.check.memory import Footprint, ParameterBytes
+from foundry_ext.commands.check.memory import Footprint, Heads, ParameterBytes
 from foundry_ext.config.layout import SplitLimits
 from foundry_ext.config.loaders import (
     DenoiserOptions,
@@ -25,6 +25,7 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import weightless
 from foundry_ext.optim.base import state_bytes
+from foundry_ext.parallel.sequence import can_split_norms
 from foundry_ext.training.resolve import ResolvedRun
 
 _AUTOCAST_DTYPES = {"fp32": None, "amp_fp16": torch.float16}
@@ -82,6 +83,8 @@ def summarize_model(run: ResolvedRun) -> ModelSummary:
         )
 
     dtype = _AUTOCAST_DTYPES.get(run.placement.precision, torch.bfloat16)
+    splits_norms = can_split_norms(model)
+    heads = None if "context" in limits.refusals else _heads(model.config, input_len, dtype or head.dtype)
     stacks, saved_outside = trace_activations(model, input_len, target_len, dtype)
     fuses_head = getattr(model, "fuses_head", False)
     return ModelSummary(
@@ -105,8 +108,17 @@ def summarize_model(run: ResolvedRun) -> ModelSummary:
             vocabulary=len(head),
             fuses_head=fuses_head,
             compute_scale=(dtype or head.dtype).itemsize / head.dtype.itemsize,
+            splits_norms=splits_norms,
+            heads=heads,
         ),
     )
+
+
+def _heads(config: Any, length: int, dtype: torch.dtype) -> Heads:
+    queries = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // queries
+    keys = getattr(config, "num_key_value_heads", None) or queries
+    return Heads(queries, keys, length * width * dtype.itemsize)
 
 
 def _tokenizer_if_needed_or_at_hand(run: ResolvedRun) -> Any:

@@ -81,8 +81,7 @@ class Plan:
         batch = self.config.global_train_batch_size
         recomputations = sorted({self.settings.recompute_every, 1}, key=lambda every: every == 1)
         while devices <= most_devices:
-            for tensor in (size for size in (1, 2, 4, 8) if devices % size == 0):
-                layout = Layout(shard=devices // tensor, tensor=tensor)
+            for layout in self._layouts(devices):
                 try:
                     check_layout(layout, self.model.split_limits, batch, None)
                 except ConfigError:
@@ -101,6 +100,14 @@ class Plan:
                         )
                         yield dataclasses.replace(self, settings=settings)
             devices *= 2
+
+    def _layouts(self, devices: int) -> Iterator[Layout]:
+        """By how many devices share a row. Context parallelism comes before tensor, which sends more."""
+        heads = None if DEVICE_TYPES[self.hardware.device_type].is_spmd else self.model.footprint.heads
+        for sharing in (2**power for power in range(devices.bit_length()) if devices % 2**power == 0):
+            for tensor in (size for size in (1, 2, 4, 8) if size <= sharing):
+                if tensor == sharing or (heads and sharing <= heads.queries):
+                    yield Layout(shard=devices // sharing, context=sharing // tensor, tensor=tensor)
 
 
 def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
@@ -136,7 +143,8 @@ def cpu_flop_rate() -> float:
 
 
 def _logits_bytes(model: Footprint, run: MemorySettings, precision: str) -> float:
-    labels, vocabulary = run.rows * model.labels_per_row, model.vocabulary / run.layout.tensor
+    labels = run.rows * model.labels_per_row / run.layout.context
+    vocabulary = model.vocabulary / run.layout.tensor
     if DEVICE_TYPES[run.device_type].is_spmd:
         logits = labels * vocabulary
         slices = math.ceil(logits * run.layout.devices / head_loss_static.LOGITS_PER_SLICE)

@@ -78,7 +78,9 @@ def tiled_loss(
 
     if grad_hidden is not None:
         if shard is not None:
+            grad_hidden = grad_hidden.to(options.matmul_dtype)  # the type of any linear layer's gradient
             dist.all_reduce(grad_hidden, group=shard.group)
+            grad_hidden = grad_hidden.to(accum)
         grad_hidden = grad_hidden.view(hidden.shape)
     cross_entropy, squares, correct = (terms.sum() for terms in per_token)
     return (cross_entropy, squares, correct), (grad_hidden, head.weight_gradient(), head.grad_bias)

@@ -16,7 +16,7 @@ from foundry_ext.errors import TrainingError
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.parallel import gloo
 from foundry_ext.parallel.pipeline.stages import Carry, Stage
-from foundry_ext.parallel.runtime import Microbatches, Runtime
+from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime
 
 _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 
@@ -30,18 +30,25 @@ class _Packing:
     """
 
     template: Carry  # with meta tensors
+    dtype: torch.dtype = torch.bool
 
     @classmethod
-    def of(cls, carry: Carry) -> "_Packing":
-        return cls(pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), carry))
+    def of(cls, carry: Carry, compute_type: torch.dtype | None) -> "_Packing":
+        types = [tensor.dtype for tensor in _tensors(carry)]
+        dtype = functools.reduce(torch.promote_types, types)
+        # Not float16, which a residual stream can overflow, and not whole numbers, which must stay exact.
+        if compute_type == torch.bfloat16 and dtype == torch.float32:
+            dtype = compute_type if all(each.is_floating_point for each in types) else dtype
+        return cls(pytree.tree_map_only(Tensor, lambda t: torch.empty_like(t, device="meta"), carry), dtype)
 
     def blank(self, device: torch.device | str) -> Tensor:
-        tensors = _tensors(self.template)
-        dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.bool)
-        return torch.empty(sum(tensor.numel() for tensor in tensors), dtype=dtype, device=device)
+        size = sum(tensor.numel() for tensor in _tensors(self.template))
+        return torch.empty(size, dtype=self.dtype, device=device)
 
     def pack(self, carry: Carry, like: Tensor) -> Tensor:
-        parts = [tensor.reshape(-1).to(like.dtype) for tensor in _tensors(carry)]
+        # A float32 mask's minimum would become -inf in 16 bits, and a wholly masked row's softmax NaN.
+        lowest = torch.finfo(like.dtype).min
+        parts = [tensor.reshape(-1).to(like.dtype).clamp(min=lowest) for tensor in _tensors(carry)]
         return torch.cat([*parts, parts[0].new_zeros(len(like) - sum(map(len, parts)))])
 
     def unpack(self, message: Tensor) -> Carry:
@@ -79,6 +86,7 @@ class Pipeline:
         shared = HeadOutput(
             self._from_last_stage(lambda: dict(output)),
             lambda hidden: self._from_last_stage(lambda: output["logits"]),
+            lambda part: self._from_last_stage(lambda: output["hidden"]),
         )
         with self._runtime.autocast():
             return self.stage.model.eval_forward(batch, shared)
@@ -163,7 +171,7 @@ class Pipeline:
         with self._runtime.autocast():
             output = self.stage.run(batch, received)
         if not self.stage.is_last:
-            outgoing = _Packing.of(output)
+            outgoing = _Packing.of(output, AUTOCAST_DTYPES.get(self._runtime.precision))
             dist.send_object_list([outgoing], group=self._group, group_dst=following)
             dist.send(outgoing.pack(output, outgoing.blank("meta")), group=self._group, group_dst=following)
         return output, incoming, outgoing

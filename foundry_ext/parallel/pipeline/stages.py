@@ -28,6 +28,7 @@ def split_into_stages(model: Any, runtime: Any, config: RunConfig) -> None:
             f"parallelism.pipeline needs one of this package's model wrappers, and {type(model).__name__} "
             "is not one. Set parallelism.pipeline to 1; replicate and shard work with any model."
         )
+    runtime.plan_token_split(model)  # now, so that all stages decide alike
     runtime.adopt_stage(Stage(model, runtime.stage_index, runtime.layout.pipeline))
 
 
