@@ -1,7 +1,10 @@
-PYTHON ?= $(shell command -v python3.11 || command -v python3)
+# By default, a suitable Python is looked for, and fetched if there is none.
+python_for = $(or $(PYTHON),$(shell python3 scripts/find_python.py $(1)),$(error No suitable Python))
+make_venv = python=$(call python_for,$(2)) && $$python scripts/check_python.py $(2) && \
+	(test -x $(1)/bin/python || $$python -m venv $(1))
 YAML ?= yamls/t5_tpu.yaml
-# On a TPU machine: make train EXTRAS=tpu,peft
-EXTRAS ?= xla,peft,eval,float8,tensorboard,dev
+# tpu-compile has all that a TPU needs too. For a smaller install there: make train EXTRAS=tpu,peft
+EXTRAS ?= tpu-compile,peft,eval,float8,tensorboard,dev
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
 
@@ -15,8 +18,7 @@ TORCH_EXTRAS ?= peft,eval,tensorboard,dev
 install: $(INSTALLED)
 
 $(INSTALLED): setup.py constraints.txt
-	@$(PYTHON) scripts/check_python.py
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(call make_venv,.venv)
 	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@
 
@@ -38,8 +40,7 @@ test-quick: install
 # Composer and Foundry pin torch. pip can't override a pin, and uv can. torchvision comes first,
 # because the override would also lift the pin that matches it to torch.
 install-torch:
-	@$(PYTHON) scripts/check_python.py --no-xla
-	test -x $(TORCH_VENV)/bin/python || $(PYTHON) -m venv $(TORCH_VENV)
+	$(call make_venv,$(TORCH_VENV),--no-xla)
 	$(TORCH_VENV)/bin/python -m pip install uv
 	$(TORCH_VENV)/bin/uv pip install --python $(TORCH_VENV)/bin/python torch==$(TORCH) torchvision
 	printf 'torch==$(TORCH)\ntorchvision\n' > $(TORCH_VENV)/overrides.txt

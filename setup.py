@@ -12,6 +12,7 @@ extras = {
     "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
     "float8": ["torchao>=0.11"],
+    "tpu-compile": [*xla, "jax==0.5.3", "jaxlib==0.5.3", "libtpu==0.0.11.1"],
     "peft": ["peft>=0.16,<0.17"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [

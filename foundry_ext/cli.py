@@ -74,6 +74,8 @@ def _parser() -> argparse.ArgumentParser:
     check = command("check", _check, "validate a YAML and plan its memory and time", reads_config=True)
     check.add_argument("--devices", type=int, metavar="N", help="how many devices to plan for")
     check.add_argument("--hardware", metavar="NAME", help="v4, v5e, v5p, v6e, a100, a100-40gb, h100 or cpu")
+    check.add_argument("--compile", action="store_true", help="ask the TPU's own compiler; needs no TPU")
+    check.add_argument("--keep", metavar="DIR", help="with --compile, save the optimised programs here")
 
     command("prepare", _prepare, "tokenise a run's text ahead of training", reads_config=True)
 
@@ -131,7 +133,8 @@ def _train(args: argparse.Namespace) -> None:
 def _check(args: argparse.Namespace) -> int:
     from foundry_ext.commands.check.command import check
 
-    return 0 if check(_load(args), args.devices, args.hardware) else 1
+    keep = None if args.keep is None else Path(args.keep).expanduser()
+    return 0 if check(_load(args), args.devices, args.hardware, compiles=args.compile, keep=keep) else 1
 
 
 def _prepare(args: argparse.Namespace) -> None:

@@ -1,107 +1,146 @@
-"""Attention on XLA: Pallas flash attention on a TPU where it is exact, else static tensor operations."""
+"""Attention on XLA: a Pallas kernel on a TPU where one is exact, else static tensor operations."""
 
 import functools
+import importlib
 import importlib.util
 import math
 import warnings
-from typing import Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
+import torch_xla
+import torch_xla.core.xla_builder as xb
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.utils.checkpoint import checkpoint
 
+from foundry_ext.attention.pallas import LANES, Options
 from foundry_ext.config.layout import BATCH_AXES
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.dispatch import prepare
-from foundry_ext.ops.attention.pattern import Pattern, expand_bias, repeat_heads
+from foundry_ext.ops.attention.pattern import Pattern
 
 _HEAD_AXIS = "tensor"
-_LANES = 128
+_MOST_SHORT_KEYS = 2048
+_BY_HEAD, _BY_ROW, _BIAS = (BATCH_AXES, _HEAD_AXIS, None, None), (BATCH_AXES, None), (_HEAD_AXIS, None)
+
+# Uses the kernels where there is no TPU: traced for its compiler, or interpreted.
+kernels_without_tpu: Literal["trace", "interpret"] | None = None
+# On one chip, by kernel, since the compiler has no estimate for them.
+traced_flops: Counter[str] = Counter()
 
 
 def xla_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
-    query, key, value, pattern = prepare(query, key, value, pattern)
-    mesh = xs.get_global_mesh()
-    if suits_pallas(query, value, pattern) and _splits_evenly(query, mesh) and _has_pallas():
-        return pallas_attention(query, key, value, pattern, mesh)
-    # torch's checkpoint fails on XLA. torch_xla's also adds a barrier, or XLA would keep the scores anyway.
-    return chunked_attention(query, key, value, pattern, recompute=checkpoint)
-
-
-def suits_pallas(query: Tensor, value: Tensor, pattern: Pattern) -> bool:
-    """The kernel has no soft-cap, window or dropout, and gains nothing on less than one block of queries."""
-    if pattern.softcap is not None or pattern.window is not None or pattern.dropout:
-        return False
-    # torch_xla computes the bias's gradient only together with the queries' gradient.
-    if pattern.bias is not None and pattern.bias.requires_grad and not query.requires_grad:
-        return False
-    queries, width = query.shape[2:]
-    width_fits = width == value.shape[3] and (width < _LANES or width % _LANES == 0)
-    return width_fits and queries >= _LANES and query.dtype in (torch.float32, torch.bfloat16)
-
-
-def pallas_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, mesh: Any) -> Tensor:
-    from torch_xla.experimental.custom_kernel import flash_attention
-
-    batch, heads, queries, _ = query.shape
-    keys = key.shape[2]
-    more_queries, more_keys = padded_length(queries) - queries, padded_length(keys) - keys
-
-    # A query sees the keys of its own segment. Padded keys get one that no query has.
-    query_segments = key_segments = None
-    if pattern.key_mask is not None or pattern.documents is not None or more_keys:
-        # These derive from the inputs, so that they are sharded like them.
-        query_segments, key_segments = (
-            torch.zeros_like(states[:, 0, :, 0], dtype=torch.int32) for states in (query, key)
-        )
-        if pattern.documents is not None:
-            query_segments = key_segments = key_segments + pattern.documents.int()
-        if pattern.key_mask is not None:
-            key_segments = key_segments.masked_fill(~pattern.key_mask, -1)
-        query_segments = F.pad(query_segments, (0, more_queries))
-        key_segments = F.pad(key_segments, (0, more_keys), value=-1)
-
-    bias = None
-    if pattern.bias is not None:
-        # The kernel wants a bias for every batch row, and scales it along with the dot products.
-        bias = expand_bias(pattern.bias / pattern.scale, range(queries), range(keys), queries)
-        bias = F.pad(bias, (0, more_keys, 0, more_queries)).to(query.dtype).expand(batch, -1, -1, -1)
-
-    output = flash_attention(
-        F.pad(query, (0, 0, 0, more_queries)),
-        *(F.pad(repeat_heads(states, heads), (0, 0, 0, more_keys)) for states in (key, value)),
-        causal=pattern.causal,
-        q_segment_ids=query_segments,
-        kv_segment_ids=key_segments,
-        sm_scale=pattern.scale,
-        ab=bias,
-        partition_spec=None if mesh is None else (BATCH_AXES, _HEAD_AXIS, None, None),
-        mesh=mesh,
+    query, key, value, prepared = prepare(original := query, key, value, pattern)
+    kernel = choose_kernel(query, key, value, prepared, xs.get_global_mesh())
+    if kernel is None or not (kernels_without_tpu or _has_pallas()):
+        # torch's checkpoint fails on XLA. torch_xla's also adds a barrier, or XLA would keep the scores.
+        return chunked_attention(query, key, value, prepared, recompute=checkpoint)
+    options = Options(
+        prepared.scale, prepared.causal, prepared.window, prepared.softcap, kernels_without_tpu == "interpret"
     )
-    return output[:, :, :queries]
+    key_mask, documents = (
+        None if mask is None else mask.int().expand(len(query), -1)
+        for mask in (prepared.key_mask, prepared.documents)
+    )
+    if kernel == "short":
+        bias = None if prepared.bias is None else prepared.bias.float()
+        return _Kernel.apply(kernel, options, (_BIAS, _BY_ROW), query, key, value, bias, key_mask)
+    scaled = (original.float() * options.scale).to(query.dtype)  # so that it is rounded only once
+    return _Kernel.apply(kernel, options, (_BY_ROW, _BY_ROW), scaled, key, value, key_mask, documents)
 
 
-def padded_length(length: int) -> int:
-    """The next length that all of torch_xla's block sizes divide: 128, 256, 512 or a multiple of 1,024.
-
-    torch_xla pads only the keys, only in the forward pass, and without hiding the padding.
-    """
-    block = next((size for size in (_LANES, 256, 512) if length <= size), 1024)
-    return math.ceil(length / block) * block
-
-
-def _splits_evenly(query: Tensor, mesh: Any) -> bool:
-    """XLA can't partition a custom kernel by itself: each device must get whole rows and heads."""
-    if mesh is None:
-        return not xr.is_spmd()
-    sizes = mesh.shape()
+def choose_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, mesh: Any) -> str | None:
+    """XLA can't partition a kernel by itself, so each device must get whole rows and heads."""
+    batch, heads, queries, width = query.shape
+    sizes = {} if mesh is None else mesh.shape()
     if any(axis not in sizes for axis in (*BATCH_AXES, _HEAD_AXIS)):
-        return False
-    rows = math.prod(sizes[axis] for axis in BATCH_AXES)
-    return query.shape[0] % rows == 0 and query.shape[1] % sizes[_HEAD_AXIS] == 0
+        return None
+    if batch % math.prod(sizes[axis] for axis in BATCH_AXES) or key.shape[1] % sizes[_HEAD_AXIS]:
+        return None
+    is_supported = query.dtype in (torch.float32, torch.bfloat16) and width == value.shape[3]
+    if pattern.dropout or not is_supported or queries < LANES // 2:
+        return None
+    fills_lanes = width % LANES == 0 or (2 * width == LANES and heads // sizes[_HEAD_AXIS] % 2 == 0)
+    is_plain = pattern.window is None and pattern.softcap is None and pattern.documents is None
+    fits_short = fills_lanes and is_plain and heads == key.shape[1] and key.shape[2] <= _MOST_SHORT_KEYS
+    if pattern.bias is not None:
+        return "short" if fits_short else None
+    return "short" if fits_short and not pattern.causal else "splash"  # which skips hidden blocks
+
+
+class _Kernel(torch.autograd.Function):
+    """Takes the queries, keys and values, then the kernel's two further inputs, which lie as `specs` say."""
+
+    @staticmethod
+    def forward(ctx: Any, kernel: str, options: Options, specs: tuple[Any, Any], *inputs: Any) -> Tensor:
+        ctx.call = functools.partial(_call_on_each_device, kernel, options)
+        ctx.specs = [_BY_HEAD] * 3 + list(specs)
+        results = ctx.call("forward", inputs, ctx.specs)
+        ctx.save_for_backward(*inputs, *results)
+        return results[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = [*ctx.saved_tensors, grad_output]
+        specs = ctx.specs + [_BY_HEAD[: tensor.ndim] for tensor in inputs[len(ctx.specs) :]]
+        gradients = ctx.call("backward", inputs, specs)
+        grad_bias = gradients[3].sum(0) if len(gradients) > 3 else None
+        return None, None, None, *gradients[:3], grad_bias, None
+
+
+def _call_on_each_device(
+    kernel: str, options: Options, direction: str, inputs: Sequence[Tensor | None], specs: Sequence[Any]
+) -> list[Tensor]:
+    """Every result is split by row and head. The bias's gradient has one row from each slice of the batch."""
+    mesh = xs.get_global_mesh()
+    local = [
+        # A product is only annotated, where the caller's own tensor might have its data moved.
+        None if tensor is None else xs.enable_manual_sharding(tensor * 1, spec, mesh=mesh).global_tensor
+        for tensor, spec in zip(inputs, specs, strict=True)
+    ]
+    shapes = tuple(None if tensor is None else (tuple(tensor.shape), tensor.dtype) for tensor in local)
+    computation, flops = _lower(kernel, options, direction, shapes)
+    traced_flops[f"{kernel} attention, {direction}"] += flops
+    given = [tensor for tensor in local if tensor is not None]
+    results = torch_xla._XLAC._xla_user_computation(
+        f"xla::{kernel}_attention_{direction}", given, computation
+    )
+    sizes = mesh.shape()
+    rows, heads = math.prod(sizes[axis] for axis in BATCH_AXES), sizes[_HEAD_AXIS]
+    return [
+        xs.disable_manual_sharding(
+            result, _BY_HEAD[: result.ndim], (len(result) * rows, result.shape[1] * heads, *result.shape[2:])
+        ).global_tensor
+        for result in results
+    ]
+
+
+@functools.cache
+def _lower(kernel: str, options: Options, direction: str, shapes: tuple[Any, ...]) -> tuple[Any, int]:
+    """torch_xla's `call_jax` needs torchax, and can lower only for the devices that JAX itself has."""
+    import jax
+
+    jax.config.update("jax_platforms", "cpu")  # the chips are torch_xla's
+    module = importlib.import_module(f"foundry_ext.attention.pallas.{kernel}")
+    samples = [
+        None if each is None else jax.ShapeDtypeStruct(each[0], str(each[1]).removeprefix("torch."))
+        for each in shapes
+    ]
+
+    def function(*arrays: Any) -> list[Any]:
+        results = getattr(module, direction)(options, *arrays)
+        return [result[None] if result.ndim == 2 else result for result in results]
+
+    with jax.default_matmul_precision("highest" if shapes[0][1] == torch.float32 else "default"):
+        traced = jax.jit(function, keep_unused=True).trace(*samples)
+        lowered = traced.lower(lowering_platforms=("cpu" if options.interpret else "tpu",))
+    proto = lowered.compiler_ir("hlo").as_serialized_hlo_module_proto()
+    computation = xb.computation_from_module_proto(f"{kernel}_attention_{direction}", proto)
+    return computation, module.flops(options, shapes[0][0], shapes[1][0][2], direction == "backward")
 
 
 @functools.cache
@@ -110,7 +149,7 @@ def _has_pallas() -> bool:
         return False
     if importlib.util.find_spec("jax") is None:
         warnings.warn(
-            "Pallas flash attention needs jax, so a slower kernel with the same results runs. "
+            "The TPU's attention kernels need jax, so slower operations with the same results run. "
             "Install it with: pip install jax==0.5.3 jaxlib==0.5.3",
             stacklevel=2,
         )

@@ -35,6 +35,7 @@ class Devices:
     type: str
     count: int
     has_bf16: bool
+    slices: int = 1  # of a TPU, joined by a network that is far slower than their own wiring
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices
-from foundry_ext.config.layout import Layout, resolve_layout
+from foundry_ext.config.layout import REMAINING, Layout, resolve_layout
 from foundry_ext.config.schema import RunConfig
 from foundry_ext.errors import ConfigError
 
@@ -27,7 +27,14 @@ class Placement:
 
 def place_run(config: RunConfig, devices: Devices) -> Placement:
     _refuse_unsupported(config, devices.type)
-    layout = resolve_layout(config.parallelism, devices.count)
+    parallelism = config.parallelism
+    if (
+        devices.slices > 1
+        and parallelism.shard == REMAINING
+        and "replicate" not in parallelism.model_fields_set
+    ):
+        parallelism = parallelism.model_copy(update={"replicate": devices.slices})
+    layout = resolve_layout(parallelism, devices.count)
     rows = max(config.global_train_batch_size // layout.data_size, 1)  # check_layout refuses a remainder
     microbatch = config.device_train_microbatch_size
     if not isinstance(microbatch, int):

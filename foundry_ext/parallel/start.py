@@ -29,9 +29,9 @@ def find_devices(config: RunConfig) -> Devices:
     found = "xla" if has_tpu() else "cuda" if torch.cuda.is_available() else "cpu"
     device_type = DEVICE_TYPE_OF.get(config.device, found)
     if device_type == "xla":
-        from foundry_ext.parallel.xla.runtime import start_spmd
+        from foundry_ext.parallel.xla.runtime import slice_count, start_spmd
 
-        return Devices("xla", start_spmd(config.parallelism), has_bf16=has_tpu())
+        return Devices("xla", start_spmd(config.parallelism), has_bf16=has_tpu(), slices=slice_count())
     return Devices(device_type, dist.get_world_size(), device_type == "cuda" and _gpu_has_bf16())
 
 

@@ -2,12 +2,12 @@
 
 import contextlib
 import gc
-import importlib.util
 import os
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from foundry_ext.config import RunConfig, parse_config
+from foundry_ext.parallel.xla import prepare_pjrt_device
 
 if TYPE_CHECKING:
     from foundry_ext.training.trainer import RuntimeTrainer
@@ -46,8 +46,7 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _set_library_environment(config: RunConfig) -> None:
-    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
-        os.environ.setdefault("PJRT_DEVICE", "CPU")  # or merely importing torch_xla prints a warning
+    prepare_pjrt_device(config.device)
     if config.compile_config is None:
         # Importing Foundry otherwise starts a pool of compiler processes, each of which imports torch.
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")

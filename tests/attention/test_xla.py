@@ -1,5 +1,6 @@
 """Attention on four XLA CPU devices, in a process of its own."""
 
+import importlib.util
 import os
 import re
 
@@ -28,5 +29,6 @@ def test_chunks_match_the_definition_and_keep_rows_and_heads_on_their_devices(tm
     assert set(collectives) == {"all-reduce"}  # the bias's gradient, over the batch
 
 
-def test_pallas_gets_blocks_that_it_takes_and_that_mean_the_same():
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the tpu-compile extra")
+def test_the_tpus_kernels_match_the_definition():
     on_xla(attention_xla.check_pallas)

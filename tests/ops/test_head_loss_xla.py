@@ -3,6 +3,7 @@ import re
 import pytest
 import torch
 
+from foundry_ext.ops.loss import static
 from foundry_ext.ops.loss.fused import head_loss
 from tests.support.plain_loss import head_problem, plain_loss, relative_error
 from tests.support.processes import run_ranks
@@ -23,6 +24,7 @@ def score_on_four_devices():
     import torch_xla.runtime as xr
 
     xr.use_spmd()
+    static.LOGITS_PER_SLICE = 4 * 12 * 700
     mesh, device, results = xs.Mesh(list(range(4)), (4,), ("data",)), xm.xla_device(), []
     for seed, half in [(0, False), (1, False), (2, True)]:
         hidden, weight, _, targets = (tensor.detach().to(device) for tensor in problem(seed))

@@ -13,8 +13,7 @@ from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, tiny_config
 from tests.support.wrappers import assert_same_weights, assert_tensors_close
 
-pytest.importorskip("torch_xla")
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.xla]
 
 
 class Faults(Callback):

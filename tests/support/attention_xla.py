@@ -138,50 +138,32 @@ def check_chunks():
 
 
 def check_pallas():
-    """torch_xla's own wrapper and sharding run. Only the two TPU kernels are replaced, by their formulas."""
-    from torch_xla.experimental import custom_kernel
-
+    """The TPU's kernels themselves, interpreted, with one row and two heads on each device."""
     from foundry_ext.attention import xla
 
-    _, place = start_mesh()
-    blocks = custom_kernel.FlashAttention.DEFAULT_BLOCK_SIZES
-    for length in range(1, 5000, 7):
-        padded = xla.padded_length(length)
-        assert length <= padded < length + 1024 and padded % 128 == 0
-        assert all(padded % min(size, padded) == 0 for size in blocks.values())
+    mesh, place = start_mesh()
+    xla.kernels_without_tpu = "interpret"
+    torch.manual_seed(0)
 
-    calls = []
+    def real(length):
+        return torch.arange(length) < torch.tensor([[length], [length // 2]])
 
-    def weights(q, k, causal, q_segments, k_segments, scale, ab):
-        calls.append(q.shape)
-        assert ab is None or ab.shape == (*q.shape[:3], k.shape[2])
-        scores = (q @ k.mT + (0 if ab is None else ab)) * scale
-        hidden = torch.ones_like(scores).triu(1) * causal
-        if q_segments is not None:
-            hidden = hidden + (q_segments[:, None, :, None] != k_segments[:, None, None]).float()
-        return (scores - 1e30 * hidden).softmax(-1)
+    def bias(length):
+        return torch.randn(4, 2 * length - 1, requires_grad=True)
 
-    def forward(q, k, v, causal, q_segments, k_segments, scale, ab, needs_grad):
-        output = weights(q, k, causal, q_segments, k_segments, scale, ab) @ v
-        return output, output.sum(-1), output.sum(-1)
+    packed = {"key_mask": real(530), "documents": torch.arange(530).expand(2, -1) // 200}
+    for kernel, rows, queries, keys, key_heads, width, pattern in [
+        ("short", 4, 100, 100, 4, 64, Pattern(0.2, bias=bias(100), key_mask=real(100).repeat(2, 1))),
+        ("short", 2, 300, 300, 4, 64, Pattern(0.2, causal=True, bias=bias(300))),  # three blocks of queries
+        ("short", 2, 70, 200, 4, 128, Pattern(0.1, key_mask=real(200))),
+        ("splash", 2, 530, 530, 2, 16, Pattern(0.5, causal=True, window=150, softcap=2.0, **packed)),
+        ("splash", 2, 128, 128, 4, 128, Pattern(0.1, causal=True)),
+    ]:
+        shapes = [(4, queries), (key_heads, keys), (key_heads, keys)]
+        states = [torch.randn(rows, *shape, width, requires_grad=True) for shape in shapes]
+        xla.traced_flops.clear()
+        assert_matches_reference(through_xla(xla.xla_attention, place), states, pattern, 5e-5)
+        assert set(xla.traced_flops) == {f"{kernel} attention, forward", f"{kernel} attention, backward"}
 
-    def backward(grad, q, k, v, output, total, peak, q_segments, k_segments, ab, causal, scale, *rest):
-        p = weights(q, k, causal, q_segments, k_segments, scale, ab)
-        slope = p * (grad @ v.mT - (grad * output).sum(-1, keepdim=True)) * scale
-        return slope @ k, slope.mT @ q, p.mT @ grad, None if ab is None else slope
-
-    custom_kernel._fa_custom_forward_single_device = forward
-    custom_kernel._fa_custom_backward_single_device = backward
-    xla._has_pallas = lambda: True
-    kernel = through_xla(xla.xla_attention, place)
-    for states, pattern in sharded_calls(140):
-        assert_matches_reference(kernel, states, pattern, 2e-5)
-    assert calls == [(1, 2, 256, 8)] * 6  # one row and two heads on each device
-
-    assert xla.suits_pallas(states[0], states[2], pattern)
-    for inexact in ({"softcap": 1.0}, {"window": 5}, {"dropout": 0.1}):
-        assert not xla.suits_pallas(states[0], states[2], replace(pattern, **inexact))
-    assert_matches_reference(
-        through_xla(xla.xla_attention, lambda t, *_: place(t)), [s[:1] for s in states], Pattern(0.5), 2e-5
-    )
-    assert len(calls) == 6  # one row can't be shared between two devices
+    assert xla.choose_kernel(*states, replace(pattern, dropout=0.1), mesh) is None
+    assert xla.choose_kernel(*(each[:1] for each in states), pattern, mesh) is None  # one row, two devices

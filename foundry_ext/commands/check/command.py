@@ -4,11 +4,13 @@ import math
 import os
 import textwrap
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import psutil
 
 from foundry_ext import quantities
+from foundry_ext.commands.check.tpu.command import compiled_rows, start_tracing
 from foundry_ext.config import RunConfig
 from foundry_ext.config.environment import check_code_paths, check_data_paths
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware, get_hardware
@@ -25,8 +27,17 @@ _HARDWARE_FOR_DEVICE = {"gpu": "h100", "tpu": "v5e"}
 _EXAMPLE_CHARACTERS = 300
 
 
-def check(config: RunConfig, devices: int | None = None, hardware_name: str | None = None) -> bool:
+def check(
+    config: RunConfig,
+    devices: int | None = None,
+    hardware_name: str | None = None,
+    *,
+    compiles: bool = False,
+    keep: Path | None = None,
+) -> bool:
     """Print the plan, and return whether the run fits."""
+    if keep is not None and not compiles:
+        raise ConfigError("--keep saves the programs that --compile makes. Add --compile.")
     hardware = choose_hardware(hardware_name or _HARDWARE_FOR_DEVICE.get(config.device, "cpu"))
     if devices is not None and devices < 1:
         raise ConfigError(f"--devices is {devices}. Give 1 or more.")
@@ -35,15 +46,21 @@ def check(config: RunConfig, devices: int | None = None, hardware_name: str | No
     problems = Problems(config.origins)
     check_code_paths(config, problems)
     problems.raise_if_any()
+    if compiles:
+        start_tracing(config, hardware, planned, keep)
 
     from foundry_ext.commands.check.plan import make_plan  # loads torch, so only after the checks above
 
     plan = make_plan(config, hardware, planned)
     rows = {**_work(plan), **_memory(plan), **_time(plan), **_example(plan)}
+    fits = plan.fits
+    if compiles:
+        compiled, fits = compiled_rows(plan, planned, keep)
+        rows = {name: text for name, text in rows.items() if name not in compiled} | compiled
     width = max(map(len, rows)) + 2
     for name, text in rows.items():
         print(f"{name:<{width}}" + text.replace("\n", "\n" + " " * width))
-    return plan.fits
+    return fits
 
 
 def choose_hardware(name: str) -> Hardware:

@@ -56,7 +56,7 @@ class ModelSummary:
 def summarize_model(run: ResolvedRun) -> ModelSummary:
     config = run.config
     tokenizer = _tokenizer_if_needed_or_at_hand(run)
-    model = _weightless_model(run, tokenizer)
+    model = weightless_model(run, tokenizer)
     optimizer = run.build_optimizer(model)  # may freeze parameters
     run.build_scheduler()  # for its checks
     limits = run.split_limits(model)
@@ -133,7 +133,7 @@ def _tokenizer_if_needed_or_at_hand(run: ResolvedRun) -> Any:
         return None
 
 
-def _weightless_model(run: ResolvedRun, tokenizer: Any) -> Any:
+def weightless_model(run: ResolvedRun, tokenizer: Any) -> Any:
     args = run.model_args(tokenizer)
     if tokenizer is None:
         args.options.pop("adapt_vocab_for_denoising", None)

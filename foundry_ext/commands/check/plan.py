@@ -147,9 +147,8 @@ def _logits_bytes(model: Footprint, run: MemorySettings, precision: str) -> floa
     vocabulary = model.vocabulary / run.layout.tensor
     if DEVICE_TYPES[run.device_type].is_spmd:
         logits = labels * vocabulary
-        slices = math.ceil(logits * run.layout.devices / head_loss_static.LOGITS_PER_SLICE)
-        # A slice and its gradient, in fp32.
-        return 2 * 4 * logits / min(max(slices, 2), head_loss_static.MOST_SLICES)
+        # A slice and its gradient.
+        return 2 * (4 if precision == "fp32" else 2) * logits / head_loss_static.slice_count(logits)
     tiling = head_loss_tiled.CPU_TILING if run.device_type == "cpu" else head_loss_tiled.GPU_TILING
     return min(
         tiling.most_bytes, min(tiling.most_rows, labels / 2) * vocabulary * (4 if precision == "fp32" else 2)

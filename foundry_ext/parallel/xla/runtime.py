@@ -1,5 +1,6 @@
 """One SPMD program over a TPU's chips, a pod's, or XLA's CPU devices."""
 
+import contextlib
 import functools
 import logging
 import os
@@ -18,18 +19,22 @@ from torch.utils import _pytree
 from torch_xla._internal import tpu
 
 from foundry_ext.config import ParallelismConfig, RunConfig
+from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.files import cache_folder
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.weights import Weights
+from foundry_ext.ops.loss import static as static_loss
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.recompute import recompute_in_backward
 from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
-from foundry_ext.parallel.xla import has_tpu
+from foundry_ext.parallel.xla import attached_generation, has_tpu, libtpu_init_args
 from foundry_ext.parallel.xla import sharding as xla_sharding
+from foundry_ext.parallel.xla.hosts import check_host_batches, join_hosts
 from foundry_ext.parallel.xla.recompute import xla_checkpoint
 from foundry_ext.parallel.xla.sharding import PartitionSpec
+from foundry_ext.parallel.xla.topology import device_order
 from foundry_ext.parallel.xla.update import step_where
 
 log = logging.getLogger(__name__)
@@ -46,22 +51,29 @@ class XlaRuntime(Runtime):
         count = self.layout.devices
         if not config.parallelism.reshard_after_forward:
             log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
-        if not has_tpu():
-            log.info("No TPU found: running the same program on %d XLA CPU devices.", count)
         self.device = xm.xla_device()
         self.composer_device = HostDevice(self._place_batch)
-        _join_hosts(self.composer_device, config)
+        join_hosts(self.composer_device, config.dist_timeout)
         self.data_size = xla_sharding.hosts_feeding_slices(self.layout, xr.process_count())
         self.data_rank = xr.process_index() % self.data_size
         shape = (self.layout.replicate, self.layout.shard, self.layout.tensor)
-        self.mesh = xs.Mesh(np.arange(count), shape, xla_sharding.AXES)
+        order = device_order(_chips(), shape) if has_tpu() else range(count)
+        self.mesh = xs.Mesh(np.array(order), shape, xla_sharding.AXES)
         xs.set_global_mesh(self.mesh)
+        static_loss.choose_partition = functools.partial(_partition_loss, self.mesh, self.layout)
+        # By default a TPU rounds fp32 operands to bf16.
+        torch_xla._XLAC._xla_set_mat_mul_precision("highest" if self.precision == "fp32" else "default")
         self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
 
     def device_name(self) -> str:
         # xla_device_kind fails under SPMD, so the name comes from where torch_xla learns its own version.
         return xla_sharding.tpu_name(tpu.get_tpu_env()["ACCELERATOR_TYPE"]) if has_tpu() else "XLA CPU"
+
+    def supervise(self) -> contextlib.AbstractContextManager[None]:
+        if not has_tpu():
+            log.info("No TPU found: running the same program on %d XLA CPU devices.", self.layout.devices)
+        return super().supervise()
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
         weights = getattr(model, "weights", None) or Weights()
@@ -75,12 +87,18 @@ class XlaRuntime(Runtime):
         for name, parameter in block.named_parameters():
             is_embedding = isinstance(block.get_submodule(name.rpartition(".")[0]), nn.Embedding)
             self._shard(parameter, xla_sharding.tensor_dim(name, plan, is_embedding))
+        for layer in block.modules():
+            if type(layer) is nn.Linear:
+                layer.forward = functools.partial(_linear, layer)  # type: ignore[method-assign]
         block.register_forward_hook(self._shard_output)
         xs.xla_sharding.apply_backward_optimization_barrier(block)
 
     def shard_rest(self, model: nn.Module) -> None:
         for parameter in model.parameters():
             self._shard(parameter, 0 if parameter.ndim > 1 else None)  # embeddings and heads, by vocabulary
+        self.run_traced()
+
+    def run_traced(self) -> None:
         xm.mark_step()
 
     def _shard(self, parameter: nn.Parameter, split_dim: int | None) -> None:
@@ -99,7 +117,10 @@ class XlaRuntime(Runtime):
     def _shard_output(self, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
         if self._splits_by_row(len(hidden)):
-            self._mark(hidden, xla_sharding.batch_spec(hidden.ndim))
+            spec = xla_sharding.batch_spec(hidden.ndim)
+            self._mark(hidden, spec)
+            if hidden.requires_grad:
+                hidden.register_hook(lambda gradient: _marked(gradient, self.mesh, spec))
 
     def _splits_by_row(self, rows: int) -> bool:
         return self.layout.data_size > 1 and rows % self.layout.data_size == 0
@@ -124,9 +145,14 @@ class XlaRuntime(Runtime):
             return xm.send_cpu_data_to_device(tensor.contiguous(), self.device, spec)[0]
 
         # Lists, such as an in-context task's answer positions, are for metrics and stay on the host.
-        return _pytree.tree_map_only(
-            Tensor, place, batch, is_leaf=lambda node: node is not batch and isinstance(node, list)
+        leaves, structure = _pytree.tree_flatten(
+            batch, is_leaf=lambda node: node is not batch and isinstance(node, list)
         )
+        if self.data_size > 1:
+            shapes = [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
+            check_host_batches(shapes, self.devices_per_slice)
+        placed = [place(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return _pytree.tree_unflatten(placed, structure)
 
     def seed_step(self, seed: int, step: int) -> None:
         super().seed_step(seed, step)
@@ -188,6 +214,41 @@ class XlaRuntime(Runtime):
         return outputs.cpu() if isinstance(outputs, Tensor) else outputs
 
 
+def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """nn.Linear merges batch and time. On a TPU that is a copy, unless the length is a multiple of 16."""
+    if inputs.ndim != 3:
+        return nn.Linear.forward(layer, inputs)
+    dtype = torch.get_autocast_dtype("xla") if torch.is_autocast_enabled("xla") else layer.weight.dtype
+    outputs = torch.einsum("btd,fd->btf", inputs.to(dtype), layer.weight.to(dtype))
+    return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
+
+
+def _marked(tensor: Tensor, mesh: Any, spec: PartitionSpec) -> Tensor:
+    """A copy that lies as `spec` says. Marking `tensor` itself would move its data, if it has any yet."""
+    return xs.mark_sharding(tensor * 1, mesh, spec).global_tensor
+
+
+def _partition_loss(
+    mesh: Any, layout: Layout, rows: int, length: int, vocabulary: int
+) -> static_loss.Partition:
+    if layout.devices == 1:
+        return static_loss.Partition()
+    axes = xla_sharding.loss_axes(rows, length, vocabulary, layout)
+    return static_loss.Partition(
+        layout.devices, lambda tensor, dims: _marked(tensor, mesh, tuple(map(axes.get, dims)))
+    )
+
+
+def _chips() -> list[tuple[int, Sequence[int]]]:
+    """Each device's slice and coordinates, in the order of the devices' numbers."""
+    devices = sorted(xr.global_runtime_device_attributes(), key=lambda each: int(each["name"].split(":")[1]))
+    return [(device.get("slice_index", 0), device["coords"]) for device in devices]
+
+
+def slice_count() -> int:
+    return len({slice_index for slice_index, _ in _chips()}) if has_tpu() else 1
+
+
 def _run(scalars: Sequence[Tensor]) -> Tensor:
     """Start what has been traced, and return these results as one tensor: one transfer fetches them."""
     stacked = torch.stack([scalar.detach().float().reshape(()) for scalar in scalars])
@@ -207,20 +268,10 @@ def start_spmd(parallelism: ParallelismConfig) -> int:
             # torch_xla doesn't support the cache on CPUs: a sharded step that is read from it hangs.
             if os.environ.pop("XLA_PERSISTENT_CACHE_PATH", None):
                 log.warning("XLA_PERSISTENT_CACHE_PATH is not used: the cache works only on a TPU.")
-        elif "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
-            xr.initialize_cache(str(cache_folder("xla") / f"host-{dist.get_global_rank()}"))
+        else:
+            os.environ["LIBTPU_INIT_ARGS"] = libtpu_init_args(attached_generation())
+            if "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
+                xr.initialize_cache(str(cache_folder("xla") / f"host-{dist.get_global_rank()}"))
     if not xr.is_spmd():
         xr.use_spmd()
     return xr.global_runtime_device_count()
-
-
-def _join_hosts(host: HostDevice, config: RunConfig) -> None:
-    """The hosts agree on token counts, checkpoints and stopping over gloo, away from the XLA program."""
-    if dist.get_world_size() != xr.process_count():
-        raise ConfigError(
-            f"XLA sees {xr.process_count()} host(s) and the launcher {dist.get_world_size()}. Run one "
-            "process on each host of the pod: composer -n 1 --world_size HOSTS --node_rank I "
-            "--master_addr ADDRESS --master_port PORT ..."
-        )
-    if dist.get_world_size() > 1:
-        dist.initialize_dist(host, config.dist_timeout)

@@ -41,6 +41,22 @@ def state_spec(
     return spec if tuple(shape) == tuple(parameter_shape) else parameter_spec(shape, None, layout)
 
 
+def loss_axes(rows: int, length: int, vocabulary: int, layout: Layout) -> dict[str, tuple[str, ...] | None]:
+    """The axes that split the loss's batch (b) and vocabulary (v).
+
+    The devices along `shard` must gather either the head or each other's hidden states, and then reduce
+    its gradient. Both are as wide as the model, so the one with fewer rows is sent.
+    """
+    tokens = rows * length // layout.replicate
+    by_vocabulary = tokens < vocabulary // layout.tensor and vocabulary % (layout.shard * layout.tensor) == 0
+    if by_vocabulary:
+        return {"b": ("replicate",) if rows % layout.replicate == 0 else None, "v": ("tensor", "shard")}
+    return {
+        "b": BATCH_AXES if rows % layout.data_size == 0 else None,
+        "v": ("tensor",) if vocabulary % layout.tensor == 0 else None,
+    }
+
+
 def hosts_feeding_slices(layout: Layout, hosts: int) -> int:
     """How many different slices of the batch the hosts load.
 
