@@ -21,6 +21,7 @@ KEYS: dict[str, dict[str, str]] = {
         "adamw_scaled": "lr betas eps weight_decay",
         "adafactor": "lr eps clip_threshold decay_rate beta1 weight_decay scale_parameter relative_step "
         "warmup_init",
+        "muon": "lr momentum betas eps weight_decay scale_parameter",
         "adalr_lion": "lr betas weight_decay outlier_threshold timeout lr_penalty min_scale",
         "clip_lion": "lr betas weight_decay outlier_threshold",
         "no_op": "",
@@ -30,6 +31,7 @@ KEYS: dict[str, dict[str, str]] = {
         "cosine_with_warmup": f"{_WARM_UP} alpha_f",
         "linear_decay_with_warmup": f"{_WARM_UP} alpha_i alpha_f",
         "inv_sqrt": "t_warmup",
+        "wsd": "t_warmup! t_decay decay alpha_f",
         "inv_sqrt_with_warmup": "t_warmup! t_scale! t_cooldown! t_max alpha_f_decay alpha_f_cooldown",
     },
     "algorithm": {
@@ -122,9 +124,11 @@ BUILDER_KEYS = {
 TYPES: dict[str, Any] = {
     **dict.fromkeys(("lr", "weight_decay", "clipping_threshold"), NonNegative),
     **dict.fromkeys(("alpha", "alpha_i", "alpha_f", "alpha_f_decay", "alpha_f_cooldown"), NonNegative),
-    **dict.fromkeys(("t_warmup", "t_max", "t_scale", "t_cooldown"), TimeWithUnit),
+    **dict.fromkeys(("t_warmup", "t_max", "t_scale", "t_cooldown", "t_decay"), TimeWithUnit),
     **dict.fromkeys(("amsgrad", "scale_warmup", "scale_parameter", "relative_step", "warmup_init"), bool),
     "betas": tuple[_DecayRate, _DecayRate],
+    "momentum": _DecayRate,
+    "decay": Literal["linear", "sqrt"],
     "clipping_type": Literal["norm", "value", "adaptive"],
     "param_groups": list[dict[str, Any]] | None,
 }

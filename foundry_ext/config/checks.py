@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, TypeAdapter
 
 from foundry_ext.config import built_in
 from foundry_ext.config.components import (
@@ -23,7 +23,7 @@ from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.schema import Block
 from foundry_ext.config.sections import LoaderSection, ModelSection, TokenizerSection
 from foundry_ext.config.validation import choices, validate
-from foundry_ext.config.values import as_number
+from foundry_ext.config.values import Time, as_number, split_time
 
 # Model names whose options are ModelOptions, each with its flavors.
 _FLAVORS_BY_MODEL = {**FLAVORS, "ext_hf_t5": FLAVORS["hf_t5"], "hf_decoder": {}, "hf_causal_lm": {}}
@@ -65,6 +65,7 @@ def parse_sections(values: dict[str, Any], problems: Problems) -> None:
             types = built_in.TYPES if component.kind in _NUMERIC_KINDS else {}
             check_keys(component, known[component.name], types, problems)
     _check_combinations(values, problems)
+    _check_decay_unit(values, problems)
 
 
 def parse_loader(block: Mapping[str, Any]) -> LoaderSection:
@@ -141,3 +142,20 @@ def _check_combinations(values: dict[str, Any], problems: Problems) -> None:
     ):
         if values.get(key) is not None and values.get(other) is not None:
             problems.add((other,), f"can't be set together with {key}. Keep only {key}.")
+
+
+def _check_decay_unit(values: dict[str, Any], problems: Problems) -> None:
+    """`wsd` counts its decay back from the run's end, so the two must be in one unit."""
+    scheduler = values.get("scheduler")
+    if not isinstance(scheduler, dict) or scheduler.get("name") != "wsd":
+        return
+    try:
+        times = [
+            TypeAdapter(Time).validate_python(time) for time in (scheduler["t_decay"], values["max_duration"])
+        ]
+    except (KeyError, ValueError):  # the default, or a mistake that is reported already
+        return
+    decay, run = (split_time(time)[1].replace("ep", "ba") for time in times)
+    if decay != "dur" and (decay != run or decay == "sec"):
+        either = "" if run == "sec" else f", or a time in the unit of max_duration ({times[1]})"
+        problems.add(("scheduler", "t_decay"), f"expected a share of the run, such as 0.2dur{either}.")

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 
 def find_block_lists(model: nn.Module) -> list[nn.ModuleList]:
@@ -26,6 +27,12 @@ def blocks_of_other_models(wrapper: nn.Module) -> list[nn.Module]:
     others = [each for each in wrapper.modules() if isinstance(each, PreTrainedModel) and each not in own]
     blocks = (block for other in others for blocks in find_block_lists(other) for block in blocks)
     return [block for block in dict.fromkeys(blocks) if block not in own]
+
+
+def linear_weights_in_blocks(model: nn.Module) -> list[nn.Parameter]:
+    """By the layer's kind, since a table such as T5's position bias is two-dimensional too."""
+    layers = (layer for blocks in find_block_lists(model) for layer in blocks.modules())
+    return [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:

@@ -27,7 +27,7 @@ from foundry_ext.models.flops import FlopRate, decoder_flop_rates
 from foundry_ext.models.fsdp1 import describe_to_fsdp1
 from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
-from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.structure import find_block_lists, linear_weights_in_blocks
 from foundry_ext.models.tokens import rows_needed
 from foundry_ext.models.weights import InitialWeight, Weights
 from foundry_ext.ops.loss.fused import HeadLoss
@@ -168,6 +168,10 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         if len(shape) > 1:
             return torch.empty(shape).normal_(std=initial_std(self.config), generator=generator)
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+
+    def hidden_matrices(self) -> list[nn.Parameter]:
+        """The parameters that `muon` orthogonalises. The others take AdamW."""
+        return linear_weights_in_blocks(self.hf_model)
 
     def hidden_states(self, batch: Batch) -> Tensor:
         """The head's input."""

@@ -23,13 +23,9 @@ class _Adam(HostCountedOptimizer):
         moments = [local(self.state[parameter][name]) for name in _moment_names(group)]
         return [local(parameter), local_gradient(parameter), *moments]
 
-
-# Composer files an optimizer's state and learning rate under the class's name, so the name stays.
-class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
-    """Composer's rule and state, in one fused pass over the parameters."""
-
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
-        lr, (beta1, beta2), decay = group["lr"], group["betas"], decoupled_decay(group)
+    def adamw_update(self, parameters: list[Tensor], group: dict[str, Any], step: int, decay: float) -> None:
+        """A plain AdamW step, which also takes the share `decay` off each weight."""
+        lr, (beta1, beta2) = group["lr"], group["betas"]
         operands = [self._operands(parameter, group) for parameter in parameters]
         # The fused kernel multiplies its decay by lr, which can't be undone when lr is 0.
         if all(map(_can_fuse, operands)) and (lr or not decay):
@@ -41,6 +37,14 @@ class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
         for weight, gradient, *moments in operands:
             mean, spread = _update_moments(gradient, moments, beta1, beta2)
             weight.copy_(weight * keep - size * mean / (spread / correction + group["eps"]))
+
+
+# Composer files an optimizer's state and learning rate under the class's name, so the name stays.
+class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
+    """Composer's rule and state, in one fused pass over the parameters."""
+
+    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+        self.adamw_update(parameters, group, step, decoupled_decay(group))
 
 
 class ScaledAdamW(_Adam):

@@ -14,17 +14,24 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.sections import OptimizerSection, plain_copy
 from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.models.structure import linear_weights_in_blocks
 from foundry_ext.optim.adafactor import Adafactor
 from foundry_ext.optim.adamw import DecoupledAdamW, ScaledAdamW
 from foundry_ext.optim.base import HostCountedOptimizer
-from foundry_ext.optim.schedule import InverseSquareRootScheduler
+from foundry_ext.optim.muon import Muon
+from foundry_ext.optim.schedule import InverseSquareRootScheduler, WarmupStableDecayScheduler
+from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adafactor": Adafactor,
     "adamw_scaled": ScaledAdamW,
     "decoupled_adamw": DecoupledAdamW,
+    "muon": Muon,
 }
-SCHEDULERS: dict[str, Callable[..., ComposerScheduler]] = {"inv_sqrt": InverseSquareRootScheduler}
+SCHEDULERS: dict[str, Callable[..., ComposerScheduler]] = {
+    "inv_sqrt": InverseSquareRootScheduler,
+    "wsd": WarmupStableDecayScheduler,
+}
 # These decide on the host from each parameter's norm, which they add up over all ranks as if FSDP1 held it.
 _UNSHARDED_ONLY = ("adalr_lion", "clip_lion")
 
@@ -46,7 +53,35 @@ def build_optimizer(
         per_group = [key for key in inspect.signature(constructor).parameters if key in optimizer.defaults]
         for group in section.param_groups or []:
             _check_keys("optimizer.param_groups", section.name, group, ["param_str_match", *per_group])
+    if isinstance(optimizer, Muon):
+        optimizer.assign_matrices(_hidden_matrices(model), _whole_matrices(model))
     return optimizer
+
+
+def _hidden_matrices(model: Any) -> list[nn.Parameter]:
+    matrices = (
+        model.hidden_matrices() if hasattr(model, "hidden_matrices") else linear_weights_in_blocks(model)
+    )
+    if any(matrix.ndim != 2 for matrix in matrices):
+        raise ConfigError(
+            f"{type(model).__name__}.hidden_matrices must give only two-dimensional parameters."
+        )
+    if not any(matrix.requires_grad for matrix in matrices):
+        warnings.warn(
+            "muon finds no trainable matrix in the model's blocks here, so every parameter takes AdamW.",
+            stacklevel=3,
+        )
+    return matrices
+
+
+def _whole_matrices(model: Any) -> WholeMatrices:
+    """`parallelize` leaves the runtime's choice on the model. One that was laid out by hand has none."""
+    if hasattr(model, "whole_matrices"):
+        return model.whole_matrices
+    sharded = next((parameter for parameter in model.parameters() if isinstance(parameter, DTensor)), None)
+    if sharded is None:
+        return WholeMatrices()
+    return MatricesOverRanks(torch.device(sharded.device_mesh.device_type))
 
 
 def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:

@@ -13,6 +13,33 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 
+class Box(NamedTuple):
+    """A rectangular part of a tensor."""
+
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+
+    @classmethod
+    def whole(cls, shape: Sequence[int]) -> "Box":
+        return cls((0,) * len(shape), tuple(shape))
+
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
+
+    @property
+    def volume(self) -> int:
+        return torch.Size(self.sizes).numel()
+
+
+def local_box(tensor: Tensor) -> Box:
+    """Where `local(tensor)` lies in `tensor`."""
+    if not isinstance(tensor, DTensor):
+        return Box.whole(tensor.shape)
+    (chunk,) = tensor.__create_chunk_list__()
+    return Box(tuple(chunk.offsets), tuple(chunk.sizes))
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's part; changing it in place changes `tensor`."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor

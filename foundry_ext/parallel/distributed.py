@@ -19,6 +19,7 @@ from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.optim.shards import local_gradient, sharded_dim
+from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
 from foundry_ext.parallel.context import require_context_splits, split_context
 from foundry_ext.parallel.failures import new_groups_time_out
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
@@ -150,6 +151,12 @@ class DistributedRuntime(Runtime):
             if tokens.tensor:
                 self._tensor.split_norms(backbone_of(model.hf_model).norm)
         self._data.apply_to_root(model)
+
+    def whole_matrices(self) -> WholeMatrices:
+        stage = None  # all ranks
+        if self.layout.pipeline > 1:
+            stage = dist.new_subgroups_by_enumeration(self.mesh.mesh.flatten(1).tolist(), self._timeout)[0]
+        return MatricesOverRanks(self.device, stage, self.matrix_dtype)
 
     def sum_over_data(self, counts: Sequence[float]) -> list[float]:
         values = torch.tensor(counts, dtype=torch.float64, device=self.device)

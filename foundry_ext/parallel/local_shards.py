@@ -2,37 +2,19 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
+from foundry_ext.optim.shards import Box, local_box
 from foundry_ext.parallel.pinned import pinned_empty
-
-
-class Box(NamedTuple):
-    """A rectangular part of a tensor."""
-
-    offsets: tuple[int, ...]
-    sizes: tuple[int, ...]
-
-    @classmethod
-    def whole(cls, shape: Sequence[int]) -> "Box":
-        return cls((0,) * len(shape), tuple(shape))
-
-    @property
-    def slices(self) -> tuple[slice, ...]:
-        return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.sizes, strict=True))
-
-    @property
-    def volume(self) -> int:
-        return torch.Size(self.sizes).numel()
 
 
 def local_boxes(tensor: torch.Tensor) -> list[Box]:
     """The distinct, non-empty parts of `tensor` in this process. Reads no data."""
     if isinstance(tensor, DTensor):
-        boxes = [Box(tuple(chunk.offsets), tuple(chunk.sizes)) for chunk in tensor.__create_chunk_list__()]
+        boxes = [local_box(tensor)]
     elif _is_xla_sharded(tensor):
         import torch_xla
 

@@ -47,6 +47,7 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
         runtime.shard_block(model, block)
     runtime.materialise(model, model)
     runtime.shard_rest(model)
+    vars(model)["whole_matrices"] = runtime.whole_matrices()  # an optimizer is built from the model alone
 
 
 def _use_float8(blocks: list[nn.Module], runtime: Runtime, is_compiled: bool) -> None:

@@ -16,6 +16,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.placement import Placement
 from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.optim.shards import foreach_norms, has_foreach_kernels
+from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
 from foundry_ext.parallel.failures import ending_together
 from foundry_ext.parallel.recompute import recompute_in_backward
@@ -152,6 +153,15 @@ class Runtime:
 
     def shard_rest(self, model: nn.Module) -> None:
         """Lay out what lies outside the blocks. It has just been materialised."""
+
+    def whole_matrices(self) -> WholeMatrices:
+        """How an optimizer that needs whole matrices, as Muon does, shares them out among the devices."""
+        return WholeMatrices(self.matrix_dtype)
+
+    @property
+    def matrix_dtype(self) -> torch.dtype | None:
+        """For an optimizer's matrix products. Not fp16, which is for GPUs that lack bf16 and has no range."""
+        return torch.bfloat16 if self.precision in ("amp_bf16", "amp_fp8") else None
 
     def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         """Lay optimizer state out like its parameters, where that doesn't happen by itself."""

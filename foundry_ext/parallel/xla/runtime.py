@@ -26,6 +26,7 @@ from foundry_ext.files import cache_folder
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.weights import Weights
 from foundry_ext.ops.loss import static as static_loss
+from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.recompute import recompute_in_backward
 from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
@@ -36,6 +37,7 @@ from foundry_ext.parallel.xla.recompute import xla_checkpoint
 from foundry_ext.parallel.xla.sharding import PartitionSpec
 from foundry_ext.parallel.xla.topology import device_order
 from foundry_ext.parallel.xla.update import step_where
+from foundry_ext.parallel.xla.whole_matrices import MatricesOverMesh
 
 log = logging.getLogger(__name__)
 
@@ -124,6 +126,9 @@ class XlaRuntime(Runtime):
 
     def _splits_by_row(self, rows: int) -> bool:
         return self.layout.data_size > 1 and rows % self.layout.data_size == 0
+
+    def whole_matrices(self) -> WholeMatrices:
+        return MatricesOverMesh(self._mark, self._specs, self.layout.devices, self.matrix_dtype)
 
     def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():

@@ -1,0 +1,94 @@
+"""Muon: each hidden matrix steps along its momentum, orthogonalised. The other parameters take AdamW."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from foundry_ext.optim.adamw import ScaledAdamW
+from foundry_ext.optim.base import check_range, step_scalars
+from foundry_ext.optim.shards import local, local_gradient, root_mean_square
+from foundry_ext.optim.whole_matrices import WholeMatrices
+
+# Keller Jordan's quintic, as in torch.optim.Muon. It takes singular values to about 0.7-1.2, not to 1.
+_COEFFICIENTS = (3.4445, -4.7750, 2.0315)
+_NEWTON_SCHULZ_STEPS = 5
+_ADAMW_RMS = 0.2  # the usual size of AdamW's update, which lets both rules share a learning rate
+
+
+class Muon(ScaledAdamW):
+    """A group with `use_muon` holds matrices; see `assign_matrices`.
+
+    Under `scale_parameter` every step is also multiplied by the parameter's RMS, as in `adamw_scaled`.
+    """
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float = 3e-3,
+        momentum: float = 0.95,
+        betas: Sequence[float] = (0.9, 0.95),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay)
+        self.defaults |= {"momentum": momentum, "scale_parameter": scale_parameter, "use_muon": False}
+        self.param_groups = [self.defaults | group for group in self.param_groups]
+        for group in self.param_groups:
+            check_range("momentum", group["momentum"], 0, below=1)
+        self._whole = WholeMatrices()
+
+    def assign_matrices(self, matrices: Iterable[nn.Parameter], whole: WholeMatrices) -> None:
+        """Move `matrices` into groups of their own, each with the settings of the group that it left."""
+        chosen = set(matrices)
+        groups = []
+        for group in self.param_groups:
+            for use_muon in (True, False):
+                members = [each for each in group["params"] if (each in chosen) == use_muon]
+                groups.append({**group, "params": members, "use_muon": use_muon})
+        self.param_groups, self._whole = groups, whole
+
+    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        if group["use_muon"]:
+            return {"momentum_buffer": torch.zeros_like(parameter)}
+        return super().initial_state(parameter, group)
+
+    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+        if group["use_muon"]:
+            self._update_matrices(parameters, group)
+        elif group["scale_parameter"]:
+            super().update(parameters, group, step)
+        else:
+            self.adamw_update(parameters, group, step, group["lr"] * group["weight_decay"])
+
+    def _update_matrices(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+        def nesterov(matrix: Tensor) -> Tensor:
+            gradient, buffer = local_gradient(matrix), local(self.state[matrix]["momentum_buffer"])
+            buffer.lerp_(gradient, 1 - group["momentum"])
+            return gradient.lerp(buffer, group["momentum"])
+
+        lr, keep = step_scalars(matrices[0], group["lr"], 1 - group["lr"] * group["weight_decay"])
+        for matrix, direction in self._whole.apply(orthogonalise, matrices, nesterov):
+            weight = local(matrix)
+            size = lr * (_ADAMW_RMS * max(matrix.shape) ** 0.5)
+            if group["scale_parameter"]:
+                size = size * root_mean_square(weight, matrix).clamp(min=self.SMALLEST_SCALE)
+            if group["weight_decay"]:
+                weight.mul_(keep)
+            weight.sub_(direction.to(weight) * size)
+
+
+def orthogonalise(matrices: Tensor) -> Tensor:
+    """For each U S Vᵀ in a batch, nearly U Vᵀ. Zeros stay zeros."""
+    is_tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if is_tall else matrices  # so that the Gram matrix is the smaller one
+    exact = matrices.to(torch.promote_types(x.dtype, torch.float32))
+    norms = torch.linalg.vector_norm(exact, dim=2, keepdim=True).square().sum(1, keepdim=True).sqrt()
+    x = x / norms.clamp(min=1e-7).to(x.dtype)
+    a, b, c = _COEFFICIENTS
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if is_tall else x
