@@ -98,6 +98,9 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("out", metavar="OUT", help="the folder to write")
     export.add_argument("--dtype", help="float32, bfloat16 or float16 (default: as trained)")
     export.add_argument("--merge-lora", action="store_true", help="add LoRA's weights into the model's")
+    export.add_argument(
+        "--average", type=int, metavar="N", default=1, help="the mean of the last N checkpoints"
+    )
 
     report = command("report", _report, "draw the curves of one or several runs")
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
@@ -176,7 +179,7 @@ def _export(args: argparse.Namespace) -> None:
     from foundry_ext.checkpoint.export.hf_folder import export
 
     checkpoint, out = os.path.expanduser(args.checkpoint), os.path.expanduser(args.out)
-    export(checkpoint, out, dtype=args.dtype, merge_lora=args.merge_lora)
+    export(checkpoint, out, dtype=args.dtype, merge_lora=args.merge_lora, average=args.average)
 
 
 def _report(args: argparse.Namespace) -> None:

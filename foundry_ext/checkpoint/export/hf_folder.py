@@ -15,6 +15,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from foundry_ext.checkpoint.export import lora
+from foundry_ext.checkpoint.export.average import last_checkpoints, mean_weights
 from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
 from foundry_ext.checkpoint.live_run import (
     ADAPTER_CONFIG,
@@ -47,9 +48,18 @@ _LISTING = ".exported.json"  # the files of an export, so that a later one knows
 
 
 def export(
-    checkpoint: str | Path, out: str | Path, dtype: str | None = None, merge_lora: bool = False
+    checkpoint: str | Path,
+    out: str | Path,
+    dtype: str | None = None,
+    merge_lora: bool = False,
+    average: int = 1,
 ) -> Path:
-    """Export a checkpoint, or the newest one in a save folder or a run folder, to the new folder `out`."""
+    """Export a checkpoint, or the newest one in a save folder or a run folder, to the new folder `out`.
+
+    With `average`, the weights are the mean of that many of its run's checkpoints, counting back from it.
+    """
+    if average < 1:
+        raise ConfigError(f"--average is {average}. Give a number of checkpoints, 1 or more.")
     if dtype is not None and dtype not in _DTYPES:
         raise ConfigError(
             f"The dtype must be float32, bfloat16 or float16, not {dtype}.{nearest_hint(dtype, _DTYPES)}"
@@ -79,6 +89,10 @@ def export(
         if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
         weights = saved_weights(saved)
+        if average > 1:
+            chosen = last_checkpoints(entry, average, scratch)
+            log.info("Averaging steps %s", ", ".join(str(each.manifest.step) for each in reversed(chosen)))
+            weights = mean_weights(weights, chosen[1:])
         _write(out, weights, assets, entry.manifest.config, _DTYPES.get(dtype or ""), merge_lora)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
