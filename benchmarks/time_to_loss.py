@@ -191,7 +191,7 @@ def main() -> None:
         row for width in args.widths for name in args.families for row in compare(name, width, args, trials)
     ]
     print(
-        "| Model | Width | Parameters | Seed | Loss | AdamW: lr | s | Muon: lr | Steps | s | In steps | In time |"
+        "| Model | Width | Size | Seed | Loss | AdamW: lr | s | Muon: lr | Steps | s | By steps | By time |"
     )
     print("|---" + "|--:" * 11 + "|", *rows, sep="\n")
 

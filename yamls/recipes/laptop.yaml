@@ -36,7 +36,7 @@ train_loader:
 optimizer:
   name: muon
   lr: 1.0e-2
-  momentum: 0.85      # below the default, which suits runs of thousands of steps
+  momentum: 0.85      # for a short run; the default is 0.95
   weight_decay: 0.3   # for a text that is read several times
   param_groups:
     - {param_str_match: embed_tokens, lr: 3.0e-2}
