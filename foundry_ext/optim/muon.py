@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from foundry_ext.optim.adamw import ScaledAdamW
 from foundry_ext.optim.base import check_range, step_scalars
-from foundry_ext.optim.shards import local, local_gradient, root_mean_square
+from foundry_ext.optim.shards import local, local_gradient, root_mean_squares
 from foundry_ext.optim.whole_matrices import WholeMatrices
 
 # Keller Jordan's quintic, as in torch.optim.Muon. It takes singular values to about 0.7-1.2, not to 1.
@@ -70,11 +70,13 @@ class Muon(ScaledAdamW):
             return gradient.lerp(buffer, group["momentum"])
 
         lr, keep = step_scalars(matrices[0], group["lr"], 1 - group["lr"] * group["weight_decay"])
+        scales: dict[Tensor, Tensor] = {}
+        if group["scale_parameter"]:
+            sizes = root_mean_squares([local(matrix) for matrix in matrices], matrices)
+            scales = dict(zip(matrices, torch._foreach_clamp_min(sizes, self.SMALLEST_SCALE), strict=True))
         for matrix, direction in self._whole.apply(orthogonalise, matrices, nesterov):
             weight = local(matrix)
-            size = lr * (_ADAMW_RMS * max(matrix.shape) ** 0.5)
-            if group["scale_parameter"]:
-                size = size * root_mean_square(weight, matrix).clamp(min=self.SMALLEST_SCALE)
+            size = lr * (_ADAMW_RMS * max(matrix.shape) ** 0.5) * scales.get(matrix, 1)
             if group["weight_decay"]:
                 weight.mul_(keep)
             weight.sub_(direction.to(weight) * size)

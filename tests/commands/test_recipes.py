@@ -25,6 +25,8 @@ def local_model(name, folder):
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_fits_the_hardware_that_it_names(name, tmp_path):
     offline = local_model(name, tmp_path) or ["tokenizer.name=./not-downloaded"]
+    if name.startswith("laptop"):  # Their vocabulary is the tokenizer's.
+        offline = [f"variables.tokenizer={saved_tokenizer(tmp_path)}"]
     assert check(load_config(RECIPES[name], offline))
 
 

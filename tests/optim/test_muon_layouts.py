@@ -171,8 +171,8 @@ def train_on_xla(config, dumps):
     return costs, max(programs, key=len)
 
 
+@pytest.mark.xla
 def test_on_xla(tmp_path):
-    pytest.importorskip("torch_xla")
     train(run_config(tmp_path, "plain", 4))
     train(run_config(tmp_path, "moved", 1))
     config = run_config(tmp_path, "moved", 3, device="xla", parallelism={"shard": 2, "tensor": 2})
