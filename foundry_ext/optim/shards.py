@@ -117,10 +117,6 @@ def root_mean_squares(parts: Sequence[Tensor], parameters: Sequence[Tensor]) -> 
     return list(torch._foreach_sqrt(torch._foreach_div(squares, [each.numel() for each in parameters])))
 
 
-def root_mean_square(part: Tensor, parameter: Tensor) -> Tensor:
-    return root_mean_squares([part], [parameter])[0]
-
-
 def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """Zeros shaped and sharded like `parameter` summed over `dim`."""
     dim %= parameter.ndim

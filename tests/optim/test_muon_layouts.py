@@ -34,6 +34,7 @@ CASES = [
     Case("gemma2", {"replicate": 2, "shard": 2, "cpu_offload": True}, sizes=TWO_LAYERS),
     Case("t5_v1_1", {"shard": 2, "tensor": 2}),
     Case("t5", {"pipeline": 2, "shard": 2}),
+    Case("llama", {"context": 2, "shard": 2}, sizes=TWO_LAYERS),
     Case("llama", {"pipeline": 2, "tensor": 2}, model=LORA, sizes=TWO_LAYERS),
 ]
 four_ranks = SharedRanks(4)
@@ -152,7 +153,7 @@ def test_its_state_resumes_on_other_layouts(tmp_path):
 
 
 def train_on_xla(config, dumps):
-    """Then two more updates by themselves: what they compile and read, and their program."""
+    """Then some more updates by themselves: what they compile and read, and their program."""
     import torch_xla.core.xla_model as xm
     from torch_xla.debug import metrics
 
@@ -164,6 +165,8 @@ def train_on_xla(config, dumps):
             shutil.rmtree(dumps)
         for group in optimizer.param_groups:
             group["lr"] = rate
+            for parameter in group["params"]:
+                parameter.grad = 2 * parameter.detach()
         optimizer.step()
         xm.mark_step()
     programs = [path.read_text() for path in dumps.glob("*after_optimizations.txt")]

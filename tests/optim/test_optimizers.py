@@ -9,7 +9,7 @@ import transformers
 
 from foundry_ext.foundry.optim import DecoupledLionW
 from foundry_ext.optim import build
-from foundry_ext.optim.shards import root_mean_square
+from foundry_ext.optim.shards import root_mean_squares
 
 OPTIMIZERS = {**build.OPTIMIZERS, "decoupled_lionw": DecoupledLionW}
 SCHEDULE = [0.0, 0.5, 1.0, 1.0, 0.7, 0.2]
@@ -117,4 +117,4 @@ def test_the_closure_runs_with_gradients_on(name):
 
 def test_the_size_of_a_large_matrix_is_accurate():
     matrix = torch.full((4096, 2048), 0.1)
-    assert root_mean_square(matrix, matrix).item() == pytest.approx(0.1, rel=1e-5)
+    assert root_mean_squares([matrix], [matrix])[0].item() == pytest.approx(0.1, rel=1e-5)

@@ -128,7 +128,12 @@ class XlaRuntime(Runtime):
         return self.layout.data_size > 1 and rows % self.layout.data_size == 0
 
     def whole_matrices(self) -> WholeMatrices:
-        return MatricesOverMesh(self._mark, self._specs, self.layout.devices, self.matrix_dtype)
+        return MatricesOverMesh(
+            lambda tensor, spec: _marked(tensor, self.mesh, spec),
+            self._specs,
+            self.layout.devices,
+            self.matrix_dtype,
+        )
 
     def shard_optimizer_state(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, state in optimizer.state.items():

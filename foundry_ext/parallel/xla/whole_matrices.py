@@ -14,13 +14,13 @@ class MatricesOverMesh(WholeMatrices):
 
     def __init__(
         self,
-        mark: Callable[[Tensor, PartitionSpec], None],
+        marked: Callable[[Tensor, PartitionSpec], Tensor],
         specs: Mapping[Tensor, PartitionSpec],
         devices: int,
         dtype: torch.dtype | None,
     ) -> None:
         super().__init__(dtype)
-        self._mark, self._specs, self._devices = mark, specs, devices
+        self._marked, self._specs, self._devices = marked, specs, devices
 
     def apply(self, function: BatchFunction, parameters: Sequence[Tensor], part_of: PartOf) -> Results:
         for spec in dict.fromkeys(self._specs[parameter] for parameter in parameters):
@@ -30,11 +30,6 @@ class MatricesOverMesh(WholeMatrices):
                 parts += [torch.zeros_like(parts[0])] * (-len(parts) % self._devices)
                 # Marked on both sides of each move, which then takes one all-to-all for the whole stack.
                 as_stored, by_matrix = (None, *spec), (AXES, None, None)
-                stack = self._laid_out(self._laid_out(torch.stack(parts), as_stored), by_matrix)
-                results = self._laid_out(self._laid_out(function(stack), by_matrix), as_stored)
+                stack = self._marked(self._marked(torch.stack(parts), as_stored), by_matrix)
+                results = self._marked(self._marked(function(stack), by_matrix), as_stored)
                 yield from zip(batch, results.unbind(), strict=False)
-
-    def _laid_out(self, tensor: Tensor, spec: PartitionSpec) -> Tensor:
-        fresh = tensor * 1  # A tensor can be marked only once, and a clone inherits the mark.
-        self._mark(fresh, spec)
-        return fresh
