@@ -17,11 +17,12 @@ class DeviceType:
     utilisation: float  # the share of its peak that a plan assumes
     is_spmd: bool = False  # one compiled program drives all the devices
     lacks_precisions: tuple[str, ...] = ()
+    planned_tokens: int = 0  # where each microbatch costs launches, it grows to this many if memory allows
 
 
 DEVICE_TYPES = {
     "cpu": DeviceType("a CPU", 4096, 0.6),
-    "cuda": DeviceType("a GPU", 8192, 0.4),
+    "cuda": DeviceType("a GPU", 8192, 0.4, planned_tokens=65536),
     "xla": DeviceType("XLA", 8192, 0.4, is_spmd=True, lacks_precisions=("amp_fp16", "amp_fp8")),
 }
 # The values of a config's `device`, but for `auto`.

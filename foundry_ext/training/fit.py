@@ -15,6 +15,7 @@ from foundry_ext.training import components, run_folder
 from foundry_ext.training.assembly import build_trainer
 from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
+from foundry_ext.training.planner.microbatch import size_microbatch
 from foundry_ext.training.resolve import resolve_run
 from foundry_ext.training.spikes import LossSpikes, RollBack
 from foundry_ext.training.trainer import RuntimeTrainer
@@ -39,6 +40,7 @@ def fit(config: RunConfig) -> RuntimeTrainer:
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
+        size_microbatch(run, runtime.device_memory())
         spikes = LossSpikes(config.loss_spikes)
         trainer = build_trainer(run, runtime, spikes, metrics_file, checkpoints)
         checkpoints.restore(trainer)

@@ -6,13 +6,13 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from foundry_ext.commands.check.command import check, choose_hardware, planned_devices
-from foundry_ext.commands.check.model_summary import summarize_model
 from foundry_ext.commands.check.plan import make_plan
 from foundry_ext.commands.listing import shipped_yaml
 from foundry_ext.config import load_config, parse_config
 from foundry_ext.config.hardware import peak_flops
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.parallel.start import find_devices
+from foundry_ext.training.planner.model_summary import summarize_model
 from foundry_ext.training.resolve import resolve_run
 from tests.support.runs import FAMILIES, tiny_config
 from tests.support.stand_ins import saved_model

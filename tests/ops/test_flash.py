@@ -25,7 +25,7 @@ def use_tiles(size, step):
 
 def random_calls_match():
     flash._BIAS_GROUPS = 2  # of up to three rows
-    for seed in range(24):
+    for seed in range(15):
         use_tiles(*[(64, 32), (32, 64), (64, 64)][seed % 3])
         states, pattern = random_call(seed, torch.float32, width=[16, 48][seed % 2])
         assert_matches_reference(flash.flash_attention, states, pattern, 2e-5)

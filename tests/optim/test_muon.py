@@ -6,13 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from foundry_ext.commands.check.model_summary import summarize_model
 from foundry_ext.config import parse_config
 from foundry_ext.errors import ConfigError
 from foundry_ext.optim.muon import orthogonalise
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.start import find_devices
 from foundry_ext.training.built_ins import build_optimizer
+from foundry_ext.training.planner.model_summary import summarize_model
 from foundry_ext.training.resolve import resolve_run
 from tests.support.layouts import Case, build_wrapper, lay_out
 from tests.support.runs import tiny_config

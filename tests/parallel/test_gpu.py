@@ -8,7 +8,7 @@ import torch
 
 from foundry_ext.errors import ConfigError
 from tests.support import stub_gpu
-from tests.support.runs import FAMILIES, tiny_config
+from tests.support.runs import FAMILIES, saved_corpus, tiny_config
 from tests.support.stub_gpu import A100, H100, SM_86, T4
 
 pytestmark = [
@@ -40,6 +40,7 @@ def config(family, folder, length=128, **changes):
     }
     if family == "t5":
         del settings["train_loader__dataset__mask_documents"]
+    saved_corpus(folder, documents=1000)
     return tiny_config(family, folder, **settings | changes)
 
 
@@ -108,7 +109,7 @@ def test_plain_rows_take_flash_or_cudnn_without_copies_and_padded_ones_ours_at_a
 
 
 def test_selective_checkpointing_saves_memory_and_repeats_no_product(gpu, tmp_path):
-    run = config("gemma", tmp_path, 1024, max_duration="1ba")
+    run = config("gemma", tmp_path, 1024)
     run["model"]["config_overrides"] |= {"intermediate_size": 4096, "num_hidden_layers": 3}
     kept, selective, whole = (
         gpu.run(H100, count, run | {"activation_checkpointing": setting})
@@ -122,11 +123,12 @@ def test_selective_checkpointing_saves_memory_and_repeats_no_product(gpu, tmp_pa
 @needs_torchao
 def test_float8_is_compiled_sharded_and_checkpointed(gpu, tmp_path):
     settings = {"precision": "amp_fp8", "compile_config": {"fullgraph": True}, "global_train_batch_size": 16}
-    run = config("llama", tmp_path, activation_checkpointing="selective", **settings)
+    run = config("llama", tmp_path, 1024, activation_checkpointing="selective", **settings)
+    run["train_loader"]["dataset"]["mask_documents"] = False
     step = gpu.run(replace(H100, ranks=8), count, run)
     block_weights = 64 * (2 * 512 + 2 * 256 + 3 * 128)
-    assert step.flops["fp8"] == 6 * 2 * block_weights * 2 * 128 and set(step.flops) == {"fp8", "bf16"}
-    assert step.kernels["flash_forward"] == 2
+    assert step.flops["fp8"] == 6 * 2 * block_weights * 2 * 1024 and set(step.flops) == {"fp8", "bf16"}
+    assert step.kernels["cudnn_attention"] == 4  # forward and backward, and none again
 
 
 def refusal(run):
@@ -159,3 +161,17 @@ def pinned_for(rows):
 
 def test_save_buffers_are_pinned_at_their_own_size_until_they_are_dropped(gpu):
     assert gpu.run(H100, pinned_for, 1100) == (1100 * 4096, 0, 1)
+
+
+def test_auto_fits_the_microbatch_to_the_card_and_halves_it_when_the_allocator_runs_out(gpu, tmp_path):
+    run = config("gemma", tmp_path, global_train_batch_size=256, device_train_microbatch_size="auto")
+    assert gpu.run(H100, count, run).microbatch == 256
+    assert 1 < gpu.run(H100, count_with_little_left, run).microbatch < 256
+
+
+def count_with_little_left(run):
+    taken = torch.empty(int((H100.gib - 0.4) * 2**30), dtype=torch.uint8, device="cuda")
+    with pytest.warns(UserWarning, match="ran out of memory"):
+        step = count(run)
+    del taken
+    return step

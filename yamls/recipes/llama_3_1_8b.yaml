@@ -13,7 +13,7 @@ device: gpu
 max_seq_len: 8192
 global_train_batch_size: 512
 device_train_microbatch_size: 1
-activation_checkpointing: 2   # every second block
+activation_checkpointing: selective   # recomputes no matrix product
 compile_config: {}
 max_duration: 40000ba   # 21 tokens per parameter
 eval_interval: 500ba

@@ -89,6 +89,7 @@ def _work(plan: "Plan") -> dict[str, str]:
     every = {0: "", 1: ", recomputing every block"}.get(
         run.recompute_every, f", recomputing one block in {run.recompute_every}"
     )
+    every = ", recomputing selectively" if run.selective else every
     return {
         "Model": model.name,
         "Parameters": f"{model.parameters:,}{trained}",

@@ -9,8 +9,6 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from foundry_ext.commands.check.memory import Footprint, MemorySettings, saved_bytes, step_memory
-from foundry_ext.commands.check.model_summary import ModelSummary, summarize_model
 from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware
 from foundry_ext.config.layout import Layout, check_layout
@@ -19,6 +17,9 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.ops.loss import static as head_loss_static
 from foundry_ext.ops.loss import tiled as head_loss_tiled
+from foundry_ext.training.planner.memory import Footprint, MemorySettings, saved_bytes, step_memory
+from foundry_ext.training.planner.microbatch import with_fitting_microbatch
+from foundry_ext.training.planner.model_summary import ModelSummary, summarize_model
 from foundry_ext.training.resolve import resolve_run
 
 USABLE_MEMORY = 0.9  # the rest is for the driver, the compiler's scratch space and fragmentation
@@ -116,16 +117,8 @@ def make_plan(config: RunConfig, hardware: Hardware, devices: Devices) -> Plan:
     model = summarize_model(run)
     batch, microbatch = config.global_train_batch_size, config.device_train_microbatch_size
     check_layout(placement.layout, model.split_limits, batch, microbatch)
-    settings = MemorySettings(
-        device_type=placement.device_type,
-        layout=placement.layout,
-        rows=placement.microbatch_size,
-        microbatches=placement.microbatches,
-        recompute_every=config.recompute_every,
-        reshard_after_forward=config.parallelism.reshard_after_forward,
-        cpu_offload=config.parallelism.cpu_offload,
-        pipeline_schedule=config.parallelism.pipeline_schedule,
-    )
+    placement = with_fitting_microbatch(config, placement, model.footprint, hardware.memory)
+    settings = MemorySettings.of(config, placement)
     return Plan(config, hardware, precision, model, settings, psutil.Process().memory_info().rss)
 
 

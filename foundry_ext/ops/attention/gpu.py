@@ -52,8 +52,9 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern)
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    # The output is laid out like the queries, and torch 2.7's compiler insists that it is contiguous.
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return torch_attention(query, key, value, pattern)
+        return torch_attention(query.contiguous(), key, value, pattern)
 
 
 @torch.compiler.assume_constant_result

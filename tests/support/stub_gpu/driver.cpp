@@ -193,8 +193,9 @@ OK(cublasLtMatrixLayoutSetAttribute)
 HANDLE(cudnnCreate) OK(cudnnDestroy) OK(cudnnSetStream) OK(cudnnGetStream)
 OK(cudnnBackendSetAttribute) OK(cudnnBackendFinalize) OK(cudnnBackendDestroyDescriptor)
 STUB(cudnnBackendCreateDescriptor, int, void** out) { LOCK; *out = (void*)(handles += 16); return 0; }
-STUB(cudnnBackendGetAttribute, void*, int, int type, long wanted, long* count, void* values) {
-  const int int64 = 3, descriptor = 15;
+STUB(cudnnBackendGetAttribute, void*, int which, int type, long wanted, long* count, void* values) {
+  const int int64 = 3, descriptor = 15, shared_memory_used = 304;
+  if (which == shared_memory_used) *(int*)values = 0;
   if (count) *count = type == descriptor || type == int64;
   if (values && wanted && type == int64) *(long*)values = 0;
   return 0;

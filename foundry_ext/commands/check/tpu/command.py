@@ -104,8 +104,8 @@ def _generation(hardware: Hardware) -> str:
 def _trace(plan: "Plan", devices: Devices, folder: Path) -> list["Program"]:
     import torch
 
-    from foundry_ext.commands.check.model_summary import weightless_model
     from foundry_ext.commands.check.tpu.tracing import trace_programs
+    from foundry_ext.training.planner.model_summary import weightless_model
     from foundry_ext.training.resolve import resolve_run
 
     run, summary, loader = resolve_run(plan.config, lambda _: devices), plan.model, plan.config.train_loader

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from foundry_ext.commands.check.memory import SavedActivations, Stack
 from foundry_ext.models.structure import find_block_lists, split_style
+from foundry_ext.training.planner.memory import SavedActivations, Stack
 
 _TRACED_BLOCKS = 2  # a stack's first block can be special; the second stands for all the others
 
@@ -24,6 +24,7 @@ class _Tally:
 
     saved: Counter[str] = field(default_factory=Counter)
     input_bytes: int = 0
+    product_bytes: int = 0
 
 
 def trace_activations(
@@ -54,7 +55,7 @@ def trace_activations(
         return SavedActivations(whole, split, max(fixed, 0), norms, repeated)
 
     stacks = [
-        Stack(depth, kept(blocks[-1]), two[blocks[-1]].input_bytes / 2)
+        Stack(depth, kept(blocks[-1]), two[blocks[-1]].input_bytes / 2, two[blocks[-1]].product_bytes / 2)
         for blocks, depth in zip(block_lists, depths, strict=True)
         if depth
     ]
@@ -116,8 +117,13 @@ def _trace(
 
         return hook
 
+    def count_product(layer: nn.Module, args: Any, output: Tensor) -> None:
+        tallies[owner].product_bytes += output.nbytes
+
     with ExitStack() as hooks:
         for block in blocks:
+            for linear in (layer for layer in block.modules() if isinstance(layer, nn.Linear)):
+                hooks.enter_context(linear.register_forward_hook(count_product))
             hooks.enter_context(block.register_forward_pre_hook(enter))
             hooks.enter_context(block.register_forward_hook(leave))
             # Tensor parallelism divides what lies between a column-wise layer and the next row-wise one.

@@ -3,7 +3,9 @@
 import math
 from dataclasses import dataclass
 
+from foundry_ext.config import RunConfig
 from foundry_ext.config.layout import Layout, heads_per_context_rank
+from foundry_ext.config.placement import Placement
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Stack:
     depth: int
     saved_per_block: SavedActivations
     input_per_row: float  # all that a recomputed block keeps
+    products_per_row: float = 0.0  # the results of its linear layers
 
 
 @dataclass(frozen=True)
@@ -94,6 +97,21 @@ class MemorySettings:
     reshard_after_forward: bool = True
     cpu_offload: bool = False
     pipeline_schedule: str = "1f1b"
+    selective: bool = False  # the blocks that aren't recomputed whole keep only their products
+
+    @classmethod
+    def of(cls, config: RunConfig, placement: Placement) -> "MemorySettings":
+        return cls(
+            device_type=placement.device_type,
+            layout=placement.layout,
+            rows=placement.microbatch_size,
+            microbatches=placement.microbatches,
+            recompute_every=config.recompute_every,
+            reshard_after_forward=config.parallelism.reshard_after_forward,
+            cpu_offload=config.parallelism.cpu_offload,
+            pipeline_schedule=config.parallelism.pipeline_schedule,
+            selective=config.activation_checkpointing == "selective",
+        )
 
 
 def step_memory(model: Footprint, run: MemorySettings, logits_bytes: float) -> dict[str, float]:
@@ -162,6 +180,14 @@ def _held_outside_blocks(model: Footprint, layout: Layout, part: str) -> float:
     return (rest if layout.pipeline == 1 else max(head, rest - head)) / layout.tensor
 
 
+def _kept_selectively(model: Footprint, stack: Stack, layout: Layout) -> float:
+    """A row's input, products and attention output, taken to be as wide as the input."""
+    split = stack.products_per_row + stack.input_per_row * model.compute_scale
+    # A tensor rank has whole partial sums of the two row-wise layers, and their totals.
+    sums = 4 * stack.input_per_row * model.compute_scale * (layout.tensor > 1)
+    return stack.input_per_row + split / layout.tensor + sums
+
+
 def _activations(model: Footprint, run: MemorySettings, with_copies: bool) -> float:
     layout = run.layout
     in_blocks, largest_block, redone = 0.0, 0.0, 0.0
@@ -170,9 +196,10 @@ def _activations(model: Footprint, run: MemorySettings, with_copies: bool) -> fl
     for stack in model.stacks:
         block = model.saved_by_block(stack, run.rows, layout, with_copies)
         recomputed = math.ceil(stack.depth / run.recompute_every) if run.recompute_every else 0
-        in_blocks += (stack.depth - recomputed) * block + recomputed * stack.input_per_row * input_rows
+        kept = _kept_selectively(model, stack, layout) * rows if run.selective else block
+        in_blocks += (stack.depth - recomputed) * kept + recomputed * stack.input_per_row * input_rows
         largest_block = max(largest_block, block)
-        redone = max(redone, block if recomputed else 0.0)
+        redone = max(redone, block if recomputed or run.selective else 0.0)
     in_flight = 1
     if layout.pipeline > 1:
         in_flight = (

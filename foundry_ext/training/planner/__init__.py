@@ -1,0 +1,1 @@
+"""Estimates a run's memory without making its weights, for `check` and for the microbatch size."""

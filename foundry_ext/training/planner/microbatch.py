@@ -1,0 +1,56 @@
+"""`device_train_microbatch_size: auto` on a GPU: the most rows that fit its memory."""
+
+import logging
+import warnings
+from dataclasses import replace
+
+from foundry_ext.config import RunConfig
+from foundry_ext.config.hardware import DEVICE_TYPES
+from foundry_ext.config.placement import Placement
+from foundry_ext.ops.loss.tiled import GPU_TILING
+from foundry_ext.training.planner.memory import Footprint, MemorySettings, step_memory
+from foundry_ext.training.planner.model_summary import summarize_model
+from foundry_ext.training.resolve import ResolvedRun
+
+log = logging.getLogger(__name__)
+
+# Less than `check` allows: among several ranks, a size that runs out ends the run.
+_USABLE_MEMORY = 0.8
+
+
+def size_microbatch(run: ResolvedRun, memory: int | None) -> None:
+    """Fit the run's microbatch to devices with this many bytes."""
+    if memory is None or not _is_open(run.config, run.placement):
+        return
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            footprint = summarize_model(run).footprint
+    except Exception as error:  # A plugin's model may need values. A real mistake shows when it is built.
+        log.info("The model's memory can't be estimated (%s), so the microbatch goes by tokens.", error)
+        return
+    run.placement = with_fitting_microbatch(run.config, run.placement, footprint, memory)
+
+
+def with_fitting_microbatch(
+    config: RunConfig, placement: Placement, model: Footprint, memory: int
+) -> Placement:
+    if not _is_open(config, placement):
+        return placement
+
+    def fits(candidate: Placement) -> bool:
+        parts = step_memory(model, MemorySettings.of(config, candidate), GPU_TILING.most_bytes)
+        return sum(parts.values()) <= _USABLE_MEMORY * memory
+
+    # A pipeline idles less with many small microbatches.
+    most = DEVICE_TYPES[placement.device_type].planned_tokens // config.max_seq_len
+    most = placement.microbatch_size if placement.layout.pipeline > 1 else most
+    sizes = (rows for rows in range(most, 0, -1) if placement.batch_size % rows == 0)
+    rows = next((rows for rows in sizes if fits(replace(placement, microbatch_size=rows))), 1)
+    # Evaluation may build whole logits, which the estimate leaves out, so its batch doesn't grow.
+    evaluated = config.device_eval_batch_size or min(rows, placement.eval_batch_size)
+    return replace(placement, microbatch_size=rows, eval_batch_size=evaluated)
+
+
+def _is_open(config: RunConfig, placement: Placement) -> bool:
+    is_auto = not isinstance(config.device_train_microbatch_size, int)
+    return is_auto and placement.batch_size > 1 and DEVICE_TYPES[placement.device_type].planned_tokens > 0
