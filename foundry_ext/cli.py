@@ -77,6 +77,15 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--compile", action="store_true", help="ask the TPU's own compiler; needs no TPU")
     check.add_argument("--keep", metavar="DIR", help="with --compile, save the optimised programs here")
 
+    selftest = command("selftest", _selftest, "check this machine's accelerators against the CPU")
+    selftest.add_argument(
+        "--device", choices=("auto", "cpu", "gpu", "xla", "tpu"), default="auto", help="as in a YAML"
+    )
+    selftest.add_argument(
+        "--only", metavar="WORD", nargs="+", default=[], help="run just the lines that hold all these words"
+    )
+    selftest.add_argument("--folder", metavar="DIR", help="for temporary files; every node must see it")
+
     command("prepare", _prepare, "tokenise a run's text ahead of training", reads_config=True)
 
     add_eval_arguments(command("eval", _eval, "score a model on text, on pairs or on benchmark tasks"))
@@ -138,6 +147,15 @@ def _check(args: argparse.Namespace) -> int:
 
     keep = None if args.keep is None else Path(args.keep).expanduser()
     return 0 if check(_load(args), args.devices, args.hardware, compiles=args.compile, keep=keep) else 1
+
+
+def _selftest(args: argparse.Namespace) -> int:
+    from foundry_ext.training.run import importing_libraries
+
+    with importing_libraries():
+        from foundry_ext.commands.selftest.command import selftest
+
+    return selftest(args.device, args.only, args.folder and os.path.expanduser(args.folder))
 
 
 def _prepare(args: argparse.Namespace) -> None:

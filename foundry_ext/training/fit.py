@@ -1,9 +1,12 @@
 """Take a run from its config to its results: resolve, assemble, resume, train and export."""
 
 import contextlib
+import dataclasses
 import logging
 import warnings
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from composer.models import HuggingFaceModel
 
@@ -24,12 +27,15 @@ log = logging.getLogger(__name__)
 
 
 @forgiving_console()
-def fit(config: RunConfig) -> RuntimeTrainer:
+def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[..., Any]) -> RuntimeTrainer:
+    """`spec_functions` replace the TrainSpec's for this run. `exports` means the model and the report."""
     quiet_libraries()
     if config.python_log_level is not None:
         for library in ("foundry_ext", "llmfoundry", "streaming"):  # the Trainer sets Composer's
             logging.getLogger(library).setLevel(config.python_log_level.upper())
     run = resolve_run(config, find_devices, to_train=True)
+    if spec_functions:
+        run.spec = dataclasses.replace(run.spec, **spec_functions)  # type: ignore[arg-type]
     runtime = start_runtime(config, run.placement)
     config = run.config = run_folder.with_run_name(config)
     run_dir = run_folder.run_dir_of(config)
@@ -62,7 +68,8 @@ def fit(config: RunConfig) -> RuntimeTrainer:
                 checkpoints.save_now(trainer.state)  # unless it has just been loaded
             while rollback := _train(trainer, config.eval_first):
                 _roll_back(rollback, trainer, spikes, checkpoints, metrics_file)
-            _write_results(trainer, run_dir)
+            if exports:
+                _write_results(trainer, run_dir)
     return trainer
 
 

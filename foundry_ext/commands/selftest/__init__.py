@@ -1,0 +1,1 @@
+"""`foundry-ext selftest`: check this machine's accelerators against the CPU."""

@@ -1,0 +1,71 @@
+"""The other side of each comparison: plain transformers, with none of our code."""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from torch.nn import functional
+
+from foundry_ext.commands.selftest.cases import LENGTH, VOCABULARY, hf_config
+
+Z_LOSS = 1e-3
+ROWS = 4  # More devices get these rows several times over, which leaves the mean loss as it is.
+_REAL_TOKENS = (LENGTH, 200, 129, 37)
+_DOCUMENT_STARTS = ((90, 91), (128,), (), (20,))
+
+
+def plain_model(config: Any, attention: str = "eager") -> transformers.PreTrainedModel:
+    auto = (
+        transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+    )
+    torch.manual_seed(0)
+    return auto.from_config(config, attn_implementation=attention)
+
+
+def make_batch(family: str, kind: str) -> dict[str, Tensor]:
+    """`full` rows have no mask, `padded` ones end early, and `packed` ones also hold several documents."""
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(3, VOCABULARY, (ROWS, LENGTH), generator=generator)
+    columns = torch.arange(LENGTH)
+    real = columns < (LENGTH if kind == "full" else torch.tensor(_REAL_TOKENS)[:, None])
+    batch = {"input_ids": tokens, "labels": tokens.masked_fill(~real, -100)}
+    if hf_config(family).is_encoder_decoder:
+        batch["labels"] = batch["labels"][:, 1::2].contiguous()
+    if kind != "full":
+        batch["attention_mask"] = real.long()
+    if kind == "packed":
+        batch["sequence_id"] = torch.stack(
+            [torch.bucketize(columns, torch.tensor(starts).long(), right=True) for starts in _DOCUMENT_STARTS]
+        )
+    return batch
+
+
+@dataclass(frozen=True)
+class Expected:
+    loss: float
+    gradients: dict[str, Tensor]  # a tied weight's is here under each of its names
+
+
+@functools.cache
+def expected(family: str, kind: str) -> Expected:
+    """In float64 on the CPU. Each document goes through the model alone, so no mask is involved."""
+    model, batch = plain_model(hf_config(family)).double(), make_batch(family, kind)
+    real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+    documents = batch.get("sequence_id", torch.zeros_like(batch["input_ids"]))
+    terms = []
+    for row, labels in enumerate(batch["labels"]):
+        for number in documents[row, real[row]].unique():
+            tokens = batch["input_ids"][row, real[row] & (documents[row] == number)]
+            if model.config.is_encoder_decoder:
+                targets = labels[labels != -100]
+                logits = model(tokens[None], labels=targets[None], use_cache=False).logits[0]
+            else:
+                targets, logits = tokens[1:], model(tokens[None], use_cache=False).logits[0, :-1]
+            cross_entropy = functional.cross_entropy(logits, targets, reduction="none")
+            terms.append(cross_entropy + Z_LOSS * logits.logsumexp(-1).square())
+    loss = torch.cat(terms).mean()
+    loss.backward()
+    return Expected(loss.item(), {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)})
