@@ -28,7 +28,7 @@ from foundry_ext import apply_to_train_specs, train
 RATE_RATIO = 2  # between neighbours in the search for a learning rate
 LENGTH_RATIO = 1.25  # between the lengths of Muon's runs
 # Where each search begins.
-FIRST_RATES = {("llama", "adamw"): 5e-3, ("llama", "muon"): 1e-2, ("t5", "adamw"): 3e-2, ("t5", "muon"): 6e-2}
+FIRST_RATES = {("llama", "adamw"): 1e-2, ("llama", "muon"): 4e-2, ("t5", "adamw"): 6e-2, ("t5", "muon"): 6e-2}
 OPTIMIZERS = {
     ("llama", "adamw"): {"name": "decoupled_adamw", "weight_decay": 0.0},
     ("llama", "muon"): {"name": "muon", "momentum": 0.85},

@@ -1,5 +1,6 @@
 """Muon gives one process's weights on every layout, and orthogonalises each matrix on one device only."""
 
+import os
 import re
 import shutil
 from unittest import mock
@@ -179,16 +180,16 @@ def test_on_xla(tmp_path):
     train(run_config(tmp_path, "plain", 4))
     train(run_config(tmp_path, "moved", 1))
     config = run_config(tmp_path, "moved", 3, device="xla", parallelism={"shard": 2, "tensor": 2})
-    flags = f"--xla_backend_optimization_level=0 --xla_dump_to={tmp_path}/hlo --xla_dump_hlo_as_text"
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path}/hlo --xla_dump_hlo_as_text"
     ((costs, program),) = run_ranks(train_on_xla, 1, config, tmp_path / "hlo", env={"XLA_FLAGS": flags})
     train(run_config(tmp_path, "moved", 4))
     assert_same_run(tmp_path / "moved", tmp_path / "plain")
     assert costs == [None, None]
-    (tmp_path / "program.txt").write_text(program)
     # T5's 18 matrices form four stacks, of 9, 3, 4 and 2. A device has a quarter of each, rounded up.
     products = re.findall(r"= f32\[([\d,]+)\]\S* dot\(", program)
     assert (
         sorted(int(shape.split(",")[0]) if shape.count(",") == 2 else 1 for shape in products)
         == [1] * 45 + [3] * 15
     )
-    assert len(re.findall(r" (all-to-all|all-gather|all-reduce|collective-permute)\(", program)) <= 4 * 2 * 3
+    collectives = re.findall(r" (all-to-all|all-gather|all-reduce)\(", program)
+    assert collectives == ["all-to-all"] * (4 * 2 * 2)  # for each stack and mesh axis, there and back
