@@ -69,7 +69,8 @@ def _parser() -> argparse.ArgumentParser:
             )
         return subparser
 
-    command("train", _train, "train a model, or continue its run", reads_config=True)
+    train = command("train", _train, "train a model, or continue its run", reads_config=True)
+    train.add_argument("--nproc", type=int, metavar="N", help="start N ranks on this machine")
 
     check = command("check", _check, "validate a YAML and plan its memory and time", reads_config=True)
     check.add_argument("--devices", type=int, metavar="N", help="how many devices to plan for")
@@ -131,15 +132,20 @@ def _load(args: argparse.Namespace) -> "RunConfig":
     return load_config(args.file, args.overrides)
 
 
-def _train(args: argparse.Namespace) -> None:
+def _train(args: argparse.Namespace) -> int:
     from foundry_ext.config.environment import check_environment
 
     config = _load(args)
     check_environment(config)
+    if args.nproc is not None:
+        from foundry_ext.commands.launch import launch
+
+        return launch([sys.executable, "-m", "foundry_ext", "train", args.file, *args.overrides], args.nproc)
 
     from foundry_ext.training.run import train
 
     train(config)
+    return 0
 
 
 def _check(args: argparse.Namespace) -> int:
