@@ -23,7 +23,8 @@ def data_fingerprint(loader: Any) -> str | None:
     """Identifies what a loader reads, or is None for a kind of dataset that can't be known in advance."""
     if fingerprint := getattr(loader, "fingerprint", None):
         return fingerprint
-    dataset, digest = getattr(loader, "dataset", None), xxh128()
+    dataset: Any = getattr(loader, "dataset", None)
+    digest = xxh128()
     if hasattr(dataset, "with_format") and hasattr(dataset, "num_rows"):  # Foundry's tokenised pairs
         for table in dataset.with_format("arrow").iter(_ROWS_AT_ONCE):
             for name in sorted(table.column_names):

@@ -12,7 +12,7 @@ from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.errors import ConfigError
-from tests.support.checkpoints import exit_code, names_in
+from tests.support.checkpoints import exit_code, names_in, opened
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
 from tests.support.stand_ins import saved_model, saved_pairs, saved_shards
@@ -140,3 +140,15 @@ def test_a_run_follows_its_save_folder_and_file_names_as_they_change(tmp_path):
     elsewhere = {"save_folder": str(tmp_path / "third"), "load_path": str(tmp_path / "first")}
     assert continued_from(3, **elsewhere).endswith("first/ep0-ba2")
     assert names_in(tmp_path / "third") == ["ep0-ba3", "latest"]
+
+
+def test_a_copied_run_folder_goes_by_its_own_checkpoints(tmp_path):
+    def config(name, steps):
+        folders = {"run_dir": str(tmp_path / name), "save_folder": str(tmp_path / name / "checkpoints")}
+        return tiny_config("llama", tmp_path, max_duration=f"{steps}ba", **folders)
+
+    train(config("original", 1))
+    shutil.copytree(tmp_path / "original", tmp_path / "copy", symlinks=True)
+    train(config("original", 2))
+    assert opened(tmp_path / "copy").uri == f"{tmp_path}/copy/checkpoints/ep0-ba1"
+    assert train(config("copy", 1)).state.load_path == f"{tmp_path}/copy/checkpoints/ep0-ba1"

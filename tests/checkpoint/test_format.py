@@ -11,7 +11,9 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from composer.core import Time
+from safetensors.torch import load_file
 
+from foundry_ext import ComposerHFLlama
 from foundry_ext.checkpoint.load.composer_format import open_file
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.ranks import Ranks
@@ -23,6 +25,7 @@ from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import Box
 from tests.support.checkpoints import Payload, opened, save_step
+from tests.support.stand_ins import saved_model
 
 
 @dataclasses.dataclass
@@ -157,6 +160,15 @@ def test_composers_pickles_get_a_warning_on_a_torch_that_cannot_read_them_safely
     monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
     open_file(tmp_path / "stock.pt", "stock.pt", trust_pickle=False)
     assert sum("stock.pt is a pickle" in str(each.message) for each in recwarn) == warnings
+
+
+def test_pickled_weights_get_that_warning_too(tmp_path, monkeypatch):
+    folder = saved_model(tmp_path, "llama")
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    (folder / "model.safetensors").unlink()
+    monkeypatch.setattr("foundry_ext.models.pickles._FIRST_SAFE_TORCH", "99")
+    with pytest.warns(UserWarning, match="pytorch_model.bin is a pickle"):
+        ComposerHFLlama(pretrained_model_name_or_path=str(folder))
 
 
 def test_a_manifest_cannot_name_files_outside(tmp_path):

@@ -16,7 +16,7 @@ compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 100000ba   # 20 tokens per parameter
 eval_interval: 1000ba
 save_interval: 500ba
-save_num_checkpoints_to_keep: 2
+save_num_checkpoints_to_keep: 1   # with the next one and hf/, 73 GB of a 100 GB boot disk
 
 model:
   name: hf_gemma

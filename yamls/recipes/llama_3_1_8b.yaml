@@ -17,7 +17,7 @@ activation_checkpointing: selective   # recomputes no matrix product
 compile_config: {}
 max_duration: 40000ba   # 21 tokens per parameter
 eval_interval: 500ba
-save_interval: 250ba
+save_interval: 30min
 save_num_checkpoints_to_keep: 2
 
 parallelism:

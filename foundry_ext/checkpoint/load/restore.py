@@ -35,9 +35,8 @@ def refuse_changed_inputs(start: Start, state: State, data_fingerprint: str | No
     def compare_assets() -> list[str]:
         live = live_run.model_assets(state.model)
         # Where the tokens themselves are compared, a chat template matters only through them.
-        with_template = known is None or hasattr(
-            getattr(live_run.train_loader(state), "dataset", None), "shards"
-        )
+        is_streamed = hasattr(getattr(live_run.train_loader(state), "dataset", None), "shards")
+        with_template = known is None or is_streamed
         return model_changes(start.assets, live) + tokenizer_changes(start.assets, live, with_template)
 
     changes = ranks.on_first(compare_assets)

@@ -26,6 +26,7 @@ from foundry_ext.checkpoint.storage.catalog import (
     locate,
     newest_run,
     scan,
+    were_saved_under,
 )
 from foundry_ext.checkpoint.storage.folder import SaveFolder
 from foundry_ext.checkpoint.storage.manifest import METADATA
@@ -58,7 +59,7 @@ def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Pa
     catalog = ranks.on_first(folder.catalog)
     entries, unreadable = _own(catalog.checkpoints(folder.store), config), catalog.unreadable
     if resumes := _autoresume(config):
-        left, left_unreadable = _left_behind(config, folder, run_dir, scratch, ranks)
+        left, left_unreadable = _left_behind(config, folder.store, entries, run_dir, scratch, ranks)
         run_ids = {entry.manifest.run_id for entry in entries}
         unreadable = unreadable + left_unreadable * (not entries)
         entries += [entry for entry in left if not run_ids or entry.manifest.run_id in run_ids]
@@ -131,12 +132,12 @@ def _own(entries: list[Checkpoint], config: RunConfig) -> list[Checkpoint]:
 
 
 def _left_behind(
-    config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Path, ranks: Ranks
+    config: RunConfig, current: Store, entries: list[Checkpoint], run_dir: Path, scratch: Path, ranks: Ranks
 ) -> tuple[list[Checkpoint], list[str]]:
     """The checkpoints in the save folder that this run folder had before, and the faults of any others."""
     before, location = ranks.on_first(lambda: (last_config(run_dir), last_save_location(run_dir)))
     is_new_start = config.load_path and without_secrets(config)["load_path"] != before.get("load_path")
-    if not before or is_new_start or _is_same(location, folder.store):
+    if not before or is_new_start or _is_same(location, current) or were_saved_under(entries, before):
         return [], []
     try:
         store = ranks.each(lambda: open_store(location, scratch))

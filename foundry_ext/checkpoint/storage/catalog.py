@@ -158,6 +158,12 @@ def join(folder: str, file: str) -> str:
     return f"{folder}/{file}" if folder else file
 
 
+def were_saved_under(entries: list[Checkpoint], config: dict[str, Any]) -> bool:
+    """Whether these are in the config's save folder or, as in a run folder that was copied, a copy of it."""
+    newest = newest_run(entries)[:1]
+    return any(entry.manifest.config.get("save_folder") == config.get("save_folder") for entry in newest)
+
+
 def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
     """One of our checkpoints, verified, or else the store whose root is a checkpoint of Composer's.
 
@@ -181,7 +187,7 @@ def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
 
     places = [store.uri(), store.uri("checkpoints")]
     if isinstance(store, LocalStore):
-        places.insert(1, ranks.on_first(lambda: last_save_location(store.root)))
+        places.insert(1, ranks.on_first(lambda: _saved_to(store.root)))
     for folder in (open_store(place, scratch) for place in dict.fromkeys(places)):
         catalog = ranks.on_first(lambda: scan(folder))  # noqa: B023
         if newest := first_whole(newest_run(catalog.checkpoints(folder)), catalog.unreadable, ranks):
@@ -226,6 +232,13 @@ def is_file(store: Store) -> bool:
         return bool(isinstance(store, LocalStore) or store.key("")) and store.fetch("").is_file()
     except FileNotFoundError:
         return False
+
+
+def _saved_to(run_dir: Path) -> str:
+    own, config = LocalStore(run_dir / "checkpoints"), last_config(run_dir)
+    if not config.get("save_folder") or were_saved_under(scan(own).checkpoints(own), config):
+        return own.uri()
+    return last_save_location(run_dir)
 
 
 def _writer(file: str) -> int:

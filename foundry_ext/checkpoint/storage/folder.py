@@ -160,9 +160,9 @@ class LocalFolder(SaveFolder):
         sound = lineage(
             [Checkpoint(self.store, each, others[each]) for each in earlier if each not in self.damaged]
         )
-        kept = sound[: keep - 1] + _for_rollback(sound, newest.step - self.settings.reach) * bool(
-            self.settings.reach
-        )
+        kept = sound[: keep - 1]
+        if self.settings.reach:
+            kept += _for_rollback(sound, newest.step - self.settings.reach)
         return replaced + sorted(set(earlier) - {entry.name for entry in kept})
 
     def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
