@@ -25,6 +25,7 @@ Figures = tuple[float, float]  # a loss and a gradient norm
 _HISTORY = 64
 _ENOUGH_HISTORY = 16
 _DEVIATIONS = 6
+_NORM_FACTOR = 20  # A healthy run's gradient norm can be ten times its level for a step.
 _LONGEST_SPIKE = 20  # in steps; what lasts longer is a new level
 _STEPS_BACK = (1, 8, 32)  # at each try, how many batches before the spike's first are stepped over too
 _SAME_SPIKE = 32  # One that comes within this many steps of the last shows that the rollback failed.
@@ -47,7 +48,7 @@ def limits(history: Sequence[Figures]) -> Figures:
         return _as_float32(2 * max(map(abs, losses)) + 2), math.inf
     level, spread = _level_and_spread(losses)
     log_level, log_spread = _level_and_spread([math.log(max(norm, 1e-30)) for _, norm in history])
-    log_limit = log_level + max(_DEVIATIONS * log_spread, math.log(5))
+    log_limit = log_level + max(_DEVIATIONS * log_spread, math.log(_NORM_FACTOR))
     return (
         _as_float32(level + max(_DEVIATIONS * spread, 0.1 * abs(level), 0.25)),
         _as_float32(math.exp(min(log_limit, 80))),

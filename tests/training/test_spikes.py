@@ -7,6 +7,7 @@ import string
 
 import pytest
 import torch
+from composer.core import Callback
 
 from foundry_ext import train
 from foundry_ext.errors import TrainingError
@@ -14,6 +15,7 @@ from foundry_ext.training.spikes import limits
 from tests.support.checkpoints import curve, exit_code, exit_codes, names_in, saved_tensors
 from tests.support.configs import VALID, mistakes
 from tests.support.faults import CODE_PATHS
+from tests.support.observing import train_with
 from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, saved_corpus, step_metrics, tiny_config
 from tests.support.stand_ins import saved_shards
@@ -32,7 +34,7 @@ def test_a_noisy_falling_curve_stays_within_its_limits_and_a_jump_does_not(seed)
         loss, norm = 2 + 9 / math.sqrt(1 + step / 10) + rng.gauss(0, 0.1), rng.lognormvariate(0, 0.3)
         most_loss, most_norm = limits(history[-64:])
         assert loss < most_loss and norm < most_norm
-        assert step < 200 or (most_loss < loss + 1.5 and most_norm < 20)
+        assert step < 200 or (most_loss < loss + 1.5 and most_norm < 40)
         history.append((loss, norm))
 
 
@@ -127,6 +129,21 @@ def test_ranks_and_a_device_that_is_read_late_decide_alike(planted, ranks, devic
     assert spikes(planted / device) == spikes(planted / "rollback")
     expected = step_metrics(planted / "rollback", "loss")[20:47]
     assert step_metrics(planted / device, "loss") == pytest.approx(expected, rel=1e-3)
+
+
+class SwellGradients(Callback):
+    def after_backward(self, state, logger):
+        if factor := {17: 10, 19: 1000}.get(int(state.timestamp.batch) + 1):
+            torch._foreach_mul_([parameter.grad for parameter in state.model.parameters()], factor)
+
+
+@pytest.mark.slow
+def test_a_huge_gradient_alone_is_skipped_with_no_rollback_and_a_large_one_passes(tmp_path):
+    config = tiny_config("llama", tmp_path, loss_spikes="rollback", max_duration="20ba")
+    with pytest.warns(UserWarning, match="Step 19 is a spike: its gradient norm"):
+        train_with(config, build_metrics_processor_fn=lambda _: SwellGradients())
+    assert spikes(tmp_path / "run") == {19: "skip"}
+    assert [record["step"] for record in curve(tmp_path / "run") if record.get("skipped")] == [19]
 
 
 def losses_until_it_gives_up(config):
