@@ -188,9 +188,12 @@ class XlaRuntime(Runtime):
             xm.mark_step()
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
-        return (
-            torch.stack([gradient.float().square().sum() for gradient in local_gradients(model)]).sum().sqrt()
-        )
+        squares = [gradient.float().square().sum() for gradient in local_gradients(model)]
+        norm = torch.stack(squares).sum().sqrt()
+        # torch_xla can't tell "q scaled by the norm of q and k" from "k scaled by it", and runs one for the
+        # other. So the norm gets a program of its own, or a callback that read gradients would swap them.
+        self.run_traced()
+        return norm
 
     def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
         on_device = factor if isinstance(factor, Tensor) else self.scalar(factor)
