@@ -239,7 +239,7 @@ def local_gradients(model: nn.Module) -> list[Tensor]:
 def squared_norms(tensors: Sequence[Tensor]) -> Tensor:
     """Each tensor's sum of squares, as a float64 vector."""
     if has_foreach_kernels(tensors[0]):
-        return torch.stack(foreach_norms(tensors)).double().square()
+        return torch.stack(list(foreach_norms(tensors))).double().square()
     return torch.stack([squared_norm(tensor) for tensor in tensors])
 
 

@@ -29,8 +29,8 @@ def _tiling(*tiles: tuple[int, int, int, int]) -> Tiling:
     return Tiling(*(Tiles(*each) for each in tiles))
 
 
-# By the shared memory that a program may have, in KiB, and by head width. These fit it and keep their sums
-# in registers: `benchmarks/gpu_counts.py --kernels` shows both.
+# By the shared memory that a program may have, in KiB, and by head width. They are chosen to fit that and
+# the registers: `benchmarks/gpu_counts.py --kernels` shows both.
 _TILINGS = {
     227: {  # H100
         64: _tiling((128, 64, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3), (64, 64, 4, 2)),
