@@ -10,7 +10,9 @@ from foundry_ext.models.sentinels import sentinel_ids
 def special_ids(tokenizer: PreTrainedTokenizerBase) -> set[int]:
     """`all_special_ids` lacks the added tokens that are only marked as special, such as Llama 3's."""
     marked = (index for index, token in tokenizer.added_tokens_decoder.items() if token.special)
-    return {*tokenizer.all_special_ids, *marked, *sentinel_ids(tokenizer)}
+    # ByT5's sentinels are also its last bytes, which most scripts need.
+    named = (index for index in sentinel_ids(tokenizer) if len(tokenizer.convert_ids_to_tokens(index)) > 1)
+    return {*tokenizer.all_special_ids, *marked, *named}
 
 
 def decode(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int]) -> str:

@@ -219,6 +219,10 @@ class Runtime:
         """
         raise NotImplementedError
 
+    def read_rows(self, tensor: Tensor) -> Tensor:
+        """A result for each row of a placed batch, on the host: the rows that this process loaded."""
+        return tensor.cpu()
+
     def evaluate(self, model: Any, batch: Any) -> Any:
         """`model.eval_forward` for a placed batch. Metrics then add the result up over all ranks."""
         with self.autocast():

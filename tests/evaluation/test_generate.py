@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import ByT5Tokenizer, GenerationConfig, T5Config, T5ForConditionalGeneration
 
 from foundry_ext import train
 from foundry_ext.commands.saved_model import open_model
@@ -11,7 +11,7 @@ from foundry_ext.evaluation.decoding import Decoder
 from foundry_ext.parallel.start import start_runtime
 from tests.support.runs import tiny_config
 from tests.support.scoring import command, plain_model
-from tests.support.stand_ins import saved_model
+from tests.support.stand_ins import TINY_SIZES, saved_model
 from tests.support.tokenizers import tiny_tokenizer
 
 TEMPLATE = (
@@ -127,6 +127,18 @@ def test_sentinels_are_filled(tmp_path, generated, monkeypatch):
     train(tiny_config("t5", tmp_path, max_duration="1ba"))
     assert generated(tmp_path / "run", "The fox is ") == "The fox is red\n"
     assert seen[-1] == "The fox is<extra_id_0></s>"
+
+
+def test_byt5s_sentinels_are_its_last_bytes(tmp_path, generated, monkeypatch):
+    def answer(self, prompts):
+        assert prompts == [[ord("A") + 3, 258, ord(".") + 3, 1]]
+        return [[258, *(byte + 3 for byte in " café".encode()), 257, 1]]
+
+    monkeypatch.setattr(Decoder, "generate", answer)
+    config = {"vocab_size": 384, "decoder_start_token_id": 0, **TINY_SIZES["t5"]}
+    T5ForConditionalGeneration(T5Config(**config)).save_pretrained(tmp_path)
+    ByT5Tokenizer().save_pretrained(tmp_path)
+    assert generated(tmp_path, "A <extra_id_0>.") == "A café.\n"
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,12 @@ class XlaRuntime(Runtime):
 
         return fetch
 
+    def read_rows(self, tensor: Tensor) -> Tensor:
+        # Reading a sharded tensor compiles a program to gather it, every time.
+        xs.mark_sharding(tensor, self.mesh, (None,) * tensor.ndim)
+        xm.mark_step()
+        return tensor.cpu().chunk(self.data_size)[self.data_rank]
+
     def evaluate(self, model: Any, batch: Any) -> Any:
         outputs = super().evaluate(model, batch)
         if isinstance(outputs, HeadOutput):
