@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
+
 from foundry_ext.checkpoint.live_run import base_model
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.commands import eval_data
@@ -113,7 +115,8 @@ class _Evaluation:
         )
         loader = self._run.build_loader(section, context).dataloader
         if not is_ours:
-            loader = list(itertools.islice(loader, rank, None, size))
+            own = itertools.islice(loader, rank, None, size)
+            loader = [{name: each[name] for name in each if isinstance(each[name], Tensor)} for each in own]
         return _Data(loader, context, section.name, has_pairs)
 
     def _max_seq_len(self, from_override: int | None) -> int:

@@ -180,6 +180,7 @@ LAYOUTS = [
     ("llama", "replicate"),
     ("t5", "tensor"),
     ("llama", "pipeline"),
+    ("llama", "context"),
 ]
 
 
