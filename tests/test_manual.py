@@ -12,6 +12,7 @@ import yaml
 
 from foundry_ext import cli, train
 from foundry_ext.config import load_config
+from foundry_ext.config.checks import parse_loader
 from foundry_ext.errors import ConfigError
 from tests.support.docs import ROOT, examples
 from tests.support.processes import run_ranks
@@ -86,9 +87,10 @@ def test_the_loaders_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved_corpus(tmp_path / "my-corpus", documents=2000)
     saved_pairs(tmp_path).rename("my-pairs")
-    denoising, pairs = map(yaml.safe_load, examples("docs/data.md", "yaml"))
+    denoising, mixture, pairs = map(yaml.safe_load, examples("docs/data.md", "yaml"))
     train(tiny_config("t5", tmp_path / "a", max_seq_len=128, **denoising))
     assert "eval_cross_entropy" in read_metrics(tmp_path / "a/run")[-1]
+    assert parse_loader(mixture["train_loader"]).options.dataset.is_interleaved
     train(tiny_config("t5", tmp_path / "b", **pairs))
     assert len(step_metrics(tmp_path / "b/run", "loss")) == 4
 

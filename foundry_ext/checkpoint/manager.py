@@ -64,6 +64,7 @@ class Checkpoints(Callback):
             self.release()
             raise
         self.resume_step, self.continues = self._start.step, self._start.continues
+        self.data_fingerprint = self._start.data_fingerprint
 
     def overwritten(self, model: nn.Module) -> list[Tensor]:
         """The model's tensors that `restore` will fill from the run's own checkpoint."""

@@ -1,5 +1,7 @@
 """`foundry-ext prepare`: fill the token cache ahead of a run."""
 
+import os
+
 from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.data.loaders import LoaderContext, build_examples
@@ -32,4 +34,5 @@ def prepare(config: RunConfig) -> None:
             context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len)
             parts = build_examples(loader.options, tokenizer, context).parts
         for part in parts:
-            print(f"{name}: {part.name}: {part.tokens.count:,} tokens in {part.tokens.path.parent}")
+            if os.environ.get("RANK", "0") == "0":  # each rank took a share of the work, and has it all now
+                print(f"{name}: {part.summary}: {part.tokens.count:,} tokens in {part.tokens.folder}")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from foundry_ext.config.values import AnyCase, Count, NonNegative, Number, Whole
+from foundry_ext.config.values import AnyCase, Count, NonNegative, Number, TimeWithUnit, Whole, split_time
 from foundry_ext.errors import nearest_hint
 
 PYTHON_DOCS = "builtin:python-docs"
@@ -49,6 +49,8 @@ class FileOptions(Strict):
 
     path: Annotated[list[str] | None, BeforeValidator(listed)] = None
     encoding: str | None = None
+    quoted: bool | None = None
+    max_unknown_share: Annotated[Number, Field(ge=0, le=1)] | None = None
     eval_fraction: Annotated[Number, Field(ge=0, lt=1)] | None = None
 
     @field_validator("path")
@@ -147,8 +149,16 @@ class ShardOptions(Strict):
     keep_zip: bool | None = None
 
 
-class StreamOptions(ShardOptions):
-    """One entry of `dataset.streams`."""
+TokenType = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"]
+
+
+class StreamOptions(FileOptions, ShardOptions):
+    """One entry of `dataset.streams`. The reading keys that it leaves out are the dataset's."""
+
+    hf_name: str | None = None
+    hf_kwargs: dict[str, Any] | None = None
+    text_field: str | None = None
+    token_encoding_type: TokenType | None = None
 
     proportion: NonNegative | None = None
     repeat: NonNegative | None = None
@@ -156,11 +166,44 @@ class StreamOptions(ShardOptions):
 
     @model_validator(mode="after")
     def _one_place_and_one_weight(self) -> Self:
-        if not (self.local or self.remote):
-            raise ValueError("a stream needs `local`, `remote` or both")
+        if sum(map(bool, (self.path, self.hf_name, self.local or self.remote))) != 1:
+            raise ValueError("a stream needs exactly one of `path`, `hf_name` and `local`/`remote`")
         if sum(weight is not None for weight in (self.proportion, self.repeat, self.choose)) > 1:
             raise ValueError("give only one of `proportion`, `repeat` and `choose`")
+        _refuse_keys_for_other_sources(self, [self])
         return self
+
+
+class PhaseOptions(Strict):
+    """One entry of `dataset.phases`."""
+
+    start: TimeWithUnit
+    proportions: dict[str, NonNegative]
+
+    @model_validator(mode="after")
+    def _has_a_place_and_data(self) -> Self:
+        amount, unit = split_time(self.start)
+        if unit not in ("dur", "ba", "sp", "tok", "ep") or (unit == "dur" and amount >= 1):
+            raise ValueError("`start` must be a place in the run, such as 0.8dur, 9000ba or 5e9tok")
+        if not any(self.proportions.values()):
+            raise ValueError("at least one of `proportions` must be above zero")
+        return self
+
+
+def _refuse_keys_for_other_sources(
+    block: FileOptions, sources: "list[StreamOptions] | list[DatasetOptions]"
+) -> None:
+    has_files, has_hub = any(each.path for each in sources), any(each.hf_name for each in sources)
+    has_shards = any(each.local or each.remote for each in sources)
+    applies = {
+        **dict.fromkeys((*_MDS_ONLY, "choose"), (has_shards, "MDS shards")),
+        "split": (has_hub or has_shards, "`hf_name` and MDS shards"),
+        "hf_kwargs": (has_hub, "`hf_name`"),
+        **dict.fromkeys(("encoding", "quoted"), (has_files, "`path`")),
+    }
+    for key, (does_apply, source) in applies.items():
+        if block.is_given(key) and not does_apply:
+            raise ValueError(f"`{key}` applies only to {source}; remove it")
 
 
 class DatasetOptions(CachedDataset, ShardOptions):
@@ -169,14 +212,13 @@ class DatasetOptions(CachedDataset, ShardOptions):
     hf_name: str | None = None
     hf_kwargs: dict[str, Any] | None = None
     streams: dict[str, StreamOptions] | None = None
+    phases: list[PhaseOptions] | None = None
     text_field: str = "text"
 
     mask_documents: bool = False
     epoch_size: Count | None = None
 
-    token_encoding_type: Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"] = (
-        "int64"
-    )
+    token_encoding_type: TokenType = "int64"
     allow_unsafe_types: bool = False
     predownload: Any = None
     cache_limit: Any = None
@@ -195,19 +237,31 @@ class DatasetOptions(CachedDataset, ShardOptions):
         sources = [self.path, self.hf_name, self.local or self.remote, self.streams]
         if sum(map(bool, sources)) != 1:
             raise ValueError("give exactly one of `path`, `hf_name`, `local`/`remote` and `streams`")
-        applies = {
-            **dict.fromkeys(_MDS_ONLY, (self.is_mds, "MDS shards")),
-            "split": (not self.path, "`hf_name` and MDS shards"),
-            "hf_kwargs": (bool(self.hf_name), "`hf_name`"),
-            "encoding": (bool(self.path), "`path`"),
-        }
-        for key, (does_apply, source) in applies.items():
-            if self.is_given(key) and not does_apply:
-                raise ValueError(f"`{key}` applies only to {source}; remove it")
-        if len({stream.proportion is None for stream in (self.streams or {}).values()}) > 1:
+        streams = self.streams or {}
+        _refuse_keys_for_other_sources(self, list(streams.values()) or [self])
+        if len({stream.proportion is None for stream in streams.values()}) > 1:
             raise ValueError("give `proportion` to every stream or to none")
+        if self.phases and not streams:
+            raise ValueError("`phases` change the proportions of `streams`, and there are none")
+        for name in (name for phase in self.phases or () for name in phase.proportions):
+            if name not in streams:
+                raise ValueError(f"`phases` name '{name}', which is no stream.{nearest_hint(name, streams)}")
         return self
 
     @property
-    def is_mds(self) -> bool:
-        return bool(self.local or self.remote or self.streams)
+    def is_interleaved(self) -> bool:
+        """Streams that are all MDS shards, with no phases, keep the order that 0.1.0 gave them."""
+        return bool(self.phases) or any(each.path or each.hf_name for each in (self.streams or {}).values())
+
+    @property
+    def holds_out(self) -> bool:
+        return any(source.held_out_fraction for source in self.sources().values())
+
+    def sources(self) -> dict[str, "DatasetOptions"]:
+        """Each stream as a dataset of its own, by its name. A dataset without streams has the name ''."""
+        if not self.streams:
+            return {"": self}
+        names = sorted(self.streams) if self.is_interleaved else list(self.streams)
+        weights, alone = {"proportion", "repeat", "choose"}, {"streams": None, "phases": None}
+        given = {name: self.streams[name].model_dump(exclude_none=True, exclude=weights) for name in names}
+        return {name: self.model_copy(update=keys | alone) for name, keys in given.items()}

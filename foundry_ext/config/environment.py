@@ -7,6 +7,7 @@ import glob
 import importlib.util
 import os
 
+from foundry_ext.config.datasets import DatasetOptions, FileOptions
 from foundry_ext.config.problems import Key, Problems
 from foundry_ext.config.schema import RunConfig
 from foundry_ext.errors import nearest_hint
@@ -40,11 +41,17 @@ def check_data_paths(config: RunConfig, problems: Problems) -> None:
     if config.code_paths:
         return  # a plugin may read `path` in its own way, or make the files
     for key, loader in config.loaders().items():
-        for path in (loader.options.dataset.path or ()) if loader.options else ():
+        dataset = loader.options.dataset if loader.options else None
+        blocks: dict[Key, FileOptions | None] = {(): dataset}
+        if isinstance(dataset, DatasetOptions):
+            blocks |= {("streams", name): stream for name, stream in (dataset.streams or {}).items()}
+        for place, path in [
+            (place, path) for place, block in blocks.items() if block for path in block.path or ()
+        ]:
             is_local = not path.startswith("builtin:") and "://" not in path
             if is_local and not os.path.exists(path) and not any(glob.iglob(path, recursive=True)):
                 problems.add(
-                    (*key, "dataset", "path"),
+                    (*key, "dataset", *place, "path"),
                     f"nothing matches '{path}' (looked from {os.getcwd()}).{_nearest_file(path)}",
                 )
 

@@ -153,5 +153,13 @@ def loader_schema(loader: Mapping[str, Any]) -> type[LoaderOptions] | None:
         return FinetuningLoaderOptions
     if loader.get("name") != "text":
         return None
-    is_foundrys = given & {"local", "remote", "streams"} and not given & {"path", "hf_name"}
-    return None if is_foundrys else TextLoaderOptions
+    streams = dataset["streams"] if isinstance(dataset, Mapping) and "streams" in given else {}
+    blocks = (
+        [each for each in streams.values() if isinstance(each, Mapping)]
+        if isinstance(streams, Mapping)
+        else []
+    )
+    # Foundry's streams know none of these.
+    ours = {"path", "hf_name", *(("phases", "eval_fraction", "text_field") if streams else ())}
+    given |= {key for block in blocks for key in ours if block.get(key)}
+    return None if given & {"local", "remote", "streams"} and not given & ours else TextLoaderOptions

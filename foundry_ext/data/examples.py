@@ -1,18 +1,21 @@
 """An epoch's examples by position. Each depends only on the seed, the epoch and that position."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from functools import cached_property
 from math import lcm
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
+from foundry_ext.data import storage
 from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, make_key, permute
 from foundry_ext.data.tokens.corpus import Part
 from foundry_ext.errors import ConfigError, DataError
+
+Read = TypeVar("Read")
 
 _LONGEST_CYCLE = 10_000
 _ORDER, _NOISE, _ROTATION, _SUBSET = range(4)  # each use of a seed gets its own key
@@ -40,7 +43,9 @@ class Chunking:
         cycles, rest = divmod(tokens, int(self._starts[size]))
         return cycles * size + int(np.searchsorted(self._starts[1:], rest, side="right"))
 
-    def locate(self, chunks: np.ndarray, tokens: int, rotation: int) -> tuple[np.ndarray, np.ndarray]:
+    def locate(
+        self, chunks: np.ndarray, tokens: np.ndarray, rotation: np.ndarray | int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Each chunk's first token and its task, with the whole cycles rotated by `rotation` slots."""
         size = len(self._tasks)
         cycle, slot = np.divmod(chunks, size)
@@ -55,6 +60,7 @@ class Examples(ABC):
 
     parts: list[Part]
     row_tokens: int  # the most that one row takes from the cache
+    tokens_per_row: float  # on average, as the run counts them
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -65,6 +71,16 @@ class Examples(ABC):
     @abstractmethod
     def contents(self) -> str:
         """For a message that there is too little."""
+
+    @abstractmethod
+    def usage(self, rows: int) -> list[tuple[float, float]]:
+        """Each part's share of a run of so many rows, and the passes that the run makes over it."""
+
+    def _read_all(self, read: Callable[..., Read], *arguments: Iterable[Any]) -> list[Read]:
+        if not any(storage.is_remote(part.tokens.folder) for part in self.parts):
+            return list(map(read, *arguments))
+        with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
+            return list(pool.map(read, *arguments))
 
 
 class ChunkExamples(Examples):
@@ -83,11 +99,12 @@ class ChunkExamples(Examples):
         self.parts = parts
         self.objective = objective
         self.row_tokens = max(objective.chunk_lengths)
+        self.tokens_per_row = objective.tokens_per_row
         self._noise_seed = noise_seed
         self._order_seed = order_seed
         self._chunking = Chunking(objective.chunk_lengths, objective.weights)
-        self._available = [self._chunking.count(len(part)) for part in parts]
-        self._drawn = _drawn_per_epoch(parts, self._available, epoch_size)
+        self.available = [self._chunking.count(len(part)) for part in parts]
+        self._drawn = drawn_per_epoch(parts, self.available, epoch_size)
         self._part_starts = np.cumsum([0, *self._drawn])
 
     def __len__(self) -> int:
@@ -97,13 +114,12 @@ class ChunkExamples(Examples):
         tokens = sum(map(len, self.parts))
         return f"its {tokens:,} tokens give {len(self)} examples of up to {self.row_tokens} tokens"
 
-    def __getstate__(self) -> dict[str, Any]:
-        # A spawned worker maps the token files itself; pickling a memory map would copy all of it.
-        return {name: value for name, value in vars(self).items() if name != "_tokens"}
+    def usage(self, rows: int) -> list[tuple[float, float]]:
+        drawn = zip(self.drawn_in(rows), self.available, strict=True)
+        return [(count / max(rows, 1), count / max(available, 1)) for count, available in drawn]
 
-    @cached_property
-    def _tokens(self) -> list[np.ndarray]:
-        return [part.tokens.open()[part.start : part.stop] for part in self.parts]
+    def drawn_in(self, rows: int) -> list[float]:
+        return [drawn * rows / max(len(self), 1) for drawn in self._drawn]
 
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         indices = positions
@@ -112,36 +128,44 @@ class ChunkExamples(Examples):
         keys = draw(make_key(self._noise_seed, epoch, _NOISE), indices)
         rotation = int(make_key(self._noise_seed, epoch, _ROTATION)[0] >> np.uint64(1))
         part_of = np.searchsorted(self._part_starts, indices, side="right") - 1
-
-        rows: Rows = {}
+        chunks = indices - self._part_starts[part_of]
         for part in np.unique(part_of):
-            members, tokens = np.flatnonzero(part_of == part), self._tokens[part]
-            chunks = self._chunks_of(part, epoch, indices[members] - self._part_starts[part])
-            starts, tasks = self._chunking.locate(chunks, len(tokens), rotation)
-            for task in np.unique(tasks):
-                chosen = members[tasks == task]
-                windows = sliding_window_view(tokens, self.objective.chunk_lengths[task])
-                made = self.objective.rows(
-                    task, windows[starts[tasks == task]].astype(np.int64), keys[chosen]
-                )
-                if len(chosen) == len(positions):
-                    return made
-                for name, values in made.items():
-                    if name not in rows:
-                        rows[name] = np.empty((len(positions), values.shape[1]), np.int64)
-                    rows[name][chosen] = values
+            chunks[part_of == part] = self._chunks_of(part, epoch, chunks[part_of == part])
+        return self._rows_of(part_of, chunks, rotation, keys)
+
+    def _rows_of(
+        self, part_of: np.ndarray, chunks: np.ndarray, rotation: np.ndarray | int, keys: np.ndarray
+    ) -> Rows:
+        def read(index: int, start: int, task: int) -> np.ndarray:
+            part = self.parts[index]
+            return part.tokens.read(
+                part.start + start, part.start + start + self.objective.chunk_lengths[task]
+            )
+
+        starts, tasks = self._chunking.locate(chunks, np.array(list(map(len, self.parts)))[part_of], rotation)
+        texts = self._read_all(read, part_of.tolist(), starts.tolist(), tasks.tolist())
+        rows: Rows = {}
+        for task in np.unique(tasks):
+            chosen = np.flatnonzero(tasks == task)
+            made = self.objective.rows(task, np.array([texts[row] for row in chosen], np.int64), keys[chosen])
+            if len(chosen) == len(chunks):
+                return made
+            for name, values in made.items():
+                if name not in rows:
+                    rows[name] = np.empty((len(chunks), values.shape[1]), np.int64)
+                rows[name][chosen] = values
         return rows
 
     def _chunks_of(self, part: int, epoch: int, draws: np.ndarray) -> np.ndarray:
         """The chunk for each draw. Where an epoch isn't whole passes over a part, the next one carries on."""
-        available, drawn = self._available[part], self._drawn[part]
+        available, drawn = self.available[part], self._drawn[part]
         chunks = (draws + epoch * drawn % available) % available
         if self._order_seed is None or drawn % available == 0:
             return chunks
         return permute(chunks, available, make_key(self._order_seed, part, _SUBSET))
 
 
-def _drawn_per_epoch(parts: list[Part], available: list[int], epoch_size: int | None) -> list[int]:
+def drawn_per_epoch(parts: list[Part], available: list[int], epoch_size: int | None) -> list[int]:
     proportions = [part.weight.proportion for part in parts]
     shares = [
         part.weight.repeat * count if proportion is None else proportion

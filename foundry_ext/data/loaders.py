@@ -11,7 +11,7 @@ from composer.utils import dist
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config.checks import parse_loader
-from foundry_ext.config.datasets import CachedDataset, FinetuningDataset
+from foundry_ext.config.datasets import CachedDataset, DatasetOptions, FinetuningDataset
 from foundry_ext.config.loaders import (
     DenoiserOptions,
     DenoisingLoaderOptions,
@@ -25,11 +25,13 @@ from foundry_ext.data.examples import ChunkExamples, Examples
 from foundry_ext.data.finetuning.encoder import ExampleEncoder
 from foundry_ext.data.finetuning.records import ExampleFields
 from foundry_ext.data.finetuning.rows import FinetuningRows
+from foundry_ext.data.mixture import Mixture
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
+from foundry_ext.data.schedule import RunLength, plan_streams
 from foundry_ext.data.sources.files import FileSource
-from foundry_ext.data.tokens.cache import cache_root, cached_tokens, reading
-from foundry_ext.data.tokens.corpus import Part, Weight, load_corpus
+from foundry_ext.data.tokens.cache import reading
+from foundry_ext.data.tokens.corpus import Part, Weight, checked_tokens, load_corpus
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
 from foundry_ext.spec import TrainSpec
@@ -51,6 +53,9 @@ class LoaderContext:
     is_encoder_decoder: bool = False
     pin_memory: bool = False
     max_seq_len: int | None = None  # the run's, for a dataset that doesn't give its own
+    max_duration: int | str | None = None  # the run's, for phases and the count of passes
+    epoch_batches: int = -1  # the run's `train_subset_num_batches`
+    legacy: bool = False  # whether the run began under 0.1.0, and so must read its files as that did
 
 
 def build_dataloader(
@@ -73,9 +78,15 @@ def build_cached_loader(
     loader = SeekableLoader(
         batches,
         is_train=context.is_train,
+        legacy=context.legacy,
         pin_memory=context.pin_memory and options.pin_memory is not False,
         **options.model_dump(include={"num_workers", *worker_settings}),
     )
+    if context.is_train:
+        length = RunLength.of(
+            examples, batches.global_batch_size, drop_last, context.epoch_batches, context.max_duration
+        )
+        loader.summary = plan_streams(examples, options.dataset, length)
     return DataSpec(
         loader,
         num_samples=len(batches) * batches.global_batch_size if drop_last else len(examples),
@@ -91,7 +102,30 @@ def held_out_section(train: LoaderSection) -> LoaderSection | None:
         return None
     dataset = {**train.dataset, "use_held_out": True, "shuffle": False}
     dataset.pop("epoch_size", None)
+    dataset.pop("phases", None)
     return parse_loader({**train, "dataset": dataset, "drop_last": False})
+
+
+def held_out_sections(train: LoaderSection) -> dict[str, LoaderSection]:
+    """The loaders for what a training loader holds out, by their evaluators' labels: one for each stream."""
+    if (whole := held_out_section(train)) is None or whole.options is None:
+        return {}
+    dataset = train.options and train.options.dataset
+    if not isinstance(dataset, DatasetOptions) or not dataset.streams:
+        return {"eval": whole}
+    sections = {} if dataset.is_interleaved else {"eval": whole}  # as 0.1.0 reported it
+    for name, source in dataset.sources().items():
+        if source.held_out_fraction:
+            own = {**dataset.streams[name].model_dump(exclude_none=True), "proportion": None, "repeat": None}
+            block = {
+                **whole.without("dataset", "num_workers"),
+                "dataset": {**whole.dataset, "streams": {name: own}},
+            }
+            # Built, not parsed: the dataset's keys may be for the other streams' kinds of source.
+            sections[f"eval/{name}"] = section = LoaderSection(block)
+            alone = source.model_copy(update={"use_held_out": True, "shuffle": False, "epoch_size": None})
+            section.options = whole.options.model_copy(update={"dataset": alone, "num_workers": 0})
+    return sections
 
 
 def build_text_denoising_dataloader(
@@ -131,9 +165,12 @@ def build_objective(
 
 
 def build_examples(
-    options: LoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
+    options: LoaderOptions,
+    tokenizer: PreTrainedTokenizerBase,
+    context: LoaderContext,
+    parts: list[Part] | None = None,
 ) -> Examples:
-    """Tokenises what isn't cached."""
+    """Tokenises what isn't cached, unless the `parts` of the text are given."""
     dataset = options.dataset
     seed = context.seed if context.is_train else _EVAL_SEED
     shuffle = context.is_train if dataset.shuffle is None else dataset.shuffle
@@ -142,12 +179,12 @@ def build_examples(
         return _finetuning_rows(options.dataset, tokenizer, context, order_seed)
     assert isinstance(options, TextLoaderOptions)
     objective = build_objective(options, tokenizer, context)  # first: its errors needn't wait for tokenising
-    return ChunkExamples(
-        load_corpus(options.dataset, tokenizer),
-        objective,
-        noise_seed=seed,
-        order_seed=order_seed,
-        epoch_size=options.dataset.epoch_size,
+    if options.dataset.phases and not context.is_train:
+        raise ConfigError("dataset.phases are for the training loader. Remove them from this one.")
+    parts = parts or load_corpus(options.dataset, tokenizer, context.legacy)
+    kind = Mixture if options.dataset.is_interleaved and context.is_train else ChunkExamples
+    return kind(
+        parts, objective, noise_seed=seed, order_seed=order_seed, epoch_size=options.dataset.epoch_size
     )
 
 
@@ -155,7 +192,7 @@ def finetuning_source(
     dataset: FinetuningDataset, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool
 ) -> tuple[FileSource, ExampleEncoder]:
     encoder = ExampleEncoder(tokenizer, is_encoder_decoder, dataset.chat_template_kwargs or {})
-    return FileSource(dataset.path or [], ExampleFields(dataset), dataset.encoding), encoder
+    return FileSource(dataset.path or [], ExampleFields(dataset), dataset.encoding, dataset.quoted), encoder
 
 
 def _finetuning_rows(
@@ -173,9 +210,9 @@ def _finetuning_rows(
         )
     with reading():
         source, encoder = finetuning_source(dataset, tokenizer, context.is_encoder_decoder)
-        tokens = cached_tokens(source, encoder, cache_root(dataset.cache_dir))
+        tokens = checked_tokens(source, encoder, dataset)
     return FinetuningRows(
-        Part(source.name, tokens, 0, tokens.count, Weight()),
+        Part(source.name, tokens, 0, tokens.count, Weight(), source.summary()),
         dataset,
         width=width,
         is_encoder_decoder=context.is_encoder_decoder,

@@ -24,22 +24,24 @@ def make_key(*numbers: int) -> np.ndarray:
     return key
 
 
-def permute(indices: np.ndarray, size: int, key: np.ndarray) -> np.ndarray:
-    """Where a shuffle of range(size) puts `indices`, without building the shuffle.
+def permute(indices: np.ndarray, size: int | np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Where a shuffle of range(size) puts `indices`, without building it. Each may have its own size and key.
 
     A Feistel network permutes the next power of four, and values that land beyond `size` go through it again.
     """
-    half_bits = np.uint64(max(((size - 1).bit_length() + 1) // 2, 1))
-    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
-    round_keys = draw(key, np.arange(_FEISTEL_ROUNDS))
+    sizes = np.broadcast_to(size, indices.shape).astype(np.uint64)
+    all_bits = np.maximum((np.frexp(sizes - 1.0)[1] + 1) // 2, 1).astype(np.uint64)
+    round_keys = draw(np.broadcast_to(key, indices.shape), np.arange(_FEISTEL_ROUNDS)[:, None])
     values = indices.astype(np.uint64)
     pending = np.arange(len(values))
     while len(pending):
+        half_bits = all_bits[pending]
+        half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
         left, right = values[pending] >> half_bits, values[pending] & half_mask
-        for round_key in round_keys:
+        for round_key in round_keys[:, pending]:
             left, right = right, left ^ (draw(round_key, right) & half_mask)
         values[pending] = (left << half_bits) | right
-        pending = pending[values[pending] >= size]
+        pending = pending[values[pending] >= sizes[pending]]
     return values.astype(np.int64)
 
 

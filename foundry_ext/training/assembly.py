@@ -13,7 +13,7 @@ from foundry_ext.checkpoint.manager import Checkpoints
 from foundry_ext.config.hardware import peak_flops
 from foundry_ext.config.layout import check_layout
 from foundry_ext.config.sections import LoaderSection
-from foundry_ext.data.loaders import LoaderContext, held_out_section
+from foundry_ext.data.loaders import LoaderContext, held_out_sections
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.metrics import is_in_context
 from foundry_ext.models.weights import weightless
@@ -77,7 +77,7 @@ def build_trainer(
             spikes,
             *callbacks,
             metrics_file,
-            _progress(run, runtime, parameters),
+            _progress(run, runtime, parameters, train_loader),
             checkpoints,
             *exporters,
         ],
@@ -135,6 +135,9 @@ def _build_loader(
         seed=run.config.seed,
         is_train=is_train,
         max_seq_len=run.config.max_seq_len,
+        max_duration=run.config.max_duration,
+        epoch_batches=run.config.train_subset_num_batches,
+        legacy=run.has_legacy_data,
         is_encoder_decoder=_is_encoder_decoder(model),
         pin_memory=runtime.device_type == "cuda",
     )
@@ -146,8 +149,9 @@ def _loss_evaluators(run: ResolvedRun, runtime: Runtime, model: Any) -> list[Eva
     if config.eval_loaders:
         sections = {f"eval/{section.label}": section for section in config.eval_loaders}
     else:
-        section = config.eval_loader or held_out_section(config.train_loader)
-        sections = {"eval": section} if section else {}
+        sections = (
+            {"eval": config.eval_loader} if config.eval_loader else held_out_sections(config.train_loader)
+        )
     metrics = model.get_metrics(is_train=False)
     return [
         Evaluator(
@@ -182,13 +186,15 @@ def _in_context_evaluators(
     return build_in_context_evaluators(config, run.tokenizer, rows)
 
 
-def _progress(run: ResolvedRun, runtime: Runtime, parameters: int) -> Progress:
+def _progress(run: ResolvedRun, runtime: Runtime, parameters: int, loader: DataSpec) -> Progress:
+    streams = getattr(getattr(loader, "dataloader", None), "summary", [])
     config = run.config
     header = {
         "Model": f"{run.model_name}, {parameters:,} parameters",
         "Devices": f"{runtime.describe()}, {runtime.layout}, {runtime.precision}",
         "Batch": f"{config.global_train_batch_size} × {config.max_seq_len} tokens, "
         f"{run.placement.microbatch_size} at a time on each device",
+        **({"Data": "\n".join(streams)} if streams else {}),
         "Folder": str(run_dir_of(config)),
     }
     peak = peak_flops(runtime.device_name(), runtime.precision)

@@ -13,6 +13,7 @@ from composer.models import HuggingFaceModel
 from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
 from foundry_ext.checkpoint.manager import Checkpoints
 from foundry_ext.config import RunConfig
+from foundry_ext.data.batches import is_legacy
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training import components, run_folder
 from foundry_ext.training.assembly import build_trainer
@@ -45,6 +46,7 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
         stack.enter_context(runtime.determinism())
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
+        run.has_legacy_data = is_legacy(checkpoints.data_fingerprint)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         size_microbatch(run, runtime.device_memory())
         spikes = LossSpikes(config.loss_spikes)

@@ -63,7 +63,7 @@ class Progress(LoggerDestination):
             logger.destinations = (*logger.destinations, self)
         width = max(map(len, self._header), default=0)
         for name, text in self._header.items():
-            self._print(f"{name:<{width}}  {text}")
+            self._print(f"{name:<{width}}  " + text.replace("\n", "\n" + " " * (width + 2)))
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.close(state, logger)  # After a rollback, training starts a second time.

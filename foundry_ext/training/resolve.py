@@ -36,6 +36,7 @@ class ResolvedRun:
     config: RunConfig
     spec: TrainSpec
     find_devices: Callable[[RunConfig], Devices]
+    has_legacy_data: bool = False  # whether it began under 0.1.0, and goes on with that release's batches
 
     @cached_property
     def placement(self) -> Placement:

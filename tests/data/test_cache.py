@@ -1,3 +1,4 @@
+import hashlib
 import io
 import json
 import os
@@ -7,65 +8,89 @@ import signal
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch.distributed
 
 from foundry_ext import train
 from foundry_ext.cli import main
+from foundry_ext.data.sources import files
 from foundry_ext.data.sources.documents import TextField
 from foundry_ext.data.sources.files import FileSource
-from foundry_ext.data.tokens import cache
-from foundry_ext.data.tokens.cache import cache_root, cached_tokens
+from foundry_ext.data.tokens import building, encoder, pieces
+from foundry_ext.data.tokens.cache import TokenCache
 from foundry_ext.data.tokens.encoder import DocumentEncoder
 from foundry_ext.errors import DataError
 from tests.support.processes import run_ranks, start_process
 from tests.support.runs import tiny_config
-from tests.support.texts import EOS, FIRST_WORD, WORD_COUNT, byte_tokenizer, loader_of, word_tokenizer
+from tests.support.texts import (
+    EOS,
+    FIRST_WORD,
+    WORD_COUNT,
+    byte_tokenizer,
+    loader_of,
+    numbered,
+    prefixing_tokenizer,
+    prose,
+    stacked,
+    unigram_tokenizer,
+    word_tokenizer,
+)
 
 BOOK_TOKENS = [*range(FIRST_WORD, FIRST_WORD + WORD_COUNT), EOS]
 
 
-class Watched(FileSource):
-    """Notes each reading in a file, which other processes see too, and can act part-way through one."""
+class Watched(DocumentEncoder):
+    """Notes how many tokens it makes in a file, which other processes see too, and can act as it does."""
 
-    def __init__(self, path, midway=None):
-        super().__init__([str(path)], TextField("text"), None)
-        self.log, self.midway = path.parent / "readings", midway
-
-    def documents(self, report):
+    def _encode_items(self, items, source_name):
+        self.midway()
+        tokens, texts = super()._encode_items(items, source_name)
         with self.log.open("a") as log:
-            log.write("x")
-        yield from super().documents(report)
-        if self.midway:
-            self.midway()
+            log.write(f"{len(tokens)}\n")
+        return tokens, texts
 
 
-def tokens_of(path, midway=None, tokenizer=None):
-    encoder = DocumentEncoder(tokenizer or word_tokenizer())
-    return cached_tokens(Watched(path, midway), encoder, cache_root(None))
+def tokens_of(path, midway=lambda: None, tokenizer=None, legacy=False):
+    watched = Watched(tokenizer or word_tokenizer(), legacy)
+    watched.log, watched.midway = path.parent / "made", midway
+    return TokenCache().tokens(FileSource([str(path)], TextField("text"), None, legacy=legacy), watched)
 
 
-def readings(path):
-    return len((path.parent / "readings").read_text())
+def ids_of(path, **settings):
+    return np.concatenate(list(tokens_of(path, **settings).scan())).tolist()
+
+
+def made(path):
+    """The tokens made since the last call."""
+    log = path.parent / "made"
+    log.touch()
+    count = sum(map(int, log.read_text().split()))
+    log.unlink()
+    return count
+
+
+def small_pieces(change=setattr):
+    """The book becomes about thirteen."""
+    change(building, "_PIECE_CHARACTERS", 10_000)
+    change(encoder, "_TASK", 1000)
 
 
 def test_text_is_tokenised_once_even_when_it_is_touched_or_moved(book):
-    first = tokens_of(book)
-    assert first.open().tolist() == BOOK_TOKENS
-    assert tokens_of(book) == first
+    assert ids_of(book) == BOOK_TOKENS and made(book) == len(BOOK_TOKENS)
     book.touch()
-    assert tokens_of(book) == tokens_of(shutil.copy(book, book.with_name("moved.txt"))) == first
-    assert readings(book) == 1
+    assert ids_of(book) == ids_of(shutil.copy(book, book.with_name("moved.txt"))) == BOOK_TOKENS
+    assert not made(book)
 
 
 def test_a_known_source_is_not_even_hashed_and_no_encoder_is_built(book, monkeypatch):
     first = tokens_of(book)
-    monkeypatch.setattr("foundry_ext.data.tokens.encoder.plain_text_encoder", lambda _: pytest.fail("built"))
-    monkeypatch.setattr(FileSource, "content_key", lambda self: pytest.fail("read the text again"))
-    assert tokens_of(book) == first
+    monkeypatch.setattr(encoder, "plain_text_encoder", lambda _: pytest.fail("built an encoder"))
+    monkeypatch.setattr(files, "file_digest", lambda _: pytest.fail("read the text again"))
+    assert tokens_of(book).digest == first.digest
 
 
-def test_other_text_another_tokenizer_or_another_version_gets_its_own_entry(book, monkeypatch):
+def test_other_text_another_tokenizer_or_another_version_is_tokenised_anew(book, monkeypatch):
     tokenizer = byte_tokenizer()
     entries = [tokens_of(book), tokens_of(book, tokenizer=tokenizer)]
     tokenizer.add_tokens(["w19"])
@@ -74,48 +99,126 @@ def test_other_text_another_tokenizer_or_another_version_gets_its_own_entry(book
     book.write_text(book.read_text().replace("w0", "w7", 1))
     os.utime(book, ns=(before.st_atime_ns, before.st_mtime_ns))
     entries.append(tokens_of(book))
-    assert entries[-1].open()[0] == FIRST_WORD + 7
-    monkeypatch.setattr(cache, "FORMAT_VERSION", cache.FORMAT_VERSION + 1)
-    entries.append(tokens_of(book))
-    assert len({entry.path for entry in entries}) == readings(book) == 5
+    assert entries[-1].read(0, 1) == FIRST_WORD + 7 and len({entry.digest for entry in entries}) == 4
+    made(book)
+    monkeypatch.setattr(building, "FORMAT_VERSION", building.FORMAT_VERSION + 1)
+    assert tokens_of(book).count == made(book)
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "meta.json"])
-def test_a_damaged_entry_is_built_again(book, name):
-    os.truncate(tokens_of(book).path.with_name(name), 10)
-    assert tokens_of(book).open().tolist() == BOOK_TOKENS
+def test_a_new_file_costs_only_itself_and_the_digest_knows_no_pieces(tmp_path, monkeypatch):
+    (folder := tmp_path / "texts").mkdir()
+    for number in (0, 2, 3):
+        (folder / f"{number}.txt").write_text(numbered(number * 3000, number * 3000 + 3000))
+    tokens_of(folder), made(folder)
+    (folder / "1.txt").write_text("w1 w2")
+    hashed, file_digest = [], files.file_digest
+    monkeypatch.setattr(files, "file_digest", lambda file: hashed.append(file.size) or file_digest(file))
+    grown = tokens_of(folder), ids_of(folder)
+    assert made(folder) == 3 and hashed == [5]
+    monkeypatch.setenv("FOUNDRY_EXT_CACHE", str(tmp_path / "fresh"))
+    small_pieces(monkeypatch.setattr)
+    assert (tokens_of(folder).digest, ids_of(folder)) == (grown[0].digest, grown[1])
+
+
+def zero_the_tail(path):
+    path.write_bytes(path.read_bytes()[:-500] + bytes(500))
+
+
+@pytest.mark.parametrize("damage", [zero_the_tail, os.unlink, lambda path: os.truncate(path, 10)])
+def test_a_damaged_piece_is_never_read_and_only_it_is_made_again(book, token_cache, monkeypatch, damage):
+    small_pieces(monkeypatch.setattr)
+    tokens = tokens_of(book)
+    made(book)
+    (piece,) = token_cache.glob("pieces/*/*-3.bin")
+    damage(piece)
+    with pytest.warns(UserWarning, match="made anew"):
+        assert ids_of(book) == BOOK_TOKENS
+    assert 0 < made(book) < 3000
+    damage(piece)  # during a run
+    pieces.storage.close_files()
+    with pytest.raises(DataError, match=f"damaged.*{piece.name}"):
+        tokens.read(0, tokens.count)
+    assert ids_of(book) == BOOK_TOKENS
 
 
 def test_text_that_changes_while_it_is_read_is_not_cached(book, token_cache):
     with pytest.raises(DataError, match="changed while"):
         tokens_of(book, midway=lambda: book.write_text("w1"))
-    assert not list(token_cache.glob("*/tokens.bin"))
+    assert not list(token_cache.glob("**/*.bin"))
 
 
-def die_midway(book):
-    tokens_of(book, midway=lambda: os.kill(os.getpid(), signal.SIGKILL))
+def die_midway(book, cache):
+    small_pieces()
+    tokens_of(book, lambda: any(cache.glob("**/*-7.bin.json")) and os.kill(os.getpid(), signal.SIGKILL))
 
 
 @pytest.mark.slow
-def test_a_kill_leaves_neither_a_lock_nor_half_an_entry(book, token_cache):
-    process = start_process(die_midway, book)
+def test_a_kill_loses_only_the_piece_in_progress(book, token_cache, monkeypatch):
+    process = start_process(die_midway, book, token_cache)
     process.join()
-    assert process.exitcode == -signal.SIGKILL and list(token_cache.glob("*.partial"))
-    assert tokens_of(book).open().tolist() == BOOK_TOKENS
-    assert not list(token_cache.glob("*.partial"))
+    before = made(book)
+    small_pieces(monkeypatch.setattr)
+    assert process.exitcode == -signal.SIGKILL and ids_of(book) == BOOK_TOKENS
+    assert before > 10_000 and before + made(book) == len(BOOK_TOKENS)
 
 
 def race(book):
-    tokenizer = word_tokenizer()
+    small_pieces()
+    tokenizer, calls = word_tokenizer(), []
     torch.distributed.init_process_group("gloo")
     torch.distributed.barrier()
-    return tokens_of(book, tokenizer=tokenizer).open().tolist()
+    return ids_of(book, midway=lambda: calls.append(time.sleep(0.2)), tokenizer=tokenizer), len(calls)
 
 
 @pytest.mark.slow
-def test_of_ranks_that_race_one_tokenises_and_all_get_the_tokens(book):
-    assert run_ranks(race, 3, book) == [BOOK_TOKENS] * 3
-    assert readings(book) == 1
+def test_ranks_share_the_pieces_and_all_get_the_tokens(book):
+    assert all(ids == BOOK_TOKENS and calls for ids, calls in run_ranks(race, 3, book))
+    assert made(book) == len(BOOK_TOKENS)
+
+
+def write_format_1(path, tokenizer, root):
+    """As 0.1.0 did; tests/released has entries that it really wrote."""
+    source, old = FileSource([str(path)], TextField("text"), None), DocumentEncoder(tokenizer, legacy=True)
+    data = np.concatenate(list(old.encode(source.documents(lambda _: None), "")))
+    (entry := root / building.key_of(1, source.content_key(), old.fingerprint)).mkdir(parents=True)
+    (entry / "tokens.bin").write_bytes(data)
+    meta = {"version": 1, "dtype": "<u2", "tokens": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+    (entry / "meta.json").write_text(json.dumps(meta))
+    return entry, meta
+
+
+def test_an_entry_of_format_1_is_used_while_it_is_sound(book, token_cache):
+    entry, _ = write_format_1(book, word_tokenizer(), token_cache)
+    digest = tokens_of(book).digest
+    assert ids_of(book) == BOOK_TOKENS and not made(book)
+    zero_the_tail(entry / "tokens.bin")
+    with pytest.warns(UserWarning, match="made anew"):
+        assert ids_of(book) == BOOK_TOKENS and tokens_of(book).digest == digest
+
+
+def test_stray_tokens_at_format_1s_cuts_are_kept_only_for_its_runs(book, token_cache):
+    tokenizer, text = prefixing_tokenizer(), "\n".join(prose(3000).replace("<", "").split())
+    book.write_text(text)
+    entry, meta = write_format_1(book, tokenizer, token_cache)
+    right = [*tokenizer(text).input_ids, tokenizer.eos_token_id]
+    assert ids_of(book, tokenizer=tokenizer) == right and meta["tokens"] > len(right)
+    assert tokens_of(book, tokenizer=tokenizer, legacy=True).digest == meta["sha256"]
+    shutil.rmtree(entry)
+    assert tokens_of(book, tokenizer=tokenizer, legacy=True).digest == meta["sha256"]
+
+
+def test_text_that_is_lost_to_unk_is_reported_or_refused(book):
+    dataset, tokenizer = {"path": book, "max_seq_len": 4}, unigram_tokenizer()
+    book.write_text(("fox " + "漢" * 97 + " ") * 50)
+    with pytest.raises(
+        DataError, match=r"97\.0% of the text is lost.*foundry-ext tokenizer.*max_unknown_share"
+    ):
+        loader_of(dataset, tokenizer=tokenizer)
+    with pytest.warns(UserWarning, match=r"97\.0%"):
+        assert stacked(loader_of({**dataset, "max_unknown_share": 1}, tokenizer=tokenizer))
+    book.write_text("the quick { fox jumps over dog " * 50)
+    with pytest.warns(UserWarning, match=r"4\.2% of the text is lost"):
+        loader_of(dataset, tokenizer=tokenizer)
 
 
 def test_a_terminal_gets_a_progress_bar(book, monkeypatch):
@@ -130,17 +233,18 @@ def test_a_terminal_gets_a_progress_bar(book, monkeypatch):
 
 def test_the_cache_can_be_moved(book, tmp_path, token_cache, monkeypatch):
     loader_of({"path": book, "max_seq_len": 8, "cache_dir": tmp_path / "mine"})
-    assert list(tmp_path.glob("mine/*/tokens.bin")) and not token_cache.exists()
+    assert list(tmp_path.glob("mine/pieces/*/*.bin")) and not token_cache.exists()
     with pytest.raises(DataError, match=r"can't be written.*dataset\.cache_dir"):
         loader_of({"path": book, "max_seq_len": 8, "cache_dir": book / "under-a-file"})
     monkeypatch.delenv("FOUNDRY_EXT_CACHE")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert cache_root(None) == tmp_path / "foundry_ext" / "tokens"
+    assert TokenCache().root == str(tmp_path / "foundry_ext" / "tokens")
 
 
-def test_a_file_that_cannot_be_opened_is_named(tmp_path):
+@pytest.mark.parametrize("target", ["absent", "texts/gone.txt"])
+def test_a_link_to_nothing_or_to_itself_is_named(tmp_path, target):
     (tmp_path / "texts").mkdir()
-    (tmp_path / "texts" / "gone.txt").symlink_to(tmp_path / "absent")
+    (tmp_path / "texts" / "gone.txt").symlink_to(tmp_path / target)
     with pytest.raises(DataError, match=r"gone\.txt can't be read"):
         loader_of({"path": tmp_path / "texts", "max_seq_len": 8})
 
@@ -155,5 +259,5 @@ def test_prepare_leaves_a_run_nothing_to_tokenise(tmp_path, book, capsys, monkey
     (tmp_path / "run.yaml").write_text(json.dumps(config))
     assert not main(["prepare", str(tmp_path / "run.yaml")])
     assert capsys.readouterr().out.count(" tokens in ") == 2
-    monkeypatch.setattr(cache, "_build", lambda *_: pytest.fail("tokenised again"))
+    monkeypatch.setattr(building.Builder, "build", lambda *_: pytest.fail("tokenised again"))
     assert train(config).state.timestamp.batch == 1

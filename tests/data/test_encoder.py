@@ -40,6 +40,14 @@ def test_a_document_cut_into_pieces_gives_the_tokens_that_it_gives_whole(kind, s
     assert encode(tokenizer, *in_blocks) == expected
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("separator", ["\n", ""])
+def test_text_without_spaces_gives_the_tokens_that_it_gives_whole(kind, separator, small_pieces):
+    tokenizer, text = kind(), separator.join(prose(600).replace("<", "").split())
+    assert len(list(DocumentEncoder(tokenizer)._cut([text]))) > 20
+    assert encode(tokenizer, text) == [*tokenizer(text).input_ids, tokenizer.eos_token_id]
+
+
 def test_text_without_spaces_is_cut_too_and_nothing_is_lost(small_pieces):
     tokenizer, text = byte_tokenizer(), "漢字🙂" * 500 + "\nline" * 100
     pieces = list(DocumentEncoder(tokenizer)._cut([text]))

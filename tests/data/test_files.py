@@ -1,13 +1,17 @@
+import bz2
 import csv
 import gzip
 import io
 import json
+import logging
+import lzma
 import re
 import tracemalloc
 
 import pyarrow
 import pyarrow.parquet
 import pytest
+import zstandard
 
 from foundry_ext.data.sources import decoding, documents
 from foundry_ext.data.sources.documents import TextField
@@ -18,8 +22,8 @@ from tests.support.texts import byte_tokenizer, loader_of, prose, same_rows, sta
 TEXTS = ['A café, "quoted";\nand a second line', "Tab\there | 漢字 🙂", "  indented\n\n[1, 2] {x}", "NA"]
 
 
-def read(*paths, field="text", encoding=None):
-    source = FileSource(list(map(str, paths)), TextField(field), encoding)
+def read(*paths, field="text", encoding=None, **settings):
+    source = FileSource(list(map(str, paths)), TextField(field), encoding, **settings)
     return ["".join(document) for document in source.documents(lambda share: None)]
 
 
@@ -42,6 +46,13 @@ def as_parquet(texts, field="text", **settings):
 
 def zstd(data):
     return pyarrow.compress(data, "zstd", asbytes=True)
+
+
+def long_zstd(data):
+    """As `zstd --long=31` writes from a pipe."""
+    settings = zstandard.ZstdCompressionParameters(window_log=31)
+    stream = zstandard.ZstdCompressor(compression_params=settings).compressobj()
+    return stream.compress(data) + stream.flush()
 
 
 FORMS = {
@@ -69,6 +80,9 @@ SAVINGS = {
     "utf-16-be-unmarked": lambda text: text.encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
     "utf-32-le-unmarked": lambda text: text.encode("utf-32-le"),
+    ".xz": lambda text: lzma.compress(text.encode()),
+    ".bz2": lambda text: bz2.compress(text.encode()),
+    ".zstd": lambda text: long_zstd(text.encode()[:9]) + long_zstd(text.encode()[9:]),
     ".gz": lambda text: gzip.compress(text.encode()[:9]) + gzip.compress(text.encode()[9:]),
     ".zst": lambda text: zstd(text.encode("utf-16")[:9]) + zstd(text.encode("utf-16")[9:]),
 }
@@ -195,6 +209,9 @@ GOOD = '{"text": "fine"}\n'
         ("a.txt", "odd".encode("utf-16") + b"x", "line 1.*dataset.encoding"),
         ("a.parquet.gz", gzip.compress(as_parquet(["a"]))[:-30], "cut short"),
         ("a.parquet", as_parquet([1, 2]), "row 1: .*int"),
+        ("a.txt.xz", lzma.compress(prose(500).encode())[:-30], "cut short"),
+        ("a.txt.zst", long_zstd(prose(500).encode())[:-30], "cut short"),
+        ("a.arrow", b"no arrow", "not readable as Arrow"),
         ("a.txt.gz", gzip.compress(prose(500).encode())[:-30], "cut short"),
         ("a.txt.zst", zstd(prose(500).encode())[:-30], "cut short"),
     ],
@@ -259,3 +276,34 @@ def test_a_file_of_one_huge_line_is_never_held_whole(tmp_path, monkeypatch, name
 
     assert peak_bytes(count) < 500_000
     assert sum(sizes) >= 5_000_000
+
+
+@pytest.mark.parametrize("new", [pyarrow.ipc.new_stream, pyarrow.ipc.new_file])
+def test_both_arrow_formats(tmp_path, new):
+    table = pyarrow.table({"id": range(4), "text": TEXTS})
+    with new(tmp_path / "a.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=3)
+    assert read(tmp_path) == TEXTS
+
+
+def test_a_tsv_has_one_document_a_row_or_is_called_ambiguous(tmp_path):
+    def cells(*texts, **settings):
+        (tmp_path / "a.tsv").write_text("id\ttext\n" + "".join(f"1\t{text}\n" for text in texts))
+        return read(tmp_path, **settings)
+
+    assert cells('"Hello," she said.', '"Open') == ['"Hello," she said.', '"Open']
+    with pytest.raises(DataError, match=r"line 3: the quoting is ambiguous.*dataset\.quoted"):
+        cells("a", '"Open', 'shut"', "b")
+    assert cells('"Open', 'shut"', quoted=False) == ['"Open', 'shut"']
+    assert cells('"Open', 'shut"', quoted=True) == cells('"Open', 'shut"', legacy=True) == ["Open\n1\tshut"]
+
+
+def test_a_datasets_card_is_left_out_and_its_test_split_is_mentioned(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("foundry_ext"), "propagate", True)
+    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "train.jsonl", "test.jsonl"):
+        (tmp_path / name).write_text(f'"{name}"')
+    with pytest.warns(UserWarning, match=r"such as test\.jsonl"), caplog.at_level("INFO", "foundry_ext"):
+        assert read(tmp_path) == read(tmp_path / "*") == ["test.jsonl", "train.jsonl"]
+        assert len(read(tmp_path, legacy=True)) == 5
+    assert "reading test.jsonl, train.jsonl" in caplog.text and "README.md" in caplog.text
+    assert read(tmp_path / "README.md") == ['"README.md"']

@@ -25,7 +25,7 @@ def rows_of(**source):
 
 def cached_ids(**source):
     (part,) = loader_of({**source, "max_seq_len": 4}, 1, **T5).dataset.examples.parts
-    return part.tokens.open().tolist()
+    return part.tokens.read(0, part.tokens.count).tolist()
 
 
 @pytest.fixture

@@ -10,7 +10,7 @@ from typing import Any
 from composer.utils import get_file
 
 from foundry_ext.checkpoint.load import composer_format
-from foundry_ext.checkpoint.load.changes import DATA_PATH, breaking_changes
+from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path
 from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.state_tree import drop_matching
@@ -48,6 +48,7 @@ class Start:
     ignored_weights: set[str] = field(default_factory=set)
     assets: dict[str, bytes] = field(default_factory=dict)  # of a run that continues, on the first rank
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
+    data_fingerprint: str | None = None  # of the data that the run goes on with, if it does
 
     @property
     def step(self) -> int | None:
@@ -163,8 +164,9 @@ def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks
         )
     changes = breaking_changes(entry.manifest.config, config)
     saved = ranks.each(lambda: _open(entry, config.load_trust_pickle))
-    if saved.state.get("data_fingerprint"):
-        start.data_moved = changes.pop(DATA_PATH, None)
+    if fingerprint := saved.state.get("data_fingerprint"):
+        moved = [changes.pop(key) for key in list(changes) if is_data_path(key)]
+        start.data_fingerprint, start.data_moved = fingerprint, "; ".join(moved) or None
     if changes:
         raise refusal(entry.uri, list(changes.values()))
     if config.load_path:
@@ -185,6 +187,10 @@ def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ra
     start.ignored_weights = weights - set(saved.state.get("model", {}))
     if config.load_weights_only:
         saved.state = {"model": saved.state.get("model", {})}
+    if isinstance(source, Checkpoint) and start.step is not None:
+        changes = breaking_changes(source.manifest.config, config)
+        if not any(key.startswith("train_loader.dataset") for key in changes):
+            start.data_fingerprint = saved.state.get("data_fingerprint")
 
 
 def _download(url: str, scratch: Path, ranks: Ranks) -> str:

@@ -1,7 +1,6 @@
 """`foundry-ext check`: plan a run and print the plan."""
 
 import math
-import os
 import textwrap
 from dataclasses import asdict
 from pathlib import Path
@@ -162,6 +161,7 @@ def _time(plan: "Plan") -> dict[str, str]:
 
 def _example(plan: "Plan") -> dict[str, str]:
     from foundry_ext.commands.check.preview import decoded_example
+    from foundry_ext.commands.check.streams import stream_lines
 
     config, model = plan.config, plan.model
     if model.tokenizer is None:
@@ -172,18 +172,16 @@ def _example(plan: "Plan") -> dict[str, str]:
         problems.raise_if_any()
     except ConfigError as error:
         return {"Example": f"none: the run will need its data. {error}"}
-    shards = config.train_loader.dataset.get("local")
-    example = None
-    if shards is None or os.path.exists(shards):
-        example = decoded_example(
-            config.train_loader,
-            model.tokenizer,
-            is_encoder_decoder=model.is_encoder_decoder,
-            max_seq_len=config.max_seq_len,
-        )
+    example = decoded_example(
+        config.train_loader,
+        model.tokenizer,
+        is_encoder_decoder=model.is_encoder_decoder,
+        max_seq_len=config.max_seq_len,
+    )
     if example is None:
         return {"Example": "none: the data isn't on this machine, or is read by one of Foundry's loaders"}
-    return {
+    streams = "\n".join(stream_lines(config, model.tokenizer, model.is_encoder_decoder))
+    return ({"Data": streams} if streams else {}) | {
         f"Example {part}": textwrap.fill(textwrap.shorten(text, _EXAMPLE_CHARACTERS, placeholder=" ..."), 90)
         for part, text in example.items()
     }

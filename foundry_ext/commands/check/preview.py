@@ -5,15 +5,17 @@ import itertools
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from foundry_ext.commands.check.streams import is_at_hand
 from foundry_ext.config.datasets import FinetuningDataset
 from foundry_ext.config.loaders import FinetuningLoaderOptions, TextLoaderOptions
 from foundry_ext.config.sections import LoaderSection
-from foundry_ext.data.finetuning.encoder import ID_BITS, SCORED
+from foundry_ext.data.finetuning.encoder import SCORED
 from foundry_ext.data.loaders import LoaderContext, build_objective, finetuning_source
 from foundry_ext.data.randomness import make_key
+from foundry_ext.data.storage import is_remote
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
-from foundry_ext.data.tokens.encoder import DocumentEncoder
+from foundry_ext.data.tokens.encoder import ID_BITS, DocumentEncoder
 from foundry_ext.errors import DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
@@ -34,12 +36,14 @@ def decoded_example(
     if options is None:
         return None
     if isinstance(options, FinetuningLoaderOptions):
+        if any(map(is_remote, options.dataset.path or ())):
+            return None
         return _finetuning_example(options.dataset, tokenizer, is_encoder_decoder)
     assert isinstance(options, TextLoaderOptions)
     context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=max_seq_len)
     objective = build_objective(options, tokenizer, context)
     dataset = options.dataset
-    if dataset.hf_name or any(place.remote for place in [dataset, *(dataset.streams or {}).values()]):
+    if not is_at_hand(dataset):
         return None
 
     length = objective.chunk_lengths[0]

@@ -13,11 +13,10 @@ from foundry_ext.data.finetuning.chat import ChatTemplate
 from foundry_ext.data.finetuning.records import Conversation, Pair
 from foundry_ext.data.sources.documents import checked_text
 from foundry_ext.data.tokenizer import leading_ids
-from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
+from foundry_ext.data.tokens.encoder import ID_BITS, DocumentEncoder, Encoder
 from foundry_ext.errors import ConfigError
 
 SCORED, STARTS_EXAMPLE, STARTS_RECORD = 1 << 31, 1 << 30, 1 << 29
-ID_BITS = STARTS_RECORD - 1
 
 
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, is_encoder_decoder: bool) -> list[int]:

@@ -8,14 +8,14 @@ import numpy as np
 
 from foundry_ext.config.datasets import FinetuningDataset
 from foundry_ext.data.examples import Examples
-from foundry_ext.data.finetuning.encoder import ID_BITS, SCORED, STARTS_EXAMPLE, STARTS_RECORD
+from foundry_ext.data.finetuning.encoder import SCORED, STARTS_EXAMPLE, STARTS_RECORD
 from foundry_ext.data.objectives.objective import Rows
 from foundry_ext.data.randomness import make_key, permute
 from foundry_ext.data.tokens.corpus import Part
+from foundry_ext.data.tokens.encoder import ID_BITS
 from foundry_ext.errors import DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
-_SCANNED_AT_ONCE = 1 << 22
 _TARGET_MULTIPLE = 8
 
 
@@ -46,6 +46,9 @@ class FinetuningRows(Examples):
         longest = int((self._lengths - self._prompts).max(initial=1))
         self._target_width = min(-(-longest // _TARGET_MULTIPLE) * _TARGET_MULTIPLE, width)
         row_of = pack(np.minimum(self._lengths, width), width) if options.packs else np.arange(is_kept.sum())
+        self.tokens_per_row = float(np.minimum(self._lengths, width * (1 + is_encoder_decoder)).sum()) / (
+            row_of.max(initial=0) + 1
+        )
         self._members = np.argsort(row_of, kind="stable")
         self._row_starts = np.cumsum([0, *np.bincount(row_of)])
 
@@ -54,6 +57,9 @@ class FinetuningRows(Examples):
 
     def contents(self) -> str:
         return f"its {len(self._starts):,} examples fill {len(self):,} rows"
+
+    def usage(self, rows: int) -> list[tuple[float, float]]:
+        return [(1, rows / max(len(self), 1))]
 
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         if self._order_seed is not None:
@@ -64,12 +70,14 @@ class FinetuningRows(Examples):
             (len(positions), self._target_width if self._is_encoder_decoder else width), IGNORE_INDEX
         )
         sequence_id = np.full_like(input_ids, -1)
-        for row, index in enumerate(positions):
+        members = [
+            self._members[self._row_starts[index] : self._row_starts[index + 1]] for index in positions
+        ]
+        examples = iter(self._read_all(self._example, np.concatenate(members)))
+        for row, own in enumerate(members):
             end = 0
-            for number, member in enumerate(
-                self._members[self._row_starts[index] : self._row_starts[index + 1]]
-            ):
-                inputs, targets = self._example(member)
+            for number in range(len(own)):
+                inputs, targets = next(examples)
                 start, end = end, end + len(inputs)
                 input_ids[row, start:end], sequence_id[row, start:end] = inputs, number
                 labels[row, start : start + len(targets)] = targets
@@ -118,13 +126,14 @@ def _scan(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Each example's first token, its length, and how many tokens come before its first scored one."""
     found: list[list[np.ndarray]] = [[], [], []]
-    for offset in range(0, len(part), _SCANNED_AT_ONCE):
-        tokens = part.tokens.read(offset, min(offset + _SCANNED_AT_ONCE, len(part)))
+    offset = 0
+    for tokens in part.tokens.scan():
         starts_turn = np.diff((tokens >= SCORED).astype(np.int8), prepend=0) > 0
         for places, marks in zip(
             found, (tokens & STARTS_EXAMPLE, tokens & STARTS_RECORD, starts_turn), strict=True
         ):
             places.append(np.flatnonzero(marks) + offset)
+        offset += len(tokens)
     starts, records, turns = (np.concatenate([*places, [len(part)]]) for places in found)
     starts, lengths = starts[:-1], np.diff(starts)
     prompts = np.minimum(turns[np.searchsorted(turns, starts)] - starts, lengths)

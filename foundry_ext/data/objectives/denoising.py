@@ -53,6 +53,8 @@ class Denoising(Objective):
         )
         self.chunk_lengths = [each.raw for each in self.corruptions]
         self.weights = [each.weight for each in denoisers]
+        lengths = [each.input_length + each.target_length for each in self.corruptions]
+        self.tokens_per_row = float(np.average(lengths, weights=self.weights))
         self._target_width = max(each.target_length for each in self.corruptions)
         self._has_padding = any(self._filled_length(each) < max_seq_len for each in self.corruptions)
 

@@ -14,6 +14,7 @@ class Objective(ABC):
 
     chunk_lengths: list[int]
     weights: list[float]
+    tokens_per_row: float  # on average, as the run counts them
 
     @abstractmethod
     def rows(self, task: int, chunks: np.ndarray, keys: np.ndarray) -> Rows:
@@ -27,6 +28,7 @@ class NextToken(Objective):
         """With a `separator`, rows say which document each token is from."""
         self.chunk_lengths = [max_seq_len]
         self.weights = [1.0]
+        self.tokens_per_row = max_seq_len
         self._separator = separator
 
     def rows(self, task: int, chunks: np.ndarray, keys: np.ndarray) -> Rows:

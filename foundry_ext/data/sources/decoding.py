@@ -1,42 +1,86 @@
 """Read a file as text, whatever its compression, encoding and line ends."""
 
+import bz2
 import contextlib
+import functools
 import io
 import json
+import lzma
 import re
 from collections.abc import Iterator
-from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import pyarrow
+import zstandard
 
 from foundry_ext.data.sources import documents
+from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError
 
 _BLOCK = 1 << 20  # characters
 # Not by suffix: browsers unpack a download and leave `.gz` on its name.
-_COMPRESSION_BY_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"\x50\x2a\x4d\x18": "zstd"}
+_COMPRESSION = re.compile(
+    rb"(?P<gzip>\x1f\x8b)|(?P<zstd>\x28\xb5\x2f\xfd)|(?P<pzstd>\x50\x2a\x4d\x18)|(?P<xz>\xfd7zXZ)"
+    rb"|(?P<bz2>BZh\d(?:1AY&SY|\x17rE8P))"
+)
+_USUAL_WINDOW, _LONGEST_WINDOW = 1 << 27, 1 << 31  # zstd's; pyarrow takes only the first
 _MARKED = ("utf-8-sig", "utf-16", "utf-32")  # these codecs consume a byte order mark
 
 
-def compression_of(path: Path) -> str | None:
-    with path.open("rb") as file:
-        head = file.read(4)
-    return next((name for magic, name in _COMPRESSION_BY_MAGIC.items() if head.startswith(magic)), None)
+@functools.lru_cache(1)
+def compression_of(path: File) -> str | None:
+    with path.open() as file:
+        head = file.read(18)
+    kind = found.lastgroup if (found := _COMPRESSION.match(head)) else None
+    with contextlib.suppress(zstandard.ZstdError):
+        if kind == "zstd" and zstandard.get_frame_parameters(head).window_size > _USUAL_WINDOW:
+            return "zstd-long"
+    return "zstd" if kind == "pzstd" else kind
 
 
 @contextlib.contextmanager
-def decompressed(path: Path, file: BinaryIO | None = None) -> Iterator[BinaryIO]:
-    with pyarrow.input_stream(file or path.open("rb"), compression_of(path)) as stream:
+def decompressed(path: File, file: BinaryIO | None = None) -> Iterator[BinaryIO]:
+    kind = compression_of(path)
+    openers: dict[str | None, Any] = {
+        None: contextlib.nullcontext,
+        "xz": lzma.open,
+        "bz2": bz2.open,
+        "zstd-long": lambda raw: io.BufferedReader(_LongZstd(raw)),
+    }
+    opener = openers.get(kind) or functools.partial(pyarrow.input_stream, compression=kind)
+    with file or path.open() as raw, opener(raw) as stream:
         try:
             yield stream
-        except OSError as failure:
-            if failure.errno:  # the system's, not the decompressor's
+        except (OSError, EOFError, lzma.LZMAError, zstandard.ZstdError) as failure:
+            if getattr(failure, "errno", None):  # the system's, not the decompressor's
                 raise
             raise DataError(f"{path} is damaged or cut short ({failure}). Fetch it again.") from None
 
 
-def read_text(file: BinaryIO, path: Path, declared: str | None, *, by_line: bool = False) -> Iterator[str]:
+class _LongZstd(io.RawIOBase):
+    """For `zstd --long`. zstandard's own reader takes a file that is cut short for a whole one."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._held = file, io.BytesIO()
+        self._decompressor = zstandard.ZstdDecompressor(max_window_size=_LONGEST_WINDOW)
+        self._frame = self._decompressor.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (count := self._held.readinto(buffer)):
+            if not (data := self._frame.unused_data or self._file.read(io.DEFAULT_BUFFER_SIZE)):
+                if self._frame.eof:
+                    break
+                raise EOFError("it ends inside a frame")
+            if self._frame.eof:
+                self._frame = self._decompressor.decompressobj()
+            self._held = io.BytesIO(self._frame.decompress(data))
+        return count
+
+
+def read_text(file: BinaryIO, path: File, declared: str | None, *, by_line: bool = False) -> Iterator[str]:
     """The text in blocks or lines, with every line end as a line feed. `declared` is `dataset.encoding`."""
     encoding, line = _encoding_of(path, declared), 1
     remedy = "Unless the file is binary, set dataset.encoding, for example to cp1252, latin-1 or utf-16-le."
@@ -56,7 +100,7 @@ def read_text(file: BinaryIO, path: Path, declared: str | None, *, by_line: bool
             raise DataError(f"{path}, line {line} or later: {failure}. {remedy}") from None
 
 
-def _encoding_of(path: Path, declared: str | None) -> str:
+def _encoding_of(path: File, declared: str | None) -> str:
     with decompressed(path) as stream:
         head = stream.read(4096)
     if (marked := json.detect_encoding(head)) in _MARKED:
@@ -71,7 +115,7 @@ def _encoding_of(path: Path, declared: str | None) -> str:
     return declared if declared and (declared.startswith("utf") or not _is_utf8(path)) else "utf-8"
 
 
-def _is_utf8(path: Path) -> bool:
+def _is_utf8(path: File) -> bool:
     """Whether the file is valid UTF-8 and more than ASCII, which text in a legacy encoding hardly ever is."""
     with decompressed(path) as stream, io.TextIOWrapper(stream, "utf-8") as text:
         try:

@@ -5,11 +5,11 @@ import re
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError, nearest_hint
 
 RECORD_LIMIT = 1 << 26  # characters in one record, which is held in memory whole
@@ -24,6 +24,7 @@ class Source(ABC):
     """Documents in a fixed order."""
 
     name: str
+    size = 1 << 40  # bytes, for grouping small files; a source that can't tell counts as large
 
     @abstractmethod
     def signature(self) -> object:
@@ -32,6 +33,17 @@ class Source(ABC):
     def content_key(self) -> object:
         """JSON values that identify the documents even if they move. Asked for when the signature is new."""
         return self.signature()
+
+    def units(self) -> list["Source"]:
+        """The parts that are cached one by one, such as files."""
+        return [self]
+
+    def has_changed(self) -> bool:
+        """Since it was opened."""
+        return False
+
+    def summary(self, stream: str = "") -> str:
+        return f"{stream}: {self.name}" if stream else self.name
 
     @abstractmethod
     def documents(self, report: ReportProgress) -> Iterator[Any]: ...
@@ -73,15 +85,9 @@ class TextField(Fields):
         return texts_of(((number, text_of(number, record)) for number, record in records), where)
 
 
-def file_signatures(paths: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    # The change time catches an edit whose modification time was put back, as `cp -p` and rsync do.
-    found = ((path, path.stat()) for path in paths)
-    return [(str(path.resolve()), info.st_size, info.st_mtime_ns, info.st_ctime_ns) for path, info in found]
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def file_digest(file: File) -> str:
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
 
 
 def too_long(place: str) -> DataError:

@@ -1,15 +1,12 @@
 """The documents under `dataset.path`: files, folders, globs and the built-in corpus."""
 
-import glob
 import hashlib
-import os
-import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from foundry_ext.config.datasets import PYTHON_DOCS
+from foundry_ext.data import storage
 from foundry_ext.data.sources.decoding import read_text
 from foundry_ext.data.sources.documents import (
     Document,
@@ -18,68 +15,120 @@ from foundry_ext.data.sources.documents import (
     Source,
     TextField,
     file_digest,
-    file_signatures,
     texts_of,
     trimmed,
 )
-from foundry_ext.data.sources.records import csv_records, json_records, parquet_records
-from foundry_ext.errors import DataError, nearest_hint
+from foundry_ext.data.sources.listing import find_files, format_of, named, suffix_of
+from foundry_ext.data.sources.records import (
+    arrow_records,
+    csv_records,
+    is_quoted,
+    json_records,
+    parquet_records,
+)
+from foundry_ext.data.storage import File
+from foundry_ext.errors import DataError
 
 Item = TypeVar("Item")
 
-_FORMAT_BY_SUFFIX = {
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    ".parquet": "parquet",
-}
-_COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd")
-_READABLE = ".txt, .md, .jsonl, .json, .csv, .tsv and .parquet, plain or as .gz or .zst"
+
+class _Reading(NamedTuple):
+    fields: Fields
+    encoding: str | None
+    quoted: bool | None
+
+    @property
+    def key(self) -> list[object]:
+        return [self.fields.key, self.encoding, self.quoted]
 
 
 class FileSource(Source):
-    """A text file is one document. The other formats hold one per record."""
+    """The files that `patterns` name. With `legacy` they are chosen and read as 0.1.0 did."""
 
-    def __init__(self, patterns: list[str], fields: Fields, encoding: str | None) -> None:
+    def __init__(
+        self,
+        patterns: list[str],
+        fields: Fields,
+        encoding: str | None,
+        quoted: bool | None = None,
+        legacy: bool = False,
+    ) -> None:
         self.name = ", ".join(patterns)
-        self._fields = fields
-        self._encoding = encoding
-        by_target = {path.resolve(): path for pattern in patterns for path in _find_files(pattern)}
-        self._paths = list(by_target.values())
+        self._quoted, self._reading = quoted, _Reading(fields, encoding, legacy or quoted)
+        self._files = find_files(patterns, legacy)
+        self.size = sum(file.size for file in self._files.values())
 
     def signature(self) -> object:
-        return [self._fields.key, self._encoding, file_signatures(self._paths)]
+        return [
+            self._reading.key,
+            [(target, file.size, file.version) for target, file in self._files.items()],
+        ]
 
     def content_key(self) -> object:
         with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(file_digest, self._paths))
-        return [self._fields.key, self._encoding, list(map(_format_of, self._paths)), digests]
+            digests = list(pool.map(file_digest, self._files.values()))
+        formats = [format_of(file.location) for file in self._files.values()]
+        return [*self._reading.key[: 2 if self._quoted is None else 3], formats, digests]
 
-    def documents(self, report: ReportProgress) -> Iterator[Document]:
-        done, total = 0, max(sum(path.stat().st_size for path in self._paths), 1)
+    def units(self) -> list[Source]:
+        return [_OneFile(target, file, self._reading) for target, file in self._files.items()]
 
+    def summary(self, stream: str = "") -> str:
+        files = named([file.location for file in self._files.values()])
+        return super().summary(stream) + ("" if self.name.endswith(files) else f" ({files})")
+
+    def documents(self, report: ReportProgress) -> Iterator[Any]:
+        def report_overall(share: float) -> None:
+            report((done + share * unit.size) / max(self.size, 1))
+
+        done = 0
+        for unit in self.units():
+            yield from unit.documents(report_overall)
+            done += unit.size
+
+
+class _OneFile(Source):
+    """A text file is one document. The other formats hold one per record."""
+
+    def __init__(self, target: str, file: File, reading: _Reading) -> None:
+        self.name, self.size = file.location, file.size
+        self._target, self._file, self._reading = target, file, reading
+
+    def signature(self) -> object:
+        return [self._reading.key, self._target, self.size, self._file.version]
+
+    def content_key(self) -> object:
+        # An object's version is a digest of it or is never used again, so it needn't be downloaded.
+        content = self.signature() if storage.is_remote(self.name) else file_digest(self._file)
+        return [self._reading.key, format_of(self.name), suffix_of(self.name) == "tsv", content]
+
+    def has_changed(self) -> bool:
+        return storage.describe(self.name) != self._file
+
+    def documents(self, report: ReportProgress) -> Iterator[Any]:
         def reported(items: Iterable[Item], file: BinaryIO) -> Iterator[Item]:
             for item in items:
-                report((done + file.tell()) / total)
+                report(file.tell() / max(self.size, 1))
                 yield item
 
-        for path in self._paths:
-            with path.open("rb") as file:
-                kind = _format_of(path)
-                text = reported(read_text(file, path, self._encoding, by_line=kind == "csv"), file)
-                if kind == "text":
-                    if not isinstance(self._fields, TextField):
-                        raise DataError(f"{path} is plain text, which holds no pairs or conversations.")
-                    yield trimmed(text)
-                elif kind == "parquet":
-                    rows = parquet_records(file, path, self._fields)
-                    yield from self._fields.documents(reported(rows, file), f"{path}, row")
-                else:
-                    rows = (
-                        csv_records(text, path, self._fields) if kind == "csv" else json_records(text, path)
-                    )
-                    yield from self._fields.documents(rows, f"{path}, line")
-            done += path.stat().st_size
+        def read_lines() -> Iterator[str]:
+            return read_text(path.open(), path, encoding, by_line=True)
+
+        (fields, encoding, quoted), path, kind = self._reading, self._file, format_of(self.name)
+        with path.open() as file:
+            text = reported(read_text(file, path, encoding, by_line=kind == "csv"), file)
+            if kind == "text":
+                if not isinstance(fields, TextField):
+                    raise DataError(f"{path} is plain text, which holds no pairs or conversations.")
+                yield trimmed(text)
+            elif kind == "json":
+                yield from fields.documents(json_records(text, path), f"{path}, line")
+            elif kind == "csv":
+                quoted = is_quoted(read_lines, path, fields) if quoted is None else quoted
+                yield from fields.documents(csv_records(text, path, fields, quoted), f"{path}, line")
+            else:
+                rows = (parquet_records if kind == "parquet" else arrow_records)(file, path, fields)
+                yield from fields.documents(reported(rows, file), f"{path}, row")
 
 
 class PythonDocs(Source):
@@ -103,53 +152,3 @@ class PythonDocs(Source):
 
     def documents(self, report: ReportProgress) -> Iterator[Document]:
         return texts_of(enumerate(self._texts, 1), f"{self.name}, topic")
-
-
-def _format_of(path: Path) -> str | None:
-    name = Path(path.name.lower())
-    if name.suffix in _COMPRESSED_SUFFIXES:
-        name = Path(name.stem)
-    return _FORMAT_BY_SUFFIX.get(name.suffix)
-
-
-def _find_files(pattern: str) -> list[Path]:
-    if "://" in pattern:
-        raise DataError(
-            f"dataset.path: '{pattern}' is not on this machine. Download it first, "
-            "or use dataset.remote for MDS shards and dataset.hf_name for a hub dataset."
-        )
-    expanded = os.path.expanduser(pattern)
-    matches = [expanded] if os.path.exists(expanded) else glob.glob(expanded, recursive=True)
-    if not matches:
-        parent = Path(expanded).parent
-        hint = nearest_hint(Path(expanded).name, os.listdir(parent)) if parent.is_dir() else ""
-        raise DataError(f"dataset.path: nothing matches '{pattern}' (looked from {os.getcwd()}).{hint}")
-    # Sorted, because the order of a listing differs between file systems.
-    found = sorted(
-        {path for match in matches for path in _walk(Path(match), frozenset())},
-        key=lambda path: (str(path).casefold(), str(path)),
-    )
-    if shard := next((path for path in found if ".mds" in path.suffixes), None):
-        raise DataError(f"dataset.path: {shard.parent} holds MDS shards. Name it with dataset.local instead.")
-    readable = [path for path in found if _format_of(path)]
-    others = [path for path in found if not _format_of(path)]
-    if not readable:
-        seen = f"only files such as {others[0].name}" if others else "no files"
-        raise DataError(f"dataset.path: '{pattern}' has {seen}. The readable kinds are {_READABLE}.")
-    if others:
-        warnings.warn(
-            f"dataset.path: left out {len(others)} file(s) of other kinds, such as {others[0]}. "
-            f"The readable kinds are {_READABLE}.",
-            stacklevel=2,
-        )
-    return readable
-
-
-def _walk(path: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    """The files at or under `path` that aren't hidden. Links are followed, unless they form a loop."""
-    if not path.is_dir():
-        yield path
-    elif (target := path.resolve()) not in ancestors:
-        for child in path.iterdir():
-            if not child.name.startswith("."):
-                yield from _walk(child, ancestors | {target})

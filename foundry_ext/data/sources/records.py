@@ -1,13 +1,13 @@
-"""Read the records of a JSON, CSV or Parquet file, without holding the file whole."""
+"""Read the records of a JSON, CSV, Parquet or Arrow file, without holding the file whole."""
 
+import contextlib
 import csv
 import itertools
 import json
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 from typing import BinaryIO
 
 import pyarrow
@@ -15,6 +15,8 @@ import pyarrow
 from foundry_ext.data.sources import documents
 from foundry_ext.data.sources.decoding import compression_of, decompressed
 from foundry_ext.data.sources.documents import Fields, Record, same_name, too_long
+from foundry_ext.data.sources.listing import suffix_of
+from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError
 
 # Files that were joined end to end have byte order marks between their records.
@@ -27,7 +29,7 @@ _PARQUET_BATCH_BYTES = 1 << 20
 _PARQUET_BATCH_ROWS = 256
 
 
-def json_records(blocks: Iterator[str], path: Path) -> Iterator[Record]:
+def json_records(blocks: Iterator[str], path: File) -> Iterator[Record]:
     """Objects or strings, one after another or in lists. `json.load` would hold a list whole."""
     decoder = json.JSONDecoder()
     text, start, line, state = "", 0, 1, "top"
@@ -66,7 +68,29 @@ def _not_json(place: str, reason: str) -> DataError:
     return DataError(f"{place}: the record is not valid JSON ({reason}). Fix or remove it.")
 
 
-def csv_records(lines: Iterator[str], path: Path, fields: Fields) -> Iterator[Record]:
+def is_quoted(read_lines: Callable[[], Iterator[str]], path: File, fields: Fields) -> bool:
+    """Whether double quotes enclose cells. They do in CSV, but many TSV files take them for plain text."""
+    header = next((line for line in read_lines() if line.strip()), "")
+    is_tsv = "\t" in header or (suffix_of(path.location) == "tsv" and not set(header) & set(_SEPARATORS))
+    if not is_tsv or not any(line.startswith('"') or '\t"' in line for line in read_lines()):
+        return True
+    rows: dict[bool, int] = {}
+    for quoted in (True, False):
+        with contextlib.suppress(DataError):
+            rows[quoted] = sum(1 for _ in csv_records(read_lines(), path, fields, quoted))
+    if len(set(rows.values())) > 1:
+        both = zip(*(csv_records(read_lines(), path, fields, quoted) for quoted in rows), strict=False)
+        in_step = itertools.takewhile(lambda pair: pair[0][0] == pair[1][0], both)
+        line = max((pair[0][0] for pair in in_step), default=1)
+        raise DataError(
+            f"{path}, line {line}: the quoting is ambiguous. A later line closes a cell's quote, so "
+            f"the file has {rows[True]:,} rows if quotes enclose cells and {rows[False]:,} if they are text. "
+            "Say which with dataset.quoted: true or false."
+        )
+    return next(iter(rows), True)
+
+
+def csv_records(lines: Iterator[str], path: File, fields: Fields, quoted: bool = True) -> Iterator[Record]:
     """The rows under a header. `csv.Sniffer` is misled by prose, so the header decides the separator."""
     start, last, size = 1, 0, 0  # the current row's first and last lines, and its characters
 
@@ -91,7 +115,11 @@ def csv_records(lines: Iterator[str], path: Path, fields: Fields) -> Iterator[Re
         separator = max(_NO_SEPARATOR + _SEPARATORS, key=merit)
     spaced = header.count(separator + " ") == header.count(separator) > 0
     rows = csv.reader(
-        itertools.chain([header], rest), delimiter=separator, skipinitialspace=spaced, strict=True
+        itertools.chain([header], rest),
+        delimiter=separator,
+        skipinitialspace=spaced,
+        strict=True,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
     )
     csv.field_size_limit(max(csv.field_size_limit(), documents.RECORD_LIMIT))  # global, so never lowered
     try:
@@ -117,14 +145,11 @@ def csv_records(lines: Iterator[str], path: Path, fields: Fields) -> Iterator[Re
         ) from None
 
 
-def parquet_records(file: BinaryIO, path: Path, fields: Fields) -> Iterator[Record]:
+def parquet_records(file: BinaryIO, path: File, fields: Fields) -> Iterator[Record]:
     import pyarrow.parquet  # loads every cloud file system, which other formats needn't wait for
 
     row = 1
-    with tempfile.TemporaryFile() if compression_of(path) else file as plain:
-        if plain is not file:  # Parquet is read from its end, which a compressed stream can't seek to
-            with decompressed(path) as stream:
-                shutil.copyfileobj(stream, plain)
+    with _seekable(file, path) as plain:
         try:
             table = pyarrow.parquet.ParquetFile(plain, buffer_size=_PARQUET_BATCH_BYTES)
             columns = fields.columns(table.schema_arrow.names, str(path))
@@ -148,6 +173,39 @@ def parquet_records(file: BinaryIO, path: Path, fields: Fields) -> Iterator[Reco
             raise DataError(
                 f"{path}, row {row} or soon after: not readable as Parquet ({failure}). Write it again."
             ) from None
+
+
+def arrow_records(file: BinaryIO, path: File, fields: Fields) -> Iterator[Record]:
+    """Arrow's stream format, which `datasets` saves, or its file format."""
+    row = 1
+    with _seekable(file, path) as plain:
+        is_stream = plain.read(6) != b"ARROW1"
+        plain.seek(0)
+        try:
+            reader = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(plain)
+            columns = fields.columns(reader.schema.names, str(path))
+            for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+                for start in range(0, len(batch), _PARQUET_BATCH_ROWS):
+                    part = batch.select(columns).slice(start, _PARQUET_BATCH_ROWS)
+                    yield from enumerate(_rows_of(part), row)
+                    row += len(part)
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
+            raise DataError(
+                f"{path}, row {row} or soon after: not readable as Arrow ({failure}). Write it again."
+            ) from None
+
+
+@contextlib.contextmanager
+def _seekable(file: BinaryIO, path: File) -> Iterator[BinaryIO]:
+    """These formats are read from their end, which a compressed stream can't seek to."""
+    if not compression_of(path):
+        yield file
+        return
+    with tempfile.TemporaryFile() as plain:
+        with decompressed(path) as stream:
+            shutil.copyfileobj(stream, plain)
+        plain.seek(0)
+        yield plain
 
 
 def _rows_of(batch: pyarrow.RecordBatch) -> list[dict[str, object]]:

@@ -1,9 +1,11 @@
 """The documents in Foundry's MDS shards, raw or tokenised."""
 
 import contextlib
+import copy
 import hashlib
 import os
 from collections.abc import Iterator
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +14,11 @@ from filelock import FileLock
 from streaming import Stream
 from streaming.base.world import World
 
-from foundry_ext.config.datasets import DatasetOptions, ShardOptions
+from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.data.sources import documents
-from foundry_ext.data.sources.documents import Document, ReportProgress, Source, file_digest, file_signatures
+from foundry_ext.data.sources.documents import Document, ReportProgress, Source, file_digest
+from foundry_ext.data.storage import File, describe
 from foundry_ext.errors import DataError
 
 _FETCH_DEFAULTS = {
@@ -30,15 +33,18 @@ _FETCH_DEFAULTS = {
 class ShardSource(Source):
     """One stream. A StreamingDataset would need shared memory and all ranks; this needs neither."""
 
-    def __init__(self, stream: ShardOptions, dataset: DatasetOptions, cache_root: Path) -> None:
-        self._options = dataset
-        settings = dict(_FETCH_DEFAULTS)
-        for level in (dataset, stream):
-            settings |= {key: value for key in settings if (value := getattr(level, key)) is not None}
-        self._remote = stream.remote and os.path.expanduser(stream.remote)
+    def __init__(self, dataset: DatasetOptions, cache_root: Path) -> None:
+        self._options, self._locks = dataset, cache_root / "locks"
+        settings = {
+            key: default if (value := getattr(dataset, key)) is None else value
+            for key, default in _FETCH_DEFAULTS.items()
+        }
+        self._remote = dataset.remote and os.path.expanduser(dataset.remote)
         remote_key = hashlib.sha256(str(self._remote).encode()).hexdigest()[:32]
-        self._is_temporary = stream.local is None
-        local = os.path.expanduser(stream.local) if stream.local else str(cache_root / "shards" / remote_key)
+        self._is_temporary = dataset.local is None
+        local = (
+            os.path.expanduser(dataset.local) if dataset.local else str(cache_root / "shards" / remote_key)
+        )
         self._folder = Path(local, str(settings["split"] or ""))
         self._is_local = self._remote in (None, local)
         self.name = hide_in_text(
@@ -56,25 +62,42 @@ class ShardSource(Source):
             self._stream = Stream(remote=self._remote, local=local)
             self._stream.apply_default(settings)
             self._shards = self._stream.get_shards(World(1, 1, 1, 0), dataset.allow_unsafe_types)
-            index_digest = file_digest(self._folder / "index.json")
+            index_digest = file_digest(describe(str(self._folder / "index.json")))
         origin = None if self._is_local else self.name
-        self._identity = [origin, index_digest, dataset.text_field, dataset.token_encoding_type]
+        self._identity: list[object] = [origin, index_digest, dataset.text_field, dataset.token_encoding_type]
         self.row_count = sum(map(len, self._shards))
 
     def signature(self) -> object:
-        return [*self._identity, file_signatures(self._stored_files())]
+        return [*self._identity, [astuple(file) for file in self._stored_files()]]
 
     def content_key(self) -> object:
         return [*self._identity, list(map(file_digest, self._stored_files()))]
 
+    def units(self) -> list[Source]:
+        """Each shard as a stream by itself, so that a new shard costs only itself."""
+        units = []
+        for shard in self._shards:
+            unit = copy.copy(self)
+            described = [len(shard), [raw.basename for raw, _ in shard.file_pairs]]
+            # Unless its files or their hashes are at hand, only the index tells that a shard is the same.
+            hashes = [raw.hashes for raw, _ in shard.file_pairs]
+            index = hashes if self._is_local or all(hashes) else self._identity[1]
+            unit._identity = [self._identity[0], index, *self._identity[2:], described]
+            unit._shards, unit.size = [shard], shard.get_raw_size()
+            units.append(unit)
+        return list(units) or [self]
+
     def documents(self, report: ReportProgress) -> Iterator[Document]:
         for number, shard in enumerate(self._shards, 1):
             name = shard.file_pairs[0][0].basename
-            with self._explained(name):
+            # Another process must not unpack or delete the shard while this one reads it.
+            lock = self._locks / f"{hashlib.sha256(str(self._folder / name).encode()).hexdigest()[:32]}.lock"
+            is_in_place = self._is_local and not shard.compression
+            with self._explained(name), contextlib.nullcontext() if is_in_place else FileLock(lock):
                 self._stream.prepare_shard(shard)
                 yield from self._read(shard, f"{self.name}/{name}")
-            if self._is_temporary:
-                shard.evict()
+                if self._is_temporary:
+                    shard.evict()
             report(number / len(self._shards))
 
     def _read(self, shard: Any, where: str) -> Iterator[Document]:
@@ -94,15 +117,15 @@ class ShardSource(Source):
             column = documents.find_field(columns, field, where)
             yield from documents.texts_of(enumerate((row[column] for row in shard), 1), f"{where}, row")
 
-    def _stored_files(self) -> list[Path]:
+    def _stored_files(self) -> list[File]:
         """A local stream's shard files. A remote stream is identified by its address and index alone."""
         if not self._is_local:
             return []
         pairs = (pair for shard in self._shards for pair in shard.file_pairs)
-        return [
-            self._folder / (packed if packed and (self._folder / packed.basename).exists() else raw).basename
-            for raw, packed in pairs
-        ]
+        stored = (
+            packed if packed and (self._folder / packed.basename).exists() else raw for raw, packed in pairs
+        )
+        return [describe(os.path.realpath(self._folder / file.basename)) for file in stored]
 
     @contextlib.contextmanager
     def _explained(self, part: str) -> Iterator[None]:

@@ -1,161 +1,157 @@
-"""The token cache: each source is tokenised once per tokenizer, into a flat file that loaders map.
+"""The token cache: text is tokenised once per tokenizer, into pieces that loaders read in place.
 
-An entry is a folder named after the content of its source and tokenizer, holding `tokens.bin` and
-`meta.json`. It is written under another name and renamed, so it is whole or absent. `seen/` maps a source's
-file sizes and times to its entry, so that an unchanged source isn't hashed again.
+`pieces/` has a folder for each encoder. `seen/` maps a source's file sizes and times to the ranges of pieces
+that make it up, so that a known source is neither hashed nor looked up file by file. Format 1 kept a source
+whole, as `tokens.bin` and `meta.json` in a folder named after its content; such entries are still read.
 """
 
 import contextlib
 import hashlib
 import json
-import logging
 import os
-import shutil
+import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from filelock import AcquireReturnProxy, FileLock, Timeout
-from tqdm import tqdm
+from filelock import FileLock
 
+from foundry_ext.data import storage
 from foundry_ext.data.sources.documents import Source
-from foundry_ext.data.tokens.encoder import Encoder
+from foundry_ext.data.tokens import building
+from foundry_ext.data.tokens.building import Builder, digest_of, joined_digest, key_of, read_json, writing
+from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
+from foundry_ext.data.tokens.pieces import PAYLOAD, DamagedCache, Piece, Tokens
 from foundry_ext.errors import DataError
-from foundry_ext.files import cache_folder, write_atomically
+from foundry_ext.files import cache_folder
 
-FORMAT_VERSION = 1  # raise it if an entry's layout changes, or a source would give other tokens
-_BAR_FORMAT = "Tokenising {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-
-log = logging.getLogger(__name__)
+_ATTEMPTS = 10  # each mends one damaged piece
+_BLOCKS_AT_ONCE = 1024
 
 
-@dataclass(frozen=True)
-class TokenFile:
-    """A finished entry."""
+class TokenCache:
+    def __init__(self, configured: str | None = None) -> None:
+        """In `dataset.cache_dir`, else $FOUNDRY_EXT_CACHE, else a folder in the user's cache."""
+        root = configured or os.environ.get("FOUNDRY_EXT_CACHE") or str(cache_folder("tokens"))
+        if "://" in root and not storage.is_remote(root):
+            raise DataError(f"The token cache can be a folder, or under s3:// or gs://, but not {root}.")
+        self.root = root.rstrip("/") if storage.is_remote(root) else str(Path(root).expanduser().absolute())
+        is_ours = not storage.is_remote(root) and (
+            os.access(self.root, os.W_OK) or not os.path.exists(self.root)
+        )
+        # Locks, downloads and `seen/` need a folder on this machine that can be written.
+        self.local = Path(self.root) if is_ours else cache_folder("notes") / key_of(self.root)
 
-    path: Path
-    dtype: str
-    count: int
-    digest: str  # of the tokens, so the same however the text was saved
+    def find(self, source: Source, encoder: Encoder) -> Tokens | None:
+        """The tokens of a source that this machine has seen as it is."""
+        note = self._note_of(source, encoder)
+        return (listed := read_json(note)) and self._open(listed, note)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.open()[start:stop]
+    def tokens(self, source: Source, encoder: Encoder) -> Tokens:
+        """Tokenises what is missing or damaged."""
+        for attempt in range(1, _ATTEMPTS + 1):
+            try:
+                tokens = self.find(source, encoder) or self._add(source, encoder)
+                tokens.probe()
+                break
+            except DamagedCache:
+                if attempt == _ATTEMPTS:
+                    raise
+                warnings.warn(
+                    f"Some cached tokens of {source.name} are damaged, and are made anew.", stacklevel=2
+                )
+        return tokens
 
-    def open(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.path, self.dtype, mode="r"))
+    def _note_of(self, source: Source, encoder: Encoder) -> str:
+        key = key_of(building.FORMAT_VERSION, source.signature(), encoder.signature, encoder.legacy)
+        return str(self.local / "seen" / key)
 
+    def _open(self, listed: dict[str, Any], note: str) -> Tokens:
+        sums = listed["sums"] and str(self.local / listed["sums"])
+        segments = [
+            (Piece(f"{self.root}/{name}", sums), start, stop) for name, start, stop in listed["segments"]
+        ]
+        return Tokens(segments, listed["dtype"], listed["digest"], listed["lost_share"], note)
 
-def cache_root(configured: str | None) -> Path:
-    """`dataset.cache_dir`, else $FOUNDRY_EXT_CACHE, else a folder in the user's cache."""
-    default = cache_folder("tokens")
-    return Path(configured or os.environ.get("FOUNDRY_EXT_CACHE") or default).expanduser().absolute()
+    def _add(self, source: Source, encoder: Encoder) -> Tokens:
+        folder = f"pieces/{key_of(building.FORMAT_VERSION, encoder.fingerprint, encoder.legacy)}"
+        builder = Builder(source, encoder, f"{self.root}/{folder}", self.local / "locks")
+        note = self._note_of(source, encoder)
+        listed = None
+        if isinstance(encoder, DocumentEncoder) and not builder.is_begun and self._has_format_1():
+            with writing(self.local):
+                held = FileLock(f"{note}.lock").acquire()
+            with held:
+                listed = read_json(note) or self._from_format_1(source, encoder)
+                self._write(note, listed)
+        if listed is None:
+            listed = self._from_pieces(source, encoder, builder, folder)
+            if encoder.legacy:  # such a run's checkpoints know its data by this
+                digest = hashlib.sha256()
+                for tokens in self._open(listed, note).scan():
+                    digest.update(tokens.data)
+                listed["digest"] = digest.hexdigest()
+            self._write(note, listed)
+        return self._open(listed, note)
 
+    def _write(self, note: str, listed: dict[str, Any] | None) -> None:
+        if listed is not None:
+            with writing(self.local):
+                storage.write(note, json.dumps(listed).encode())
 
-def cached_tokens(source: Source, encoder: Encoder, root: Path) -> TokenFile:
-    """The source's tokens. Of several processes that ask at once, one does the work and the others wait."""
-    signature = source.signature()
-    pointer = root / "seen" / _key(signature, encoder.signature)
-    if found := _follow(pointer, root):
-        return found
-    with _locked(pointer, source):
-        if found := _follow(pointer, root):
-            return found
-        entry = root / _key(source.content_key(), encoder.fingerprint)
-        if not (found := _open(entry)):
-            with _locked(entry, source):
-                found = _open(entry) or _build(source, signature, encoder, entry)
-        with _writing(root):
-            write_atomically(pointer, entry.name.encode())
-    return found
+    def _from_pieces(self, source: Source, encoder: Encoder, builder: Builder, folder: str) -> dict[str, Any]:
+        if not (extents := [extent for extent in builder.build() if extent.stop > extent.start]):
+            raise DataError(f"{source.name} holds no text: the corpus is empty.")
+        segments: list[list[Any]] = []
+        for extent in extents:
+            name = f"{folder}/{extent.piece}"
+            if segments and (segments[-1][0], segments[-1][2]) == (name, extent.start):
+                segments[-1][2] = extent.stop
+            else:
+                segments.append([name, extent.start, extent.stop])
+        size = encoder.dtype.itemsize
+        digest = joined_digest((each.digest, (each.stop - each.start) * size) for each in extents)
+        return {
+            "segments": segments,
+            "sums": None,
+            "dtype": encoder.dtype.str,
+            "digest": f"{sum(stop - start for _, start, stop in segments)}-{digest:x}",
+            "lost_share": sum(each.lost for each in extents)
+            / max(sum(each.characters for each in extents), 1),
+        }
 
+    def _has_format_1(self) -> bool:
+        return not storage.is_remote(self.root) and any(Path(self.root).glob("*/meta.json"))
 
-def _key(data: object, encoder: str) -> str:
-    return hashlib.sha256(json.dumps([FORMAT_VERSION, data, encoder]).encode()).hexdigest()[:32]
-
-
-def _follow(pointer: Path, root: Path) -> TokenFile | None:
-    try:
-        return _open(root / pointer.read_text())
-    except (OSError, ValueError):
-        return None
-
-
-def _open(entry: Path) -> TokenFile | None:
-    """None for an entry that is absent, damaged or of another version, all of which are built anew."""
-    try:
-        meta = json.loads((entry / "meta.json").read_text())
-        tokens = TokenFile(entry / "tokens.bin", meta["dtype"], meta["tokens"], meta["sha256"])
-        is_whole = tokens.path.stat().st_size == tokens.count * np.dtype(tokens.dtype).itemsize
-        return tokens if is_whole and meta["version"] == FORMAT_VERSION else None
-    except (OSError, ValueError, KeyError, TypeError):
-        return None
-
-
-def _locked(path: Path, source: Source) -> AcquireReturnProxy:
-    """Held until the `with` block ends. The system frees it if its holder is killed."""
-    lock = FileLock(path.with_suffix(".lock"))
-    with _writing(path.parent):
-        try:
-            return lock.acquire(timeout=5)
-        except Timeout:
-            log.info("Waiting for another process to tokenise %s", source.name)
-            return lock.acquire()
-
-
-@contextlib.contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as failure:
-        raise DataError(
-            f"The token cache in {folder} can't be written ({failure.strerror}). "
-            "Make room there, or move it with dataset.cache_dir or FOUNDRY_EXT_CACHE."
-        ) from failure
-
-
-def _build(source: Source, signature: object, encoder: Encoder, entry: Path) -> TokenFile:
-    partial = entry.with_suffix(".partial")
-    log.info("Tokenising %s into %s", source.name, entry)
-    with _writing(entry.parent):
-        shutil.rmtree(partial, ignore_errors=True)  # left by a process that was killed
-        partial.mkdir()
-        try:
-            count, digest = _write_tokens(source, encoder, partial / "tokens.bin")
-            if not count:
-                raise DataError(f"{source.name} holds no text: the corpus is empty.")
-            with reading():
-                if source.signature() != signature:
-                    raise DataError(f"{source.name} changed while it was being read. Run again later.")
-            meta = {"version": FORMAT_VERSION, "dtype": encoder.dtype.str, "tokens": count, "sha256": digest}
-            (partial / "meta.json").write_text(json.dumps({**meta, "source": source.name}))
-            shutil.rmtree(entry, ignore_errors=True)
-            partial.rename(entry)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    return TokenFile(entry / "tokens.bin", encoder.dtype.str, count, digest)
-
-
-def _write_tokens(source: Source, encoder: Encoder, path: Path) -> tuple[int, str]:
-    count, digest = 0, hashlib.sha256()
-    # `disable=None` draws only on a terminal.
-    bar = tqdm(total=1.0, bar_format=_BAR_FORMAT, disable=None, leave=False, miniters=0)
-
-    def report(share: float) -> None:
-        bar.n = share
-
-    with path.open("wb") as file, bar:
-        with reading():
-            for tokens in encoder.encode(source.documents(report), source.name):
-                with _writing(path.parent.parent):
-                    file.write(tokens.data)
-                digest.update(tokens.data)
-                count += len(tokens)
-                bar.set_postfix_str(f"{count:,} tokens", refresh=False)
-                bar.update(0)
-        file.flush()
-        os.fsync(file.fileno())
-    return count, digest.hexdigest()
+    def _from_format_1(self, source: Source, encoder: DocumentEncoder) -> dict[str, Any] | None:
+        """An entry is left as it is. It is used if it is whole, and has the tokens that we would make."""
+        entry = key_of(1, source.content_key(), encoder.fingerprint)
+        meta, piece = read_json(f"{self.root}/{entry}/meta.json"), Piece(f"{self.root}/{entry}/tokens.bin")
+        if not isinstance(meta, dict) or not os.path.isfile(piece.location):
+            return None
+        characters = 0 if encoder.legacy else encoder.measure_if_as_released(source.documents(lambda _: None))
+        if characters is None:
+            return None
+        sha256, digests, sums, kept, unknown = hashlib.sha256(), [], bytearray(), 0, 0
+        with open(piece.location, "rb") as file:
+            while data := file.read(PAYLOAD * _BLOCKS_AT_ONCE):
+                sha256.update(data)
+                sums += b"".join(piece.checksums(data, len(digests) * _BLOCKS_AT_ONCE))
+                digests.append((digest_of(data), len(data)))
+                tokens = np.frombuffer(data, encoder.dtype, len(data) // encoder.dtype.itemsize)
+                kept, unknown = kept + encoder.characters_in(tokens), unknown + encoder.unknown_in(tokens)
+        if sha256.hexdigest() != meta.get("sha256"):
+            return None
+        with writing(self.local):
+            storage.write(str(self.local / "seen" / f"{entry}.sums"), bytes(sums))
+        return {
+            "segments": [[f"{entry}/tokens.bin", 0, meta["tokens"]]],
+            "sums": f"seen/{entry}.sums",
+            "dtype": meta["dtype"],
+            "digest": meta["sha256"] if encoder.legacy else f"{meta['tokens']}-{joined_digest(digests):x}",
+            "lost_share": max(characters - kept, unknown) / characters if unknown and characters else 0,
+        }
 
 
 @contextlib.contextmanager

@@ -1,16 +1,20 @@
 """From a `dataset` block to the ranges of cached tokens that a loader reads."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.config.datasets import PYTHON_DOCS, DatasetOptions, StreamOptions
+from foundry_ext.config.datasets import PYTHON_DOCS, CachedDataset, DatasetOptions
 from foundry_ext.data.sources.documents import Source, TextField
 from foundry_ext.data.sources.files import FileSource, PythonDocs
-from foundry_ext.data.tokens.cache import TokenFile, cache_root, cached_tokens, reading
-from foundry_ext.data.tokens.encoder import DocumentEncoder
+from foundry_ext.data.tokens.cache import TokenCache, reading
+from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
+from foundry_ext.data.tokens.pieces import Tokens
+from foundry_ext.errors import DataError
 
+_UNKNOWN_WARNED, _UNKNOWN_REFUSED = 0.0005, 0.5
 _BOUNDARY_SEARCH = 1 << 22  # tokens searched on each side of the split for a document's start
 
 
@@ -27,54 +31,89 @@ class Part:
     """Tokens `start` to `stop` of one source."""
 
     name: str
-    tokens: TokenFile
+    tokens: Tokens
     start: int
     stop: int
     weight: Weight
+    summary: str = ""  # names its stream and its files
 
     def __len__(self) -> int:
         return self.stop - self.start
 
 
-def open_sources(options: DatasetOptions) -> list[tuple[Source, Weight]]:
+def open_sources(options: DatasetOptions, legacy: bool = False) -> list[tuple[Source, Weight]]:
+    """In the order of `options.sources()`."""
+    weighted = []
+    for name, own in options.sources().items():
+        source, weight = _open_source(own, legacy), Weight()
+        if stream := (options.streams or {}).get(name):
+            rows = getattr(source, "row_count", 1)
+            repeat = stream.repeat if stream.choose is None else stream.choose / max(rows, 1)
+            weight = Weight(stream.proportion, 1.0 if repeat is None else repeat)
+        weighted.append((source, weight))
+    return weighted
+
+
+def _open_source(options: DatasetOptions, legacy: bool) -> Source:
     if options.path == [PYTHON_DOCS]:
-        return [(PythonDocs(), Weight())]
+        return PythonDocs()
     if options.path:
-        return [(FileSource(options.path, TextField(options.text_field), options.encoding), Weight())]
+        return FileSource(
+            options.path, TextField(options.text_field), options.encoding, options.quoted, legacy
+        )
     # `datasets` and `streaming` take seconds to import.
     if options.hf_name:
         from foundry_ext.data.sources.hub import HubSource
 
-        return [(HubSource(options.hf_name, options), Weight())]
+        return HubSource(options.hf_name, options)
     from foundry_ext.data.sources.shards import ShardSource
 
-    streams = options.streams or {"": StreamOptions(local=options.local, remote=options.remote)}
-    weighted: list[tuple[Source, Weight]] = []
-    for stream in streams.values():
-        source = ShardSource(stream, options, cache_root(options.cache_dir))
-        repeat = stream.repeat if stream.choose is None else stream.choose / max(source.row_count, 1)
-        weighted.append((source, Weight(stream.proportion, 1.0 if repeat is None else repeat)))
-    return weighted
+    return ShardSource(options, TokenCache(options.cache_dir).local)
 
 
-def load_corpus(options: DatasetOptions, tokenizer: PreTrainedTokenizerBase) -> list[Part]:
+def load_corpus(
+    options: DatasetOptions, tokenizer: PreTrainedTokenizerBase, legacy: bool = False
+) -> list[Part]:
     """The training tokens of each source, or with `use_held_out` the rest. Tokenises what isn't cached."""
-    encoder = DocumentEncoder(tokenizer)
-    parts = []
+    encoder, parts = DocumentEncoder(tokenizer, legacy), []
     with reading():
-        for source, weight in open_sources(options):
-            file = cached_tokens(source, encoder, cache_root(options.cache_dir))
-            boundary = _held_out_start(file.open(), options.held_out_fraction, encoder.eos_id)
+        for (name, own), (source, weight) in zip(
+            options.sources().items(), open_sources(options, legacy), strict=True
+        ):
+            tokens = checked_tokens(source, encoder, own)
+            boundary = held_out_start(tokens, own.held_out_fraction, encoder.eos_id)
+            summary = source.summary(name)
             if options.use_held_out:  # evaluation reads each example once, whatever the weights
-                parts.append(Part(source.name, file, boundary, file.count, Weight()))
+                parts.append(Part(source.name, tokens, boundary, tokens.count, Weight(), summary))
             else:
-                parts.append(Part(source.name, file, 0, boundary, weight))
+                parts.append(Part(source.name, tokens, 0, boundary, weight, summary))
     return parts
 
 
-def _held_out_start(tokens: np.ndarray, fraction: float, eos_id: int) -> int:
+def checked_tokens(source: Source, encoder: Encoder, options: CachedDataset) -> Tokens:
+    tokens = TokenCache(options.cache_dir).tokens(source, encoder)
+    report_unknown(source.name, tokens.lost_share, 1 if encoder.legacy else options.max_unknown_share)
+    return tokens
+
+
+def report_unknown(name: str, share: float, allowed: float | None) -> None:
+    message = (
+        f"{name}: {share:.{1 if share > 0.01 else 2}%} of the text is lost to <unk>, as the tokenizer "
+        "lacks its characters. Use one made for such text, or train one with `foundry-ext tokenizer`."
+    )
+    if share > (_UNKNOWN_REFUSED if allowed is None else allowed):
+        raise DataError(f"{message} To go on all the same, raise dataset.max_unknown_share, at most to 1.")
+    if share >= _UNKNOWN_WARNED:
+        warnings.warn(message, stacklevel=2)
+
+
+def held_out_start(tokens: Tokens, fraction: float, eos_id: int) -> int:
     """The last `fraction` of the tokens is held out, from the start of a document if one is near."""
-    exact = len(tokens) - round(len(tokens) * fraction)
-    reach = min(min(exact, len(tokens) - exact) // 2, _BOUNDARY_SEARCH)
-    starts = np.flatnonzero(tokens[exact - reach : exact + reach] == eos_id) + exact - reach + 1
-    return int(starts[np.abs(starts - exact).argmin()]) if len(starts) else exact
+    exact = tokens.count - round(tokens.count * fraction)
+    farthest = min(min(exact, tokens.count - exact) // 2, _BOUNDARY_SEARCH)
+    for reach in (farthest >> 8, farthest):
+        starts = np.flatnonzero(tokens.read(exact - reach, exact + reach) == eos_id) + exact - reach + 1
+        # At the very edge of a narrower search, a start just outside it could be as near.
+        if len(starts) and (reach == farthest or np.abs(starts - exact).min() < reach):
+            return int(starts[np.abs(starts - exact).argmin()])
+    return exact

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
@@ -23,20 +23,34 @@ from foundry_ext.errors import ConfigError, DataError
 _PIECE = 1 << 12  # characters; tokenizers slow down on long strings
 _LONGEST_PIECE = 1 << 18
 _TASK = 1 << 17  # characters or ready tokens handed to a thread at once
-# Places where cutting a text doesn't change its tokens, safest first.
-_CUTS = (re.compile(r"(?<=\w) (?=\w)"), re.compile(r"(?<=\S) (?=\S)"), re.compile(r"(?<=\S\n)(?=\S)"))
+# A single space is a place where cutting a text doesn't change its tokens; between words is safest.
+_SPACES = (re.compile(r" (?<=\w )(?=\w)"), re.compile(r" (?<=\S )(?=\S)"))
+_LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
+_CONTEXT = 64  # characters on each side of any other cut, with which it is tried out
+ID_BITS = (1 << 29) - 1  # an encoder may mark tokens in the bits above
+
+Tag = TypeVar("Tag")
 
 
 class _Piece(NamedTuple):
     text: str
     is_first: bool
     is_last: bool
+    lead: str = ""  # the text before it, if its first tokens depend on that
+    is_blind: bool = False  # whether the cut before it may have changed the tokens
+
+
+class Encoded(NamedTuple):
+    tokens: np.ndarray
+    characters: int  # other than white space
+    lost: int  # those of them that became <unk>
 
 
 class Encoder(ABC):
     """Turns a source's documents into the tokens that are cached."""
 
     _settings: str  # what the tokens depend on, besides the tokenizer
+    legacy = False  # whether it gives the tokens of 0.1.0, for a run that began there
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if tokenizer.eos_token_id is None:
@@ -45,6 +59,9 @@ class Encoder(ABC):
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._tokenizer = tokenizer
         self.eos_id: int = tokenizer.eos_token_id
+        # Byte-level tokenizers lose nothing, and give the name to one of their other special tokens.
+        others = (self.eos_id, tokenizer.bos_token_id)
+        self._unk_id = None if tokenizer.unk_token_id in others else tokenizer.unk_token_id
 
     @property
     @abstractmethod
@@ -62,24 +79,56 @@ class Encoder(ABC):
 
     def encode(self, documents: Iterable[Any], source_name: str) -> Iterator[np.ndarray]:
         """Runs of tokens, in the order of the documents."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        running: collections.deque[Future[np.ndarray]] = collections.deque()
-        with ThreadPoolExecutor(cores) as pool:
-            for task in self._tasks(documents):
-                running.append(pool.submit(lambda items: self._encode_items(items, source_name)[0], task))
-                if len(running) > 4 * cores:
-                    yield running.popleft().result()
-            yield from (future.result() for future in running)
+        tasks = ((None, items) for items, _ in self.tasks(documents))
+        return (encoded.tokens for _, encoded in self.encode_tasks(tasks, source_name))
 
-    def _tasks(self, documents: Iterable[Any]) -> Iterator[list[Any]]:
+    def tasks(self, documents: Iterable[Any]) -> Iterator[tuple[list[Any], int]]:
+        """Work for one thread at a time, with its size in characters."""
         task, size = [], 0
         for item, length in self._items(documents):
             task.append(item)
             if (size := size + length) >= _TASK:
-                yield task
+                yield task, size
                 task, size = [], 0
         if task:
-            yield task
+            yield task, size
+
+    def encode_tasks(
+        self, tasks: Iterable[tuple[Tag, list[Any]]], source_name: str
+    ) -> Iterator[tuple[Tag, Encoded]]:
+        def encode(tag: Tag, items: list[Any]) -> tuple[Tag, Encoded]:
+            tokens, texts = self._encode_items(items, source_name)
+            characters, unknown = _visible_length("".join(texts)), self.unknown_in(tokens)
+            lost = min(max(characters - self.characters_in(tokens), unknown), characters) if unknown else 0
+            return tag, Encoded(tokens, characters, lost)
+
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = -(-cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        running: collections.deque[Future[tuple[Tag, Encoded]]] = collections.deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for task in tasks:
+                running.append(pool.submit(encode, *task))
+                if len(running) > 4 * threads:
+                    yield running.popleft().result()
+            yield from (future.result() for future in running)
+
+    def unknown_in(self, tokens: np.ndarray) -> int:
+        return 0 if self._unk_id is None else int(np.count_nonzero(self._ids(tokens) == self._unk_id))
+
+    def characters_in(self, tokens: np.ndarray) -> int:
+        """How much text the tokens spell. One <unk> can stand for pages, so counting those isn't enough."""
+        return int(self._token_lengths.take(self._ids(tokens), mode="clip").sum())
+
+    def _ids(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens & ID_BITS if tokens.itemsize > 2 else tokens
+
+    @cached_property
+    def _token_lengths(self) -> np.ndarray:
+        vocabulary = self._tokenizer.get_vocab()
+        lengths = np.zeros(max(vocabulary.values()) + 1, np.int64)
+        lengths[list(vocabulary.values())] = [_visible_length(token.replace("▁", "")) for token in vocabulary]
+        lengths[[index for index in (self._unk_id, self.eos_id) if index is not None]] = 0
+        return lengths
 
     @abstractmethod
     def _items(self, documents: Iterable[Any]) -> Iterator[tuple[Any, int]]:
@@ -93,8 +142,9 @@ class Encoder(ABC):
 class DocumentEncoder(Encoder):
     """Each document becomes its tokens and an EOS, after a BOS if the tokenizer adds one."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, legacy: bool = False) -> None:
         super().__init__(tokenizer)
+        self.legacy = legacy
         self._start = leading_ids(tokenizer)
         self._pad_id = tokenizer.pad_token_id
         self._settings = json.dumps([self._start, self.eos_id, self._pad_id])
@@ -129,36 +179,70 @@ class DocumentEncoder(Encoder):
             if isinstance(document, np.ndarray):
                 yield document, len(document)
             else:
-                for piece in self._cut([document] if isinstance(document, str) else document):
+                for piece in self._cut([document] if isinstance(document, str) else document, self.legacy):
                     yield piece, len(piece.text)
 
-    def _cut(self, blocks: Iterable[str]) -> Iterator[_Piece]:
+    def measure_if_as_released(self, documents: Iterable[Document]) -> int | None:
+        """The characters in the documents, or None if the way that 0.1.0 cut them changed their tokens."""
+        characters, before = 0, ""
+        for document in documents:
+            if isinstance(document, np.ndarray):
+                continue
+            for piece in self._cut([document] if isinstance(document, str) else document, legacy=True):
+                if piece.is_blind:
+                    left, right = before[-_CONTEXT:], piece.text[:_CONTEXT]
+                    whole, *parts = self._encode([left + right, left, right])
+                    if whole != parts[0] + parts[1]:
+                        return None
+                characters, before = characters + _visible_length(piece.text), piece.text
+        return characters
+
+    def _cut(self, blocks: Iterable[str], legacy: bool = False) -> Iterator[_Piece]:
         """Pieces that depend on the text alone, and not on the blocks that it came in."""
-        text, start, is_first = "", 0, True
+        text, start, is_first, lead, is_blind = "", 0, True, "", False
         for block in itertools.chain(blocks, [None]):
             if block is not None:
                 text, start = text[start:] + block, 0
             while len(text) - start > (_PIECE if block is None else _LONGEST_PIECE):
-                end = _next_cut(text, start)
-                if end >= len(text):
+                first, limit = start + _PIECE, start + (_LONGEST_PIECE if legacy else 4 * _PIECE)
+                space = _SPACES[0].search(text, first, limit) or _SPACES[1].search(text, first, limit)
+                found = space or (_LINE_START.search(text, first, limit) if legacy else None)
+                tried = None if space or legacy else self._tried_cut(text, first, limit)
+                if (end := found.start() if found else tried or limit) >= len(text):
                     break
-                yield _Piece(text[start:end], is_first, False)
-                start, is_first = end + (self._drops_space and text[end] == " "), False
+                yield _Piece(text[start:end], is_first, False, lead, is_blind)
+                lead, is_blind = text[max(end - _CONTEXT, start) : end] if tried else "", not (space or tried)
+                start, is_first = end + (not tried and text[end] == " " and self._drops_space), False
         if text:
-            yield _Piece(text[start:], is_first, True)
+            yield _Piece(text[start:], is_first, True, lead, is_blind)
+
+    def _tried_cut(self, text: str, first: int, limit: int) -> int | None:
+        """A place where a token ends whatever follows: by a line break if possible, else anywhere."""
+        line_break = text.find("\n", first, limit)
+        for end in [line_break, line_break + 1] * (line_break >= 0) + list(range(first, first + _CONTEXT)):
+            left = text[max(end - _CONTEXT, first - _PIECE) : end]
+            whole, before = self._encode([left + text[end : end + _CONTEXT], left])
+            if whole[: len(before)] == before:
+                return end
+        return None
 
     def _encode_items(
         self, items: list[_Piece | np.ndarray], source_name: str
     ) -> tuple[np.ndarray, list[str]]:
-        texts = [piece.text for piece in items if isinstance(piece, _Piece)]
-        encoded = iter(self._encode(texts))
+        pieces = [piece for piece in items if isinstance(piece, _Piece)]
+        encoded = (
+            ids[len(self._encode([piece.lead])[0]) :] if piece.lead else ids
+            for piece, ids in zip(
+                pieces, self._encode([each.lead + each.text for each in pieces]), strict=True
+            )
+        )
         runs = [
             np.array(self._start * piece.is_first + next(encoded) + [self.eos_id] * piece.is_last, self.dtype)
             if isinstance(piece, _Piece)
             else self._checked(piece, source_name)
             for piece in items
         ]
-        return np.concatenate(runs), texts
+        return np.concatenate(runs), [piece.text for piece in pieces]
 
     def _checked(self, tokens: np.ndarray, source_name: str) -> np.ndarray:
         """A row that was tokenised elsewhere. It keeps its own separators, and loses its padding."""
@@ -173,8 +257,5 @@ class DocumentEncoder(Encoder):
         return tokens.astype(self.dtype)
 
 
-def _next_cut(text: str, start: int) -> int:
-    for cut in _CUTS:
-        if found := cut.search(text, start + _PIECE, start + _LONGEST_PIECE):
-            return found.start()
-    return start + _LONGEST_PIECE
+def _visible_length(text: str) -> int:
+    return len(text) - text.count(" ") - text.count("\n") - text.count("\t")

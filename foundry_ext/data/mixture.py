@@ -1,0 +1,113 @@
+"""Interleave streams in proportions that may change during the run."""
+
+import bisect
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from foundry_ext.data.examples import ChunkExamples, drawn_per_epoch
+from foundry_ext.data.objectives.objective import Objective, Rows
+from foundry_ext.data.randomness import draw, make_key, permute
+from foundry_ext.data.tokens.corpus import Part
+from foundry_ext.errors import DataError
+
+_RESOLUTION = 10**9  # proportions become whole numbers, so that every machine counts alike
+_ORDER, _NOISE, _ROTATION = range(3)
+
+
+class Phase(NamedTuple):
+    start: int  # in rows since the start of the run
+    weights: list[float]
+
+
+class Interleaving:
+    """Deals positions to streams as evenly as their weights allow, with no table and no state.
+
+    The streams are halved again and again, and at each fork the first half gets its share of every prefix
+    of the positions, rounded down.
+    """
+
+    def __init__(self, weights: list[int]) -> None:
+        self._sums = [0, *itertools.accumulate(weights)]
+
+    def locate(self, position: int) -> tuple[int, int]:
+        """The stream, and how many earlier positions went to it."""
+        sums, low, high = self._sums, 0, len(self._sums) - 1
+        while high - low > 1:
+            middle = (low + high) // 2
+            part, whole = sums[middle] - sums[low], sums[high] - sums[low]
+            earlier, rest = divmod(position * part, whole)
+            if rest + part >= whole:
+                position, high = earlier, middle
+            else:
+                position, low = position - earlier, middle
+        return low, position
+
+    def counts(self, positions: int, low: int = 0, high: int | None = None) -> list[int]:
+        """How many of the first `positions` each stream gets."""
+        sums, high = self._sums, high or len(self._sums) - 1
+        if high - low == 1:
+            return [positions]
+        middle = (low + high) // 2
+        first = positions * (sums[middle] - sums[low]) // max(sums[high] - sums[low], 1)
+        return self.counts(first, low, middle) + self.counts(positions - first, middle, high)
+
+
+class Mixture(ChunkExamples):
+    """Each stream is read in whole passes, shuffled anew, and goes on across epochs and phases."""
+
+    def __init__(
+        self,
+        parts: list[Part],
+        objective: Objective,
+        *,
+        noise_seed: int,
+        order_seed: int | None,
+        epoch_size: int | None,
+    ) -> None:
+        super().__init__(
+            parts, objective, noise_seed=noise_seed, order_seed=order_seed, epoch_size=epoch_size
+        )
+        self.schedule(len(self), [])
+
+    def schedule(self, epoch_rows: int, later: list[Phase]) -> None:
+        """`epoch_rows` is how many rows the run takes from each epoch."""
+        self._epoch_rows = epoch_rows
+        first = [part.weight.proportion for part in self.parts]
+        weights = [drawn_per_epoch(self.parts, self.available, None) if None in first else _whole(first)]
+        weights += [_whole(phase.weights) for phase in later]
+        for part, count, *shares in zip(self.parts, self.available, *weights, strict=True):
+            if not count and any(shares):
+                raise DataError(
+                    f"{part.name} has {len(part):,} tokens, too few for one example. Remove the stream."
+                )
+        self._phase_starts = [0, *(phase.start for phase in later)]
+        self._phases = list(map(Interleaving, weights))
+        self._drawn_before = [np.zeros(len(self.parts), np.int64)]
+        for phase, (start, stop) in zip(self._phases, itertools.pairwise(self._phase_starts), strict=False):
+            self._drawn_before.append(self._drawn_before[-1] + phase.counts(stop - start))
+
+    def drawn_in(self, rows: int) -> list[float]:
+        phase = bisect.bisect_right(self._phase_starts, rows) - 1
+        return list(self._drawn_before[phase] + self._phases[phase].counts(rows - self._phase_starts[phase]))
+
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        positions = positions + epoch * self._epoch_rows
+        part_of, draws = np.array([self._locate(position) for position in positions.tolist()]).T
+        sizes = np.array(self.available)[part_of]
+        passes, chunks = np.divmod(draws, sizes)
+        if self._order_seed is not None:
+            chunks = permute(chunks, sizes, draw(draw(make_key(self._order_seed, _ORDER), part_of), passes))
+        rotations = (draw(make_key(self._noise_seed, _ROTATION), passes) >> np.uint64(1)).astype(np.int64)
+        return self._rows_of(part_of, chunks, rotations, draw(make_key(self._noise_seed, _NOISE), positions))
+
+    def _locate(self, position: int) -> tuple[int, int]:
+        phase = bisect.bisect_right(self._phase_starts, position) - 1
+        stream, earlier = self._phases[phase].locate(position - self._phase_starts[phase])
+        return stream, self._drawn_before[phase][stream] + earlier
+
+
+def _whole(proportions: list[float] | list[float | None]) -> list[int]:
+    shares = [share or 0 for share in proportions]
+    return [round(share / max(shares) * _RESOLUTION) for share in shares]
