@@ -51,7 +51,7 @@ def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
     ties = tied_names(live, ranks)
 
     def own_parts(name: str) -> list[tuple[Box, torch.Tensor]]:
-        boxes = own_boxes.get((name,), [])
+        boxes = own_boxes.get((name,), {})
         values = local_data(live[name]) if boxes else {}
         return [(box, values[box]) for box in boxes]
 
@@ -61,7 +61,7 @@ def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
             whole[box.slices] = value
         # One by one: a collective gather would take room for the largest part from every rank.
         for sender in range(1, ranks.size):
-            for box in boxes_by_rank[sender].get((name,), []):
+            for box in boxes_by_rank[sender].get((name,), {}):
                 ranks.receive(whole[box.slices], sender)
         return whole
 
