@@ -103,7 +103,8 @@ def trace_attention(path):
     bias = place(torch.zeros(4, 199), "tensor").requires_grad_()
     states = place(torch.zeros(2, 4, 100, 64, dtype=torch.bfloat16), ROWS, "tensor").requires_grad_()
     for dropout in (0.0, 0.1):  # the short kernel, then plain operations
-        xla.xla_attention(states, states, states, Pattern(1.0, bias=bias, dropout=dropout)).sum().backward()
+        output = xla.xla_attention(states, states, states, Pattern(1.0, bias=bias, dropout=dropout))
+        output.square().sum().backward()  # of a plain sum, the compiler would drop the forward kernel
     path.write_bytes(torch_xla._XLAC._get_xla_tensors_hlo_proto([states.grad, bias.grad]))
     path.with_suffix(".donors").write_text("[]")
 
