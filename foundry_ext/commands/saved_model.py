@@ -202,7 +202,9 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
         (assets / file).parent.mkdir(parents=True, exist_ok=True)
         (assets / file).write_bytes(content)
 
-    sections = {key: config[key] for key in ("model", "tokenizer", "seed", "code_paths") if key in config}
+    sections: dict[str, Any] = {
+        key: config[key] for key in ("model", "tokenizer", "seed", "code_paths") if key in config
+    }
     if not config.get("code_paths"):  # a plugin gets the very settings that it had
         sections["model"] = _self_contained(config, assets, trust)
         # Foundry's tiktoken wrapper saves itself as remote code.
