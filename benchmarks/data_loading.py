@@ -113,7 +113,8 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     path = write_corpus(folder / "a.jsonl", repeated(documents_of(args), args.megabytes))
     dataset = {"path": path, "max_seq_len": 512, "cache_dir": str(folder / "cache")}
-    tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].tokens.open().astype(np.int64)
+    tokens = load_corpus(DatasetOptions.model_validate(dataset), tokenizer)[0].tokens
+    tokens = np.concatenate(list(tokens.scan())).astype(np.int64)
     chunks = tokens[: len(tokens) // 568 * 568].reshape(-1, 568)
     sentinels, eos, rng = np.array(sentinel_ids(tokenizer)), tokenizer.eos_token_id, np.random.default_rng(0)
 
@@ -142,6 +143,32 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
             },
             args.repeats,
         )
+
+
+def measure_mixing(args: argparse.Namespace, folder: Path) -> None:
+    from foundry_ext.data.loaders import LoaderContext, build_dataloader
+
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    text = " ".join(documents_of(args))
+    streams = {}
+    for number in range(100):
+        (folder / f"{number}.txt").write_text(text[number : number + int(args.megabytes * 1e4)])
+        streams[str(number)] = {"path": str(folder / f"{number}.txt"), "proportion": number + 1}
+
+    def epoch(source: dict[str, Any]) -> Callable[[], int]:
+        dataset = {**source, "max_seq_len": 512, "epoch_size": 10_000, "cache_dir": str(folder / "cache")}
+        config, context = (
+            {"name": "text_denoising", "dataset": dataset},
+            LoaderContext(8, is_encoder_decoder=True),
+        )
+        loader = build_dataloader(config, tokenizer, context).dataloader
+        return lambda: 568 * sum(len(batch["labels"]) for batch in loader)
+
+    print("Batches of 8 × 512, one process, counting raw tokens")
+    compare(
+        {"one source": epoch({"path": f"{folder}/*.txt"}), "100 streams": epoch({"streams": streams})},
+        args.repeats,
+    )
 
 
 def private_megabytes() -> float:
@@ -183,7 +210,12 @@ def measure_scaling(args: argparse.Namespace, folder: Path) -> None:
 
 
 def main() -> None:
-    measures = {"tokenising": measure_tokenising, "denoising": measure_denoising, "scaling": measure_scaling}
+    measures = {
+        "tokenising": measure_tokenising,
+        "denoising": measure_denoising,
+        "mixing": measure_mixing,
+        "scaling": measure_scaling,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=measures)
     parser.add_argument("--text", default=PYTHON_DOCS, help="a dataset.path, repeated to the size")

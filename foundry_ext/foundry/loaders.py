@@ -10,7 +10,6 @@ from composer import DataSpec, State
 from composer.core import ensure_data_spec
 from composer.utils import dist
 from llmfoundry import registry
-from llmfoundry.data.packing import BinPackCollator
 from llmfoundry.utils.exceptions import BaseContextualError
 from streaming import StreamingDataset
 from streaming.base.world import World
@@ -21,6 +20,7 @@ from foundry_ext.data.batches import count_tokens
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.data.sources.hub import without_download_counts
 from foundry_ext.errors import ConfigError, DataError, nearest_hint
+from foundry_ext.foundry.finetuning import correct_loader, correct_settings, find_packer
 
 _LANGUAGE_MODEL_LOADERS = ("text", "finetuning")
 _EVALUATOR_KEYS = ("label", "metric_names")
@@ -57,6 +57,8 @@ def build_foundry_dataloader(
     except (BaseContextualError, FileNotFoundError, ValueError) as failure:
         raise DataError(f"The `{name}` loader: {failure}") from failure
     spec = ensure_data_spec(built)
+    if name == "finetuning":
+        correct_loader(spec.dataloader, config["dataset"])
     if replication > 1:
         _read_as_rank(spec.dataloader, context.data_rank)
     if name not in _LANGUAGE_MODEL_LOADERS:
@@ -94,6 +96,7 @@ def _complete_dataset(
                 f"dataset.decoder_only_format must be {str(decoder_only).lower()} for this model. "
                 "Change or remove it."
             )
+        correct_settings(dataset, context.is_train)
         return
     for key in _NEEDS_TOKEN_CACHE:
         if dataset.get(key):
@@ -112,9 +115,7 @@ def resume_packing(state: State) -> bool:
     to see the same batches again.
     """
     loader = state.dataloader
-    collator = getattr(loader, "collate_fn", None)
-    while collator is not None and not isinstance(collator, BinPackCollator):
-        collator = getattr(collator, "base_collator", None)
+    collator = find_packer(loader)
     if collator is None or collator.max_leftover_bins_to_keep == 0:
         return False
     collator._leftover_bins = []  # After a rollback it holds those of later steps.

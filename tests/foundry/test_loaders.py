@@ -10,6 +10,7 @@ from streaming import MDSWriter
 from foundry_ext import train
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
 from foundry_ext.errors import ConfigError
+from tests.support.chats import turns, write_records
 from tests.support.processes import run_ranks
 from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config
 from tests.support.texts import EOS
@@ -150,3 +151,31 @@ def test_each_objective_trains_and_is_evaluated_on_held_out_text(tmp_path, famil
         each["eval_cross_entropy"] for each in read_metrics(tmp_path / "run") if "eval_accuracy" in each
     ]
     assert losses[-1] < losses[0] - 0.1
+
+
+def over_one_file(folder, records, tokenizer, context, **settings):
+    dataset = {"hf_name": str(write_records(folder / "a.jsonl", records)), "max_seq_len": 128, **settings}
+    config = {"name": "finetuning", "dataset": dataset | {"hf_kwargs": {"cache_dir": str(folder / "hf")}}}
+    return build_dataloader(config, tokenizer, context).dataloader
+
+
+@pytest.mark.slow
+def test_trimming_keeps_t5s_prompt_when_the_tokenizer_pads_on_the_left(tmp_path):
+    tokenizer, context = tiny_tokenizer(), LoaderContext(2, is_encoder_decoder=True)
+    tokenizer.padding_side = "left"
+    records = [{"prompt": "seven..", "response": "b"}] * 6
+    loader = over_one_file(tmp_path, records, tokenizer, context, allow_pad_trimming=True)
+    assert [int(batch["attention_mask"].sum()) for batch in loader] == [14] * 3
+    assert tokenizer.padding_side == "left"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_train", [True, False])
+def test_packing_and_unscored_turns_lose_nothing_in_silence(tmp_path, is_train):
+    records, context = [{"messages": turns("a", "b", "c", "d")}] * 24, LoaderContext(2, is_train=is_train)
+    with pytest.warns(UserWarning) as caught:
+        loader = over_one_file(tmp_path, records, tiny_tokenizer(), context, packing_ratio=4, max_seq_len=256)
+    delivered = sum(int((batch["sequence_id"].amax(1) + 1).sum()) for batch in loader)
+    messages = " ".join(str(warning.message) for warning in caught)
+    assert "24 conversations have several assistant turns" in messages
+    assert f"first 24 examples hold only {delivered} of them" in messages if is_train else delivered == 24
