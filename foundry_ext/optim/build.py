@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.sections import OptimizerSection, plain_copy
 from foundry_ext.errors import ConfigError, nearest_hint
-from foundry_ext.models.structure import linear_weights_in_blocks
+from foundry_ext.models.structure import linear_weights_in_blocks, parameter_names
 from foundry_ext.optim.adafactor import Adafactor
 from foundry_ext.optim.adamw import DecoupledAdamW, ScaledAdamW
 from foundry_ext.optim.base import HostCountedOptimizer
@@ -43,7 +43,7 @@ def build_optimizer(
     is_ours = isinstance(constructor, type) and issubclass(constructor, HostCountedOptimizer)
     _check_placement(section.name, is_ours, model)
     _check_patterns(model, section)
-    for name, parameter in model.named_parameters():
+    for name, parameter in model.named_parameters(remove_duplicate=False):  # a tied weight has several
         if any(re.search(pattern, name) for pattern in section.disable_grad):
             parameter.requires_grad = False
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -94,9 +94,9 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     patterns: list[tuple[str, dict[str, Any]]] = [
         (group.pop("param_str_match"), group) for group in groups[1:]
     ]
-    for name, parameter in model.named_parameters():
-        group = next((group for pattern, group in patterns if re.search(pattern, name)), groups[0])
-        group["params"].append(parameter)
+    for parameter, names in parameter_names(model).items():
+        matching = (group for pattern, group in patterns if any(re.search(pattern, name) for name in names))
+        next(matching, groups[0])["params"].append(parameter)
     return groups
 
 
@@ -152,7 +152,7 @@ def _check_patterns(model: nn.Module, section: OptimizerSection) -> None:
                 f"{{param_str_match: norm, weight_decay: 0}}, but one is {group!r}."
             )
         patterns.append(("param_groups", group["param_str_match"]))
-    names = [name for name, _ in model.named_parameters()]
+    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for key, pattern in patterns:
         try:
             expression = re.compile(pattern)

@@ -30,6 +30,17 @@ def test_groups_and_frozen_parameters_follow_foundrys_keys():
     assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["linear.bias"]
 
 
+@pytest.mark.filterwarnings("error:.*matches no parameter")
+def test_patterns_see_every_name_of_a_tied_weight():
+    model = nn.ModuleDict({"embedding": nn.Embedding(2, 2), "head": nn.Linear(2, 2)})
+    model.head.weight = model.embedding.weight
+    config = {"name": "decoupled_adamw", "param_groups": [{"param_str_match": "head.weight", "lr": 0.5}]}
+    groups = build_optimizer(model, config).param_groups
+    assert [[each.ndim for each in group["params"]] for group in groups] == [[1], [2]]
+    build_optimizer(model, {"name": "decoupled_adamw", "disable_grad": "head.weight"})
+    assert not model.embedding.weight.requires_grad
+
+
 def test_foundrys_other_names_work_and_its_registry_is_left_alone():
     assert type(build_optimizer(small_model(), {"name": "clip_lion"})).__name__ == "DecoupledClipLion"
     assert type(build_optimizer(small_model(), {"name": "decoupled_adamw"})).__module__.startswith("foundry_")
