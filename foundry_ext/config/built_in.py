@@ -109,7 +109,7 @@ DATASET_KEYS = {
     "override_eos_token_id_mismatch_error",
     "finetuning": f"{_STREAMING} allow_pad_trimming auto_packing_replication decoder_only_format hf_kwargs "
     "hf_name max_leftover_bins_to_keep packing_ratio pad_to_longest preprocessing_fn safe_load "
-    "target_prompts target_responses",
+    "target_prompts target_responses bos_token_id eos_token_id",
 }
 
 # Keys that the builder of each kind takes for itself, before it calls the constructor.

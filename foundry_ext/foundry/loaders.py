@@ -90,6 +90,12 @@ def _complete_dataset(
         dataset.setdefault("max_seq_len", context.max_seq_len)
     if name == "finetuning":
         dataset.setdefault("shuffle", context.is_train)
+        for key in ("bos_token_id", "eos_token_id"):  # Foundry accepts these, and uses the tokenizer's
+            if dataset.pop(key, None) not in (None, own := getattr(tokenizer, key)):
+                raise ConfigError(
+                    f"dataset.{key} differs from the tokenizer's ({own}), which `finetuning` uses. "
+                    f"Remove it, or set tokenizer.kwargs.{key.removesuffix('_id')}."
+                )
         decoder_only = not context.is_encoder_decoder
         if dataset.setdefault("decoder_only_format", decoder_only) != decoder_only:
             raise ConfigError(

@@ -43,6 +43,7 @@ def test_dataset_keys_cover_what_foundry_reads():
 
     assert arguments(StreamingTextDataset) <= set(built_in.DATASET_KEYS["text"].split())
     read = arguments(finetuning.dataset_constructor.streaming_dataset_class, finetuning._validate_config)
+    read |= {"bos_token_id", "eos_token_id"}  # which it lets pass, and YAMLs carry over from pretraining
     assert read | finetuning._ALLOWED_DATASET_KEYS == set(built_in.DATASET_KEYS["finetuning"].split())
 
 

@@ -8,6 +8,7 @@ import transformers
 from streaming import MDSWriter
 
 from foundry_ext import train
+from foundry_ext.config import parse_config
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
 from foundry_ext.errors import ConfigError
 from tests.support.chats import turns, write_records
@@ -86,6 +87,17 @@ def test_t5s_first_label_is_counted_and_local_pairs_need_no_network(tmp_path, da
     spec = build_dataloader(finetuning(tmp_path), tiny_tokenizer(), LoaderContext(8, is_encoder_decoder=True))
     (batch,) = spec.dataloader
     assert spec.get_num_tokens_in_batch(batch, "loss_generating") == sum(len(pair[1]) + 1 for pair in PAIRS)
+
+
+@pytest.mark.slow
+def test_finetuning_takes_the_tokenizers_eos_token_id_and_no_other(tmp_path):
+    loader = finetuning(tmp_path)
+    loader["dataset"]["eos_token_id"] = 1
+    parsed = parse_config(tiny_config("llama", tmp_path, train_loader=loader)).train_loader
+    assert len(build_dataloader(parsed, tiny_tokenizer(), LoaderContext(8)).dataloader) == 1
+    loader["dataset"]["eos_token_id"] = 2
+    with pytest.raises(ConfigError, match=r"tokenizer\.kwargs\.eos_token"):
+        build_dataloader(loader, tiny_tokenizer(), LoaderContext(8))
 
 
 @pytest.mark.slow
