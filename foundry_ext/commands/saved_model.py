@@ -83,7 +83,7 @@ class SavedModel:
         for tensor, names in live_run.names_by_tensor(live).items():
             name = live_run.find_name(names, saved.ties, stored)
             if name is None:
-                if self.adds_adapter and not tensor.requires_grad:
+                if not tensor.requires_grad and (self.adds_adapter or names[0].startswith(live_run.ADDED)):
                     continue
                 raise CheckpointError(
                     f"{saved.uri} lacks {names[0]}, which save_ignore_keys may have left out. "

@@ -7,7 +7,9 @@ from accelerate import init_empty_weights
 from llmfoundry.utils.builders import build_composer_model
 from transformers.utils import is_flash_attn_2_available
 
+from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import ConfigError
+from foundry_ext.models import hub
 from foundry_ext.spec import BaseModelArgs
 
 
@@ -33,6 +35,8 @@ class FoundryModel:
                     "Foundry's hf_causal_lm takes no model.revision. Use model.name: hf_decoder."
                 )
             options.setdefault("trust_remote_code", False)
+            if renamed := hub.misread_settings(ModelSection(options).options):
+                options["config_overrides"] = renamed | dict(options.get("config_overrides") or {})
         if not is_flash_attn_2_available() and (replaced := _do_without_flash_attn(name, options)):
             warnings.warn(
                 f"flash-attn needs a GPU and its package, so this run uses {replaced}.", stacklevel=2

@@ -1,4 +1,4 @@
-"""Mixtures of experts: the load-balancing loss, and how much of each expert a token uses."""
+"""Mixtures of experts: the load-balancing loss, idle experts, and how much of each expert a token uses."""
 
 import contextlib
 import sys
@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel
 
 from foundry_ext.attention.decoder import backbone_of
@@ -67,6 +69,51 @@ class Balancing:
             real = real | ~real.any()  # rows of nothing but padding would give 0 / 0
         logits = tuple(each if each.dtype.itemsize >= 4 else each.float() for each in router_logits)
         return self.weight * self.function(logits, self.experts, self.active, real)
+
+
+def run_idle_experts(model: nn.Module) -> None:
+    """Give an expert that gets no token a gradient of zero. Some families skip it, and leave it none.
+
+    Ranks would then reduce different sets of gradients, and FSDP2 would add up those of different experts.
+    """
+    for layer in model.modules():
+        if isinstance(experts := layer._modules.get("experts"), nn.ModuleList):
+            for expert in experts:
+                expert.register_forward_pre_hook(_mark_as_run)
+            layer.register_forward_pre_hook(_mark_all_as_idle)
+            layer.register_forward_hook(_add_idle_experts)
+
+
+def _mark_all_as_idle(layer: Any, args: Any) -> None:
+    for expert in layer.experts:
+        vars(expert)["has_run"] = False
+
+
+def _mark_as_run(expert: nn.Module, args: Any) -> None:
+    vars(expert)["has_run"] = True
+
+
+def _add_idle_experts(layer: Any, args: tuple[Tensor, ...], output: Any) -> Any:
+    no_tokens = args[0].new_zeros(0, args[0].shape[-1])
+    zeros = [expert(no_tokens).sum() for expert in layer.experts if not expert.has_run]
+    if not zeros:
+        return output
+    return output + sum(zeros) if isinstance(output, Tensor) else (output[0] + sum(zeros), *output[1:])
+
+
+class EvenRouting(TorchFunctionMode):
+    """Lets routers run on tensors that have only shapes, by giving each expert an equal share of tokens."""
+
+    def __init__(self, config: PretrainedConfig) -> None:
+        super().__init__()
+        self._experts = _first(getattr(config, "ffn_config", config), _EXPERT_COUNT)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._experts and func is torch.where and len(args) == 1:  # the tokens that chose an expert
+            (chosen,) = args
+            count = -(-chosen.numel() // self._experts)
+            return tuple(chosen.new_zeros(count, dtype=torch.long) for _ in chosen.shape)
+        return func(*args, **(kwargs or {}))
 
 
 def share_of_tokens(config: PretrainedConfig, name: str, weight: nn.Parameter) -> float:

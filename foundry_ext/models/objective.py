@@ -43,8 +43,8 @@ def head_is_plain(wrapper: Any) -> bool:
     if type(model.get_output_embeddings()) is nn.Linear and _reproduces_logits(wrapper):
         return True
     warnings.warn(
-        f"{type(model).__name__}'s head is more than a linear layer on `hidden_states`, so the loss is "
-        "computed from whole logits. That needs more memory than the fused loss.",
+        f"{type(model).__name__}'s logits aren't a linear layer on `hidden_states`, so the loss is "
+        "computed from the model's own whole logits, without `hidden_states`. That needs more memory.",
         stacklevel=3,
     )
     return False
@@ -81,7 +81,7 @@ def check_objective(model: PreTrainedModel, only_warn: bool) -> None:
             with torch.random.fork_rng(devices=[]), torch.no_grad():
                 torch.default_generator.manual_seed(0)
                 config = miniature.small_config(model.config, depth)
-                difference = _difference(miniature.random_model(type(model), config, std=0.5))
+                difference = _difference(miniature.random_model(type(model), config))
             break
         except Exception as error:  # any family may come here, with errors of its own
             failure = error
@@ -104,7 +104,7 @@ def check_objective(model: PreTrainedModel, only_warn: bool) -> None:
 def _difference(twin: PreTrainedModel) -> str | None:
     is_causal = not twin.config.is_encoder_decoder
     labels = torch.randint(4, miniature.VOCABULARY - 1, (1, 8)).repeat(2, 1)
-    labels[1, -2:] += 1  # the rows differ only at the end
+    labels[1, -3] += 1  # not the last token, which mBART moves to the front of its decoder's input
     batch = {"input_ids": labels if is_causal else labels[:1].flip(1).repeat(2, 1), "labels": labels}
     targets = target_tokens(batch, is_causal)
 
@@ -116,7 +116,7 @@ def _difference(twin: PreTrainedModel) -> str | None:
         logits, further = twin(**model_inputs(twin, batch), return_dict=True).logits, torch.zeros(())
     if logits.shape[:2] != labels.shape:
         return "doesn't give one prediction for each token"
-    if not torch.allclose(logits[0, :-2], logits[1, :-2], rtol=1e-4, atol=1e-4):
+    if not torch.allclose(logits[0, :-3], logits[1, :-3], rtol=1e-4, atol=1e-4):
         return "sees the tokens that it is to predict, as its attention isn't causal"
     ours = functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) + further
 

@@ -22,7 +22,7 @@ from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, metrics, objective
 from foundry_ext.models.building import add_weights, build_empty_model
-from foundry_ext.models.experts import Balancing
+from foundry_ext.models.experts import Balancing, run_idle_experts
 from foundry_ext.models.flops import FlopRate, decoder_flop_rates
 from foundry_ext.models.fsdp1 import describe_to_fsdp1
 from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
@@ -110,6 +110,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         self.n_total_params = sum(parameter.numel() for parameter in self.parameters())
         self._flop_rates = self._count_flop_rates()
         self._balancing = Balancing.of(self.hf_model)
+        run_idle_experts(self.hf_model)
         base = HuggingFaceModelWithZLoss
         has_own_loss = type(self).loss is not base.loss or type(self).forward is not base.forward
         objective.check_objective(self.hf_model, only_warn=has_own_loss)

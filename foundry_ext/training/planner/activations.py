@@ -3,14 +3,20 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+)
 
+from foundry_ext.errors import ConfigError
+from foundry_ext.models.experts import EvenRouting
 from foundry_ext.models.structure import find_block_lists, split_style
 from foundry_ext.training.planner.memory import SavedActivations, Stack
 
@@ -38,7 +44,7 @@ def trace_activations(
     depths = [len(blocks) for blocks in block_lists]
     for blocks in block_lists:
         del blocks[_TRACED_BLOCKS:]
-    with FakeTensorMode(allow_non_fake_inputs=True):
+    with FakeTensorMode(allow_non_fake_inputs=True), EvenRouting(model.config), _needing_only_shapes(model):
         _make_weights_fake(model)
         # Two batch sizes tell what grows with the rows from what doesn't, such as 16-bit copies of weights.
         two, four = (
@@ -67,6 +73,17 @@ def _batch(rows: int, input_len: int, target_len: int) -> dict[str, Tensor]:
         "input_ids": torch.zeros(rows, input_len, dtype=torch.int64),
         "labels": torch.zeros(rows, target_len, dtype=torch.int64),
     }
+
+
+@contextmanager
+def _needing_only_shapes(model: Any) -> Iterator[None]:
+    try:
+        yield
+    except (DataDependentOutputException, DynamicOutputShapeException) as error:
+        raise ConfigError(
+            f"The memory of a {model.config.model_type} model can't be estimated, as its shapes depend on "
+            f"the data ({error.func}). It still trains, given a number for device_train_microbatch_size."
+        ) from None
 
 
 def _make_weights_fake(model: nn.Module) -> None:
