@@ -138,7 +138,7 @@ def test_a_field_that_was_set_explicitly_stays(fields, overrides, kept):
     assert {name: getattr(config, name) for name in kept} == kept
 
 
-@pytest.mark.parametrize("model_type", ["t5", "llama", "gemma", "gemma2", "gemma3_text"])
+@pytest.mark.parametrize("model_type", ["t5", "llama", "gemma", "gemma2", "gemma3_text", "dbrx"])
 def test_an_override_changes_nothing_else(model_type):
     config = AutoConfig.for_model(model_type, custom_field=[1, 2], pad_token_id=7)
     before = copy.deepcopy(config.to_dict())

@@ -1,0 +1,159 @@
+"""A sample of scripts/sweep_models.py, mixtures of experts, and hf_decoder."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
+from transformers import AutoModelForCausalLM, MistralForCausalLM
+
+from foundry_ext import ComposerHFT5, HuggingFaceModelWithZLoss, get_train_spec, train
+from foundry_ext.cli import main
+from foundry_ext.config.layout import Layout, check_layout
+from foundry_ext.errors import ConfigError
+from foundry_ext.training.resolve import ResolvedRun
+from tests.support.model_types import (
+    assert_same_objective,
+    keeps_documents_apart,
+    load,
+    load_plain,
+    padded_batch,
+    saved_tiny,
+    starts_from_scratch,
+)
+from tests.support.runs import read_metrics, tiny_config
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*whole logits")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "packs"),
+    [
+        ("qwen3", True),
+        ("mixtral", True),
+        ("qwen3_moe", True),
+        ("granitemoe", True),  # balanced through whole logits, since it scales them
+        ("deepseek_v3", True),  # has a trained buffer
+        ("gpt2", False),
+        ("pegasus", False),  # has a fixed table of positions
+        ("bart", False),  # leaves shifting to the caller
+    ],
+)
+def test_a_decoder_trains_its_own_objective(model_type, packs, tmp_path):
+    settings = {"logits_scaling": 0.5} if model_type == "granitemoe" else {}
+    folder = saved_tiny(model_type, tmp_path, **settings)
+    wrapper, plain = load(folder), load_plain(folder)
+    assert_same_objective(wrapper, plain)
+    assert keeps_documents_apart(wrapper, plain) == packs
+    assert starts_from_scratch(folder)
+
+
+@pytest.mark.parametrize("model_type", ["mt5", "umt5", "mbart", "m2m_100"])
+def test_an_encoder_decoder_trains_its_own_objective(model_type, tmp_path):
+    folder = saved_tiny(model_type, tmp_path, seq2seq=True)
+    wrapper = load(folder)
+    assert_same_objective(wrapper, load_plain(folder))
+    if "t5" in model_type:
+        assert type(wrapper) is ComposerHFT5 and wrapper.fuses_head
+        assert "Blockwise" in type(wrapper.model.encoder.block[1].layer[0].SelfAttention).__name__
+
+
+@pytest.mark.parametrize(
+    ("model_type", "seq2seq", "settings", "reason"),
+    [
+        ("bert", False, {"is_decoder": False}, "isn't causal"),
+        ("prophetnet", True, {}, "not the cross-entropy"),
+        ("switch_transformers", True, {}, "not the cross-entropy"),
+    ],
+)
+def test_another_objective_is_refused(model_type, seq2seq, settings, reason, tmp_path):
+    with pytest.raises(ConfigError, match=reason):
+        load(saved_tiny(model_type, tmp_path, seq2seq, **settings))
+
+
+def test_a_term_that_only_the_models_code_knows_is_noticed(tmp_path):
+    class Penalised(MistralForCausalLM):
+        def forward(self, input_ids, labels=None, **inputs):
+            outputs = super().forward(input_ids, labels=labels, **inputs)
+            if labels is not None:
+                outputs.loss += 1e-3 * outputs.logits.square().mean()
+            return outputs
+
+    class WithOwnLoss(HuggingFaceModelWithZLoss):
+        def loss(self, outputs, batch):
+            return {"total": outputs.loss}
+
+    model = Penalised.from_pretrained(saved_tiny("mistral", tmp_path))
+    with pytest.raises(ConfigError, match="overrides `loss`"):
+        HuggingFaceModelWithZLoss(model)
+    with pytest.warns(UserWarning, match="subclass's loss must"):
+        WithOwnLoss(model)
+
+
+@pytest.fixture(scope="module")
+def mixtral(tmp_path_factory):
+    return saved_tiny("mixtral", tmp_path_factory.mktemp("mixtral"), num_local_experts=8, vocab_size=384)
+
+
+def test_the_balancing_loss_is_a_term_of_its_own(mixtral):
+    wrapper, batch = load(mixtral), padded_batch(False)
+    terms, own = wrapper.loss(wrapper(batch), batch), load_plain(mixtral)(**batch)
+    torch.testing.assert_close(terms["load_balancing"], 0.1 * own.aux_loss)
+    torch.testing.assert_close(terms["cross_entropy"], own.loss - 0.1 * own.aux_loss)
+    assert wrapper.fuses_head and wrapper.config.output_router_logits
+    assert wrapper({**batch, "attention_mask": 0 * batch["attention_mask"]}).loss.isfinite()
+    without = load(mixtral, config_overrides={"output_router_logits": False})
+    assert "load_balancing" not in without.loss(without(batch), batch)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe", "qwen2_moe", "gpt2"])
+def test_flops_are_those_of_the_active_experts(model_type, tmp_path):
+    folder, tokens = saved_tiny(model_type, tmp_path), torch.arange(32).view(2, 16)
+    with FlopCounterMode(display=False) as counter:
+        load_plain(folder)(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+    flops = load(folder).flops_per_batch({"input_ids": tokens, "labels": tokens})
+    assert flops == pytest.approx(counter.get_total_flops(), rel=0.02)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v3", "phimoe"])
+def test_an_expert_without_tokens_has_a_gradient_of_zero(model_type, tmp_path):
+    wrapper, tokens = load(saved_tiny(model_type, tmp_path)), torch.tensor([[5]])
+    wrapper({"input_ids": tokens}).logits.sum().backward()
+    experts = [each.grad for name, each in wrapper.named_parameters() if ".experts." in name]
+    assert sum(bool(gradient.any()) for gradient in experts) == len(experts) // 2
+
+
+def test_a_split_that_would_be_wrong_is_refused(mixtral, tmp_path):
+    def check(folder, **layout):
+        limits = ResolvedRun(None, get_train_spec("hf_decoder"), None).split_limits(load(folder))
+        check_layout(Layout(**layout), limits, 8, None)
+
+    check(mixtral, tensor=2)
+    with pytest.raises(ConfigError, match="load-balancing"):
+        check(mixtral, pipeline=2)
+    with pytest.raises(ConfigError, match="hasn't been verified for diffllama"):
+        check(saved_tiny("diffllama", tmp_path), tensor=2)
+
+
+def test_hf_decoder_trains_from_a_yaml_alone(mixtral, tmp_path):
+    model = {"name": "hf_decoder", "pretrained_model_name_or_path": str(mixtral), "init_device": "mixed"}
+    settings = {"max_duration": "1ba", "train_loader__dataset__mask_documents": True}
+    wrapper = train(tiny_config("llama", tmp_path, model=model, **settings)).state.model.eval()
+    step = read_metrics(tmp_path / "run")[0]
+    assert step["load_balancing"] > 0.1
+    assert step["loss"] == pytest.approx(step["cross_entropy"] + step["load_balancing"])
+    assert main(["check", str(tmp_path / "run/config.yaml")]) == 0
+    exported, batch = AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf"), padded_batch(False)
+    torch.testing.assert_close(exported(**batch).loss, wrapper(batch).loss)
+
+
+def test_a_recurrent_model_is_refused_from_scratch(tmp_path):
+    with pytest.raises(ConfigError, match="only pretrained"):
+        load(saved_tiny("mamba", tmp_path), pretrained=False)
+
+
+def test_weights_published_without_the_backbones_name_load(tmp_path):
+    plain = load_plain(saved_tiny("gpt2", tmp_path / "old"))
+    plain.save_pretrained(tmp_path)
+    file = tmp_path / "model.safetensors"
+    save_file({key.removeprefix("transformer."): value for key, value in load_file(file).items()}, file)
+    assert_same_objective(load(tmp_path), plain)
