@@ -2,6 +2,7 @@
 
 import fnmatch
 from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -31,7 +32,7 @@ def blocks_of_other_models(wrapper: nn.Module) -> list[nn.Module]:
 
 def linear_weights_in_blocks(model: nn.Module) -> list[nn.Parameter]:
     """By the layer's kind, since a table such as T5's position bias is two-dimensional too."""
-    layers = (layer for blocks in find_block_lists(model) for layer in blocks.modules())
+    layers: list[Any] = [layer for blocks in find_block_lists(model) for layer in blocks.modules()]
     return [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
 
 

@@ -88,9 +88,8 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     """As in Foundry, a parameter joins the first group that matches, and the rest form group 0."""
     if section.param_groups is None:
         return model.parameters()
-    groups: list[dict[str, Any]] = [
-        {**group, "params": []} for group in ({}, *plain_copy(section.param_groups))
-    ]
+    groups: list[dict[str, Any]] = [{}, *plain_copy(section.param_groups)]
+    groups = [{**group, "params": []} for group in groups]
     patterns: list[tuple[str, dict[str, Any]]] = [
         (group.pop("param_str_match"), group) for group in groups[1:]
     ]
