@@ -79,7 +79,7 @@ def trained_on_pairs(trained: Mapping[str, Any]) -> bool:
     if dataset.get("prompt_field") or dataset.get("response_field"):
         return True
     try:
-        names = _first_names(dataset.get("path") or dataset.get("hf_name"), dataset.get("encoding"))
+        names = _first_names(dataset.get("path") or dataset.get("hf_name"), dataset)
     except DataError:  # its files have moved
         return False
     return bool(names) and "messages" not in names
@@ -99,7 +99,7 @@ def _fields_in(dataset: Mapping[str, Any], learnt: Mapping[str, Any], was_tuned:
     pair = {key: learnt.get(key) for key in _PAIR_FIELDS}
     if not dataset.get("path"):
         return pair if was_tuned else text
-    if not (names := _first_names(dataset["path"], dataset.get("encoding"))):
+    if not (names := _first_names(dataset["path"], dataset)):
         return {}
     candidates = (
         pair,
@@ -134,18 +134,17 @@ class _FieldNames(TextField):
         return (list(record) if isinstance(record, dict) else None for _, record in records)
 
 
-def _first_names(path: Any, encoding: Any) -> list[str]:
+def _first_names(path: Any, dataset: Mapping[str, Any]) -> list[str]:
     """The fields of the first record in lower case, or none for plain text."""
     try:
-        files = FileOptions(path=path, encoding=encoding)
+        files = FileOptions(path=path, encoding=dataset.get("encoding"), quoted=dataset.get("quoted"))
     except ValidationError:  # the loader reports it
         return []
     if files.path in (None, [PYTHON_DOCS]):
         return []
     with warnings.catch_warnings(action="ignore"):  # the loader gives them again
-        first = next(
-            FileSource(files.path or [], _FieldNames(), files.encoding).documents(lambda _: None), None
-        )
+        source = FileSource(files.path or [], _FieldNames(), files.encoding, files.quoted)
+        first = next(source.documents(lambda _: None), None)
     return [name.strip().casefold() for name in first] if isinstance(first, list) else []
 
 
