@@ -4,9 +4,11 @@ make_venv = python=$(call python_for,$(2)) && $$python scripts/check_python.py $
 	(test -x $(1)/bin/python || $$python -m venv $(1))
 YAML ?= yamls/t5_tpu.yaml
 # tpu-compile has all that a TPU needs too. For a smaller install there: make train EXTRAS=tpu,peft
-EXTRAS ?= tpu-compile,peft,eval,float8,tensorboard,dev
+EXTRAS ?= xla,peft,eval,float8,tensorboard,dev,tpu-compile
 BIN := .venv/bin
 INSTALLED := .venv/.installed-$(EXTRAS)
+PIP_INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+comma := ,
 
 # A newer torch, without XLA: make test-torch TORCH=2.11.0 PYTHON=python3.12
 TORCH ?= 2.11.0
@@ -19,7 +21,12 @@ install: $(INSTALLED)
 
 $(INSTALLED): setup.py constraints.txt
 	$(call make_venv,.venv)
-	$(BIN)/python -m pip install --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	$(PIP_INSTALL) '.[$(subst $(comma)tpu-compile,,$(EXTRAS))]'
+# libtpu is built for x86-64 alone and some package mirrors refuse it, so the install stands without it.
+ifneq ($(findstring $(comma)tpu-compile,$(EXTRAS)),)
+	$(PIP_INSTALL) '.[tpu-compile]' || echo "WARNING: tpu-compile is not installed." \
+		"TPUs and check --compile won't work, and their tests are skipped. All else is ready." >&2
+endif
 	@touch $@
 
 train: install

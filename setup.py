@@ -7,15 +7,17 @@ root = Path(__file__).parent
 version = re.search(r'__version__ = "(.+)"', (root / "foundry_ext/__init__.py").read_text("utf-8"))[1]
 
 xla = ["torch_xla==2.7.0"]
+pallas = ["jax==0.5.3", "jaxlib==0.5.3"]
 extras = {
     "xla": xla,
     "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
     "float8": ["torchao>=0.11"],
-    "tpu-compile": [*xla, "jax==0.5.3", "jaxlib==0.5.3", "libtpu==0.0.11.1"],
+    "tpu-compile": [*xla, *pallas, "libtpu==0.0.11.1"],
     "peft": ["peft>=0.16,<0.17"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [
+        *pallas,  # the tests interpret the TPU's kernels
         "build",
         "import-linter",
         "moto[server]",
