@@ -30,14 +30,7 @@ _SECONDS_FOR_FIRST_RANK_TO_REPORT = 15
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-    parser = _parser()
-    args, unparsed = parser.parse_known_args(argv)
-    # argparse doesn't return to a list of positionals after an option, as in `FILE --devices 8 seed=1`.
-    if unparsed and (not hasattr(args, "overrides") or any(word.startswith("-") for word in unparsed)):
-        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
-    if unparsed:
-        args.overrides += unparsed
-
+    args = _parse(argv)
     _show_notices_plainly()
     quiet_libraries()
     try:
@@ -50,6 +43,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 128 + signal.SIGINT
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _parser()
+    args, unparsed = parser.parse_known_args(argv)
+    # argparse doesn't return to a list of positionals after an option, as in `FILE --devices 8 seed=1`.
+    if unparsed and (not hasattr(args, "overrides") or any(word.startswith("-") for word in unparsed)):
+        parser.error(f"unrecognized arguments: {' '.join(unparsed)}")
+    if unparsed:
+        args.overrides += unparsed
+    return args
 
 
 def _parser() -> argparse.ArgumentParser:

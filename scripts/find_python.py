@@ -15,14 +15,14 @@ FOLDER = Path(".python").resolve()
 FETCHED = FOLDER / "env/bin/python"
 
 
-def suits(python):
-    path = shutil.which(str(python))
+def suits(python: object) -> bool:
+    path = shutil.which(str(python)) or ""
     # Debian leaves out ensurepip, without which `venv` fails.
     commands = ([path, str(CHECK), *sys.argv[1:]], [path, "-c", "import ensurepip"])
     return bool(path) and all(subprocess.run(each, capture_output=True).returncode == 0 for each in commands)
 
 
-def fetch():
+def fetch() -> Path:
     print(f"No suitable Python here: installing conda-forge's 3.11 in {FOLDER}", file=sys.stderr)
     tools = str(FOLDER / "tools")
     pip = [
@@ -41,7 +41,7 @@ def fetch():
     sys.path.insert(0, tools)
     rattler = importlib.import_module("rattler")
 
-    async def install():
+    async def install() -> None:
         system = rattler.VirtualPackage.detect()
         records = await rattler.solve(["conda-forge"], ["python 3.11.*"], virtual_packages=system)
         await rattler.install(records, FOLDER / "env", show_progress=False)

@@ -37,7 +37,7 @@ def commands():
 
 @pytest.mark.parametrize("words", commands(), ids=" ".join)
 def test_a_command_parses_and_its_settings_are_valid(words, tmp_path):
-    args = cli._parser().parse_args(words)
+    args = cli._parse(words)
     assert args.run.__name__ == "_" + words[0].replace("-", "_")
     if hasattr(args, "file") and hasattr(args, "overrides"):
         (tmp_path / "mine.yaml").write_text(SMALLEST_RUN)

@@ -1,6 +1,7 @@
 """The `dataset` blocks of our loaders."""
 
 import codecs
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -191,7 +192,7 @@ class PhaseOptions(Strict):
 
 
 def _refuse_keys_for_other_sources(
-    block: FileOptions, sources: "list[StreamOptions] | list[DatasetOptions]"
+    block: FileOptions, sources: "Sequence[StreamOptions | DatasetOptions]"
 ) -> None:
     has_files, has_hub = any(each.path for each in sources), any(each.hf_name for each in sources)
     has_shards = any(each.local or each.remote for each in sources)

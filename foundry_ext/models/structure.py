@@ -32,8 +32,9 @@ def blocks_of_other_models(wrapper: nn.Module) -> list[nn.Module]:
 
 def linear_weights_in_blocks(model: nn.Module) -> list[nn.Parameter]:
     """By the layer's kind, since a table such as T5's position bias is two-dimensional too."""
-    layers: list[Any] = [layer for blocks in find_block_lists(model) for layer in blocks.modules()]
-    return [layer.weight for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
+    layers = [layer for blocks in find_block_lists(model) for layer in blocks.modules()]
+    linear: list[Any] = [layer for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
+    return [layer.weight for layer in linear]
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:

@@ -75,7 +75,8 @@ class Adafactor(HostCountedOptimizer):
         lr, newness = step_scalars(parameters[0], group["lr"], step ** group["decay_rate"])
         # Sharded parameters go together, so that all their sums travel in two all-reduces.
         batches = [[parameter] for parameter in parameters if not isinstance(parameter, DTensor)]
-        for batch in (*batches, [parameter for parameter in parameters if isinstance(parameter, DTensor)]):
+        batches.append([parameter for parameter in parameters if isinstance(parameter, DTensor)])
+        for batch in batches:
             self._update_together(batch, group, lr, newness)
 
     def _update_together(

@@ -26,7 +26,7 @@ def is_stock(module: nn.Module) -> bool:
     return type(module).forward.__module__.startswith("transformers.models.")
 
 
-def can_split_norms(model: nn.Module) -> bool:
+def can_split_norms(model: Any) -> bool:
     """Whether nothing but norms and sums lies between a decoder's tensor-parallel layers.
 
     Anything else, a hook included, may expect whole rows. Such a model keeps them on every tensor rank.

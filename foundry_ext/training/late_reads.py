@@ -18,7 +18,7 @@ class _ReadFirst:
         return vars(state)[self._name]
 
     def __set__(self, state: "RunState", value: Any) -> None:
-        vars(state)[self._name] = value
+        state.__dict__[self._name] = value
 
 
 class RunState(State):

@@ -31,8 +31,8 @@ class LargestAllocation(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **(kwargs or {}))
-        is_written = isinstance(result, torch.Tensor) and func is not torch.ops.aten.empty.memory_format
-        if is_written and result.untyped_storage().device.type == "cpu":
+        writes = not func.is_view and func is not torch.ops.aten.empty.memory_format
+        if writes and isinstance(result, torch.Tensor) and result.untyped_storage().device.type == "cpu":
             self.size = max(self.size, result.nbytes)
         return result
 
@@ -153,7 +153,11 @@ def test_a_model_of_foundrys_is_planned_too(tmp_path, capsys):
         ({"parallelism": {"pipeline": 2}}, "v4", "pipeline is not available on XLA"),
         ({"parallelism": {"context": 2}}, "v4", "context is not available on XLA"),
         ({"parallelism": {"context": 2}, "model__flash_attn": "disabled"}, "a100", "flash_attn: auto"),
-        ({"parallelism": {"context": 2}, "model__name": "hf_t5"}, "a100", "built for decoder-only"),
+        (
+            {"parallelism": {"context": 2}, "model__name": "hf_t5", "train_loader__name": "text_denoising"},
+            "a100",
+            "built for decoder-only",
+        ),
         ({"global_train_batch_size": 6}, "v4", "can't be split evenly"),
         ({"model__config_overrides": {"hiden_size": 8}}, "v4", "hidden_size"),
         ({"tokenizer": {"name": "./absent"}}, "v4", "tokenizer.name"),

@@ -93,8 +93,11 @@ def test_mixed_precision_gives_the_unscaled_gradient(precision, tmp_path):
     probe, _, record = one_step("llama", tmp_path, precision=precision)
     total = sum(plain_terms(probe.plain, probe.batch, 0.05)[:2])
     total.backward()
-    assert 1e-6 < abs(record["loss"] - total.item()) < 2e-2
+    assert abs(record["loss"] - total.item()) < 2e-2
     assert_tensors_close(probe.gradients, gradients(probe.plain), tolerance=0.05)
+    # It did run in 16 bits. The loss can't show that, since its rounding errors may cancel.
+    with pytest.raises(AssertionError, match="is off by"):
+        assert_tensors_close(probe.gradients, gradients(probe.plain))
 
 
 def test_t5_in_fp16_warns_before_the_first_step(tmp_path):

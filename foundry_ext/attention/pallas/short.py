@@ -213,7 +213,8 @@ def _backward_kernel(
     grad_output: Any,
     *results: Any,
 ) -> None:
-    grad_query, grad_key, grad_value, grad_first_rows, bias, grad_bias = (*results, None, None, None)[:6]
+    results += (None,) * (6 - len(results))
+    grad_query, grad_key, grad_value, grad_first_rows, bias, grad_bias = results
     dtype, scale = query.dtype, grid.options.scale
     if bias is not None:
         _expand_bias(first_rows, bias)

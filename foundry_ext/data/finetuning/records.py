@@ -97,7 +97,7 @@ def _as_list(value: object, field: str, place: str) -> list[Any]:
 
 
 def _messages(value: object, place: str) -> list[Message]:
-    messages = []
+    messages: list[Message] = []
     for number, written in enumerate(_as_list(value, "messages", place), 1):
         here = f"{place}, message {number}"
         if not isinstance(written, dict) or not isinstance(written.get("role"), str):

@@ -87,7 +87,7 @@ class TextField(Fields):
 
 def file_digest(file: File) -> str:
     with file.open() as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def too_long(place: str) -> DataError:

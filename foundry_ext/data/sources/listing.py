@@ -54,7 +54,7 @@ def named(locations: list[str]) -> str:
 def find_files(patterns: list[str], legacy: bool) -> dict[str, File]:
     """Each file once, under its location with links resolved. With `legacy`, those that 0.1.0 read."""
     real_folder = functools.cache(os.path.realpath)
-    files = {}
+    files: dict[str, File] = {}
     for pattern in patterns:
         if storage.is_remote(pattern):
             objects = {file.location: (file, below) for file, below in _remote_matches(pattern)}

@@ -133,7 +133,8 @@ class TokenCache:
         characters = 0 if encoder.legacy else encoder.measure_if_as_released(source.documents(lambda _: None))
         if characters is None:
             return None
-        sha256, digests, sums, kept, unknown = hashlib.sha256(), [], bytearray(), 0, 0
+        sha256, sums, kept, unknown = hashlib.sha256(), bytearray(), 0, 0
+        digests: list[tuple[int, int]] = []
         with open(piece.location, "rb") as file:
             while data := file.read(PAYLOAD * _BLOCKS_AT_ONCE):
                 sha256.update(data)

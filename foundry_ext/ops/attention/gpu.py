@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -100,7 +101,7 @@ def compare_with_definition(
 
     *states, grad = (drawn(2, _SAMPLE_LENGTH, heads, width).transpose(1, 2) for heads in (2, 1, 1, 2))
     index = torch.arange(_SAMPLE_LENGTH, device=device)[None]
-    samples = {
+    samples: dict[str, Any] = {
         "bias": drawn(2, 2 * _SAMPLE_LENGTH - 1).float().requires_grad_(),
         "key_mask": index % 7 != 3,
         "documents": (index >= 50).int(),

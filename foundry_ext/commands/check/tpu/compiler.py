@@ -12,7 +12,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +32,9 @@ def without_network() -> list[str]:
     return _NO_NETWORK if works else []
 
 
-def compile_in_child(generation: str, mesh_shape: Sequence[int], programs: Sequence[Path]) -> Iterator[Path]:
+def compile_in_child(
+    generation: str, mesh_shape: Sequence[int], programs: Sequence[Path]
+) -> Generator[Path, None, None]:
     """Yields each program once it is compiled."""
     environment = {name: value for name, value in os.environ.items() if name != "XLA_FLAGS"} | {
         "TPU_SKIP_MDS_QUERY": "1",  # or libtpu asks a cloud's metadata host which TPU it is on
@@ -88,7 +90,7 @@ def _compile(program: Path, chips: list[Any]) -> dict[str, Any]:
     donors = set(json.loads(program.with_suffix(".donors").read_text()))
     with mlir.make_ir_context():
         module = ir.Module.parse(text)
-        main = ir.SymbolTable(module.operation)["main"]
+        main: Any = ir.SymbolTable(module.operation)["main"]
         # A dump says nothing of donation, without which weights and gradients would be held twice.
         donated = {"jax.buffer_donor": ir.BoolAttr.get(True)}
         known = list(main.arg_attrs) if "arg_attrs" in main.attributes else [[]] * len(main.arguments)
