@@ -154,7 +154,7 @@ def test_a_run_prints_its_own_lines_and_real_warnings_only(tmp_path):
     lines = output.splitlines()
     (warning,) = (line for line in lines if line.startswith("warning: "))
     assert "memory monitor only works on CUDA" in warning
-    ours = {"Attention", "Tokenising", "Model", "Devices", "Batch", "Folder", "step", "eval", "Saved"}
+    ours = {"Attention", "Tokenising", "Model", "Data", "Devices", "Batch", "Folder", "step", "eval", "Saved"}
     assert {line.split()[0] for line in lines[:-3] if line != warning} <= ours
     assert [Path(line.split()[-1]).name for line in lines[-3:]] == ["metrics.jsonl", "hf", "report.png"]
     assert "\r" not in output

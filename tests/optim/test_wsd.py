@@ -126,8 +126,10 @@ def test_the_manuals_cool_down_on_other_data(documents, folder, tmp_path, monkey
     del settings["run_dir"]
     (tmp_path / "my.yaml").write_text(yaml.safe_dump(settings))
     (command,) = (text for text in examples("docs/optimizers.md", "bash") if "load_path" in text)
-    _, _, file, *overrides = shlex.split(command.replace("\\\n", "").replace("000", ""))
-    train_without_a_jump(load_config(file, overrides))
+    smaller = {"laptop/checkpoints/ep1-ba100": "long/checkpoints/ep0-ba8", "=150ba": "=12ba", "=50ba": "=4ba"}
+    for shown, small in smaller.items():
+        command = command.replace(shown, small)
+    train_without_a_jump(load_config("my.yaml", shlex.split(command.replace("\\\n", ""))[3:]))
     assert step_metrics("runs/cool", "step") == [9, 10, 11, 12]
     assert step_metrics("runs/cool", "lr") == pytest.approx([3e-3, 3e-3, 2.25e-3, 1.5e-3])
     assert step_metrics("runs/cool", "loss")[0] != step_metrics(folder / "14", "loss")[8]
