@@ -11,9 +11,10 @@ from foundry_ext.data.finetuning.records import Conversation, Message
 from foundry_ext.errors import ConfigError, DataError
 
 _MARK = "\ufdd0mark\ufdd1"  # noncharacters, which no text holds
+_QUESTION = "\ufdd0question\ufdd1"
 _PROBE = Conversation(
     "A question and its answer",
-    [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARK}],
+    [{"role": "user", "content": _QUESTION}, {"role": "assistant", "content": _MARK}],
     None,
 )
 
@@ -47,11 +48,11 @@ class ChatTemplate:
 
     def _span_of_content(self, conversation: Conversation, index: int, text: str) -> tuple[int, int]:
         """For templates that write a turn differently when it is the last, as Mistral's and Qwen 3's do."""
-        messages, end_of_turn = list(conversation.messages), self._frame[1]
+        messages = list(conversation.messages)
         messages[index] = {"role": "assistant", "content": _MARK}
         before, mark, after = self._text(conversation, messages).partition(_MARK)
-        _, end, rest = after.partition(end_of_turn) if end_of_turn else ("", "", after)
-        if not (mark and end == end_of_turn and text.startswith(before) and text.endswith(end + rest)):
+        rest = self._frame[1].sub("", after, count=1)
+        if not (mark and text.startswith(before) and text.endswith(after)):
             raise DataError(
                 f"{conversation.place}: message {index + 1} can't be told apart in the chat template's text. "
                 "Give a template that renders each turn by itself, as tokenizer.kwargs.chat_template."
@@ -59,16 +60,21 @@ class ChatTemplate:
         return len(before), len(text) - len(rest)
 
     @cached_property
-    def _frame(self) -> tuple[str, str, str]:
-        """A turn's header if the template has no generation prompt, its end token, and what follows that."""
+    def _frame(self) -> tuple[str, re.Pattern[str], str]:
+        """A turn's header if the template has no generation prompt, its ending, and what follows that."""
         question = _PROBE.messages[:1]
         asked, prompted = (self._text(_PROBE, question, prompting) for prompting in (False, True))
         before, _, closing = self._text(_PROBE, _PROBE.messages).partition(_MARK)
         header = before.removeprefix(asked) if asked == prompted and before.startswith(asked) else ""
         added = sorted((each for each in self._tokenizer.get_added_vocab() if each.strip()), key=len)
-        found = re.search("|".join(map(re.escape, added[::-1])) or "(?!)", closing)
-        end = found.end() if found else len(closing.rstrip()) or len(closing)
-        return header, closing[:end], closing[end:]
+        token = re.compile("|".join(map(re.escape, added[::-1])) or "(?!)")
+        start, end = (
+            found.span() if (found := token.search(closing)) else [len(closing.rstrip() or closing)] * 2
+        )
+        # Only the last turn may have that token. The others then have the one that ends a question, or none.
+        enders = "|".join(map(re.escape, token.findall(closing[:end] + asked.partition(_QUESTION)[2])))
+        ending = re.compile(rf"\A(?:{re.escape(closing[:start])})?(?:\s*(?:{enders or '(?!)'}))?")
+        return header, ending, closing[end:]
 
     def _text(self, conversation: Conversation, messages: list[Message], prompting: bool = False) -> str:
         if not self._tokenizer.chat_template:

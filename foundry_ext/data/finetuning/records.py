@@ -34,7 +34,10 @@ class ExampleFields(Fields):
         self.likely_names = [self._prompt, self._messages]
 
     def columns(self, names: list[str], place: str) -> list[str]:
-        return list(self._find(names, place).values())
+        found = list(self._find(names, place).values())
+        if not self._options.messages_field:  # rows without messages may hold pairs
+            found += [name for name in names if name in ("prompt", "response", "completion")]
+        return list(dict.fromkeys(found))
 
     def documents(self, records: Iterable[Record], where: str) -> Iterator[Pair | Conversation]:
         empty_count, first_empty = 0, 0
@@ -42,8 +45,9 @@ class ExampleFields(Fields):
             place = f"{where} {number}"
             if not isinstance(record, dict):
                 raise DataError(f"{place}: expected an object with a pair or messages. Fix or remove it.")
-            # A file of both kinds that went through a table has nulls in the other kind's fields.
-            names = [name for name in record if record[name] is not None or name != self._messages]
+            # A file of both kinds that went through a table has empty cells in the other kind's fields.
+            is_pair = "prompt" in record and record.get("messages") in (None, "")
+            names = [name for name in record if not (is_pair and name == "messages")]
             found = self._find(names, place)
             if "messages" in found:
                 tools = _as_list(record.get(found.get("tools", "")) or [], "tools", place)
@@ -104,12 +108,16 @@ def _messages(value: object, place: str) -> list[Message]:
             raise DataError(f'{here}: expected an object such as {{"role": "user", "content": "Hello"}}.')
         # Templates ask whether a key is there, and tables give every message every key.
         message = {key: item for key, item in written.items() if item is not None}
-        message["role"] = message["role"].strip().lower()
+        if (role := message["role"].strip().lower()) in ("system", "user", "assistant", "tool"):
+            message["role"] = role
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
         content = message.get("content", "" if "tool_calls" in message else None)
         is_structured = isinstance(content, list) or (isinstance(content, dict) and message["role"] == "tool")
-        messages.append(message | {"content": content if is_structured else _text(content, "content", here)})
+        # Text is kept as it is: inside JSON or Arrow, saving the file can't have changed its line ends.
+        if not is_structured and not isinstance(content, str):
+            content = _text(content, "content", here)
+        messages.append(message | {"content": content})
     roles = [message["role"] for message in messages]
     if "assistant" not in roles[1:] or roles[0] == "assistant":
         listed = ", ".join(roles[:8]) or "none"
