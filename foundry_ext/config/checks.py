@@ -1,5 +1,6 @@
 """Parse and check the inside of each section, as far as that is possible without importing torch."""
 
+import warnings
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from foundry_ext.config.components import (
     may_come_from_a_plugin,
     refuse_name,
 )
-from foundry_ext.config.datasets import DatasetOptions, Strict
+from foundry_ext.config.datasets import DatasetOptions, FinetuningDataset, Strict
 from foundry_ext.config.flavors import FLAVORS
 from foundry_ext.config.interpolation import look_up, walk
 from foundry_ext.config.loaders import loader_schema
@@ -66,6 +67,7 @@ def parse_sections(values: dict[str, Any], problems: Problems) -> None:
             check_keys(component, known[component.name], types, problems)
     _check_combinations(values, problems)
     _check_decay_unit(values, problems)
+    _check_examples_stay_apart(values, problems)
 
 
 def parse_loader(block: Mapping[str, Any]) -> LoaderSection:
@@ -142,6 +144,27 @@ def _check_combinations(values: dict[str, Any], problems: Problems) -> None:
     ):
         if values.get(key) is not None and values.get(other) is not None:
             problems.add((other,), f"can't be set together with {key}. Keep only {key}.")
+
+
+def _check_examples_stay_apart(values: dict[str, Any], problems: Problems) -> None:
+    """Foundry's models drop a batch's `sequence_id` without a word."""
+    model = values["model"] if isinstance(values.get("model"), dict) else {}
+    attention = model.get("attn_config")
+    if model.get("name") == "hf_causal_lm":
+        remedy = "Use model.name: hf_decoder."
+    elif model.get("name") == "mpt_causal_lm" and not (
+        isinstance(attention, dict) and attention.get("attn_uses_sequence_id")
+    ):
+        remedy = "Set model.attn_config.attn_uses_sequence_id: true."
+    else:
+        return
+    fault = f"{model['name']} lets the texts in a row attend to one another. {remedy}"
+    for loader in components(values, Problems(Origins())):
+        dataset = getattr(getattr(loader.block, "options", None), "dataset", None)
+        if isinstance(dataset, FinetuningDataset) and dataset.packs:
+            problems.add((*loader.key, "dataset", "packing" if dataset.packing else "packing_ratio"), fault)
+        elif isinstance(dataset, DatasetOptions) and dataset.mask_documents:  # 0.1.0 ran this
+            warnings.warn(f"dataset.mask_documents has no effect: {fault}", stacklevel=1)
 
 
 def _check_decay_unit(values: dict[str, Any], problems: Problems) -> None:

@@ -120,6 +120,8 @@ class FinetuningDataset(CachedDataset):
     packing_ratio: Annotated[Number, Field(ge=1)] | Literal["auto"] | None = None
     decoder_only_format: bool | None = None
     allow_pad_trimming: bool | None = None
+    bos_token_id: Whole | None = None
+    eos_token_id: Whole | None = None
     target_prompts: Annotated[Literal["none"] | None, AnyCase] = None
     target_responses: Annotated[Literal["all"] | None, AnyCase] = None
 

@@ -191,8 +191,19 @@ def build_examples(
 def finetuning_source(
     dataset: FinetuningDataset, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool
 ) -> tuple[FileSource, ExampleEncoder]:
+    check_token_ids(tokenizer, dataset.bos_token_id, dataset.eos_token_id)
     encoder = ExampleEncoder(tokenizer, is_encoder_decoder, dataset.chat_template_kwargs or {})
     return FileSource(dataset.path or [], ExampleFields(dataset), dataset.encoding, dataset.quoted), encoder
+
+
+def check_token_ids(tokenizer: PreTrainedTokenizerBase, bos_id: int | None, eos_id: int | None) -> None:
+    """Foundry's `finetuning` accepts these two keys and uses the tokenizer's ids, so its YAMLs carry them."""
+    for token, given in (("bos_token", bos_id), ("eos_token", eos_id)):
+        if given not in (None, own := getattr(tokenizer, f"{token}_id")):
+            raise ConfigError(
+                f"dataset.{token}_id differs from the tokenizer's ({own}), which `finetuning` uses. "
+                f"Remove it, or set tokenizer.kwargs.{token}."
+            )
 
 
 def _finetuning_rows(

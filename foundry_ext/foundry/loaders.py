@@ -17,7 +17,7 @@ from torch.utils.data import DistributedSampler
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.batches import count_tokens
-from foundry_ext.data.loaders import LoaderContext
+from foundry_ext.data.loaders import LoaderContext, check_token_ids
 from foundry_ext.data.sources.hub import without_download_counts
 from foundry_ext.errors import ConfigError, DataError, nearest_hint
 from foundry_ext.foundry.finetuning import correct_loader, correct_settings, find_packer
@@ -90,12 +90,7 @@ def _complete_dataset(
         dataset.setdefault("max_seq_len", context.max_seq_len)
     if name == "finetuning":
         dataset.setdefault("shuffle", context.is_train)
-        for key in ("bos_token_id", "eos_token_id"):  # Foundry accepts these, and uses the tokenizer's
-            if dataset.pop(key, None) not in (None, own := getattr(tokenizer, key)):
-                raise ConfigError(
-                    f"dataset.{key} differs from the tokenizer's ({own}), which `finetuning` uses. "
-                    f"Remove it, or set tokenizer.kwargs.{key.removesuffix('_id')}."
-                )
+        check_token_ids(tokenizer, dataset.pop("bos_token_id", None), dataset.pop("eos_token_id", None))
         decoder_only = not context.is_encoder_decoder
         if dataset.setdefault("decoder_only_format", decoder_only) != decoder_only:
             raise ConfigError(

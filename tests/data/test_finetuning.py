@@ -12,6 +12,7 @@ import transformers
 
 from foundry_ext import train
 from foundry_ext.cli import main
+from foundry_ext.config import parse_config
 from foundry_ext.config.checks import parse_loader
 from foundry_ext.data.finetuning.rows import pack
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
@@ -84,11 +85,16 @@ def test_a_pair_is_scored_on_its_response_and_eos(tmp_path):
 
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_conversation_is_its_templates_tokens_and_every_answer_is_scored(tmp_path, template):
-    tokenizer, messages = chat_tokenizer(template), [SYSTEM, *turns("fox?", "the fox", "the fox", "fox?\n")]
+    tokenizer, messages = (
+        chat_tokenizer(template),
+        [SYSTEM, *turns("a\r\nfox?", "the fox", "the fox", "fox?\n")],
+    )
     path = write_records(tmp_path / "a.jsonl", [{"messages": messages, "source": "x"}])
     ((ids, labels),) = examples_in(stacked(loader(path, tokenizer)))
     assert ids == tokenizer.apply_chat_template(messages)
-    assert scored_texts(labels, tokenizer) == ["the fox<|end|>", "fox?\n<|end|>"]
+    endings = {"last-turn-ends-otherwise": ("<|end|>", "</s>"), "no-end-of-turn": ("\n", "\n</s>")}
+    first, last = endings.get(template, ["<|end|>"] * 2)
+    assert scored_texts(labels, tokenizer) == [f"the fox{first}", f"fox?\n{last}"]
     assert all(label in (-100, index) for index, label in zip(ids, labels, strict=True))
 
 
@@ -106,6 +112,24 @@ def test_tool_calls_are_scored_and_results_are_not_in_any_format(tmp_path):
     assert "Tells it." in tokenizer.decode(ids)
     call = f"<call>{json.dumps(CALL['function'])}</call><|end|>"
     assert scored_texts(labels, tokenizer) == [call, "Yes.<|end|>"]
+
+
+def test_a_table_may_hold_both_kinds_of_record(tmp_path):
+    records = [{"prompt": "a", "response": "b", "messages": None}, {"messages": turns("c", "d")}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), tmp_path / "a.parquet")
+    with (tmp_path / "a.csv").open("w") as file:
+        csv.writer(file).writerows([records[0], ["a", "b", ""], ["", "", json.dumps(turns("c", "d"))]])
+    tokenizer = chat_tokenizer()
+    for path in write_records(tmp_path / "a.jsonl", records), tmp_path / "a.parquet", tmp_path / "a.csv":
+        examples = examples_in(stacked(loader(path, tokenizer)))
+        assert [scored_texts(labels, tokenizer) for _, labels in examples] == [["b</s>"], ["d<|end|>"]]
+
+
+def test_the_usual_roles_are_known_in_any_case_and_others_are_kept(tmp_path):
+    tokenizer, messages = chat_tokenizer(), [{"role": "Narrator", "content": "Once"}, *turns("a", "b")]
+    written = [message | {"role": message["role"].title()} for message in messages]
+    path = write_records(tmp_path / "a.jsonl", [{"messages": written}])
+    assert examples_in(stacked(loader(path, tokenizer)))[0][0] == tokenizer.apply_chat_template(messages)
 
 
 def test_an_encoder_decoder_gets_an_example_for_each_answer(tmp_path):
@@ -158,6 +182,29 @@ def test_what_cannot_work_is_refused(tmp_path, pairs):
         loader(pairs, context={"is_encoder_decoder": True}, packing=True)
     with pytest.raises(DataError, match="smaller than one batch of 64: its 61 examples fill 61 rows"):
         loader(pairs, batch_size=64, context={"is_train": True})
+
+
+def test_the_tokenizers_own_token_ids_are_accepted_and_no_others(pairs):
+    assert same_rows(stacked(loader(pairs, eos_token_id=EOS)), stacked(loader(pairs)))
+    for token in ("eos_token", "bos_token"):
+        with pytest.raises(ConfigError, match=rf"tokenizer\.kwargs\.{token}"):
+            loader(pairs, **{f"{token}_id": EOS + 1})
+
+
+def test_a_model_that_ignores_sequence_ids_is_not_given_packed_rows(tmp_path, pairs):
+    packed = {"name": "finetuning", "dataset": {"path": str(pairs), "packing": True}}
+    foreign = {"name": "hf_causal_lm", "pretrained_model_name_or_path": "model"}
+    with pytest.raises(ConfigError, match=r"eval_loader\.dataset\.packing.*hf_decoder"):
+        parse_config(tiny_config("llama", tmp_path, model=foreign, eval_loader=packed))
+    with pytest.warns(UserWarning, match="mask_documents has no effect"):
+        parse_config(
+            tiny_config("llama", tmp_path, model=foreign, train_loader__dataset__mask_documents=True)
+        )
+    config = tiny_config("llama", tmp_path, model={"name": "mpt_causal_lm"}, train_loader=packed)
+    with pytest.raises(ConfigError, match="attn_uses_sequence_id"):
+        parse_config(config)
+    config["model"]["attn_config"] = {"attn_uses_sequence_id": True}
+    assert parse_config(config).train_loader.options.dataset.packs
 
 
 def test_long_and_empty_examples_are_counted(tmp_path):
