@@ -196,6 +196,14 @@ def test_an_entry_of_format_1_is_used_while_it_is_sound(book, token_cache):
         assert ids_of(book) == BOOK_TOKENS and tokens_of(book).digest == digest
 
 
+def test_a_source_that_format_1_lacks_is_looked_for_there_once(book, token_cache, monkeypatch):
+    write_format_1(book, byte_tokenizer(), token_cache)
+    with pytest.raises(ZeroDivisionError):  # as if this rank were still at work
+        tokens_of(book, midway=lambda: 1 / 0)
+    monkeypatch.setattr(FileSource, "content_key", lambda _: pytest.fail("hashed the corpus again"))
+    assert ids_of(book) == BOOK_TOKENS
+
+
 def test_stray_tokens_at_format_1s_cuts_are_kept_only_for_its_runs(book, token_cache):
     tokenizer, text = prefixing_tokenizer(), "\n".join(prose(3000).replace("<", "").split())
     book.write_text(text)

@@ -298,12 +298,21 @@ def test_a_tsv_has_one_document_a_row_or_is_called_ambiguous(tmp_path):
     assert cells('"Open', 'shut"', quoted=True) == cells('"Open', 'shut"', legacy=True) == ["Open\n1\tshut"]
 
 
+def test_an_empty_file_among_others_is_mentioned(tmp_path):
+    (tmp_path / "a.jsonl").write_text('"a"')
+    (tmp_path / "b.jsonl").touch()
+    with pytest.warns(UserWarning, match=r"1 file\(s\) are empty: b\.jsonl"):
+        assert read(tmp_path) == ["a"]
+
+
 def test_a_datasets_card_is_left_out_and_its_test_split_is_mentioned(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("foundry_ext"), "propagate", True)
-    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "train.jsonl", "test.jsonl"):
+    mapped_copy = "cache-0123456789abcdef.arrow"
+    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "train.jsonl", "test.jsonl", mapped_copy):
         (tmp_path / name).write_text(f'"{name}"')
-    with pytest.warns(UserWarning, match=r"such as test\.jsonl"), caplog.at_level("INFO", "foundry_ext"):
+    with pytest.warns(UserWarning) as caught, caplog.at_level("INFO", "foundry_ext"):
         assert read(tmp_path) == read(tmp_path / "*") == ["test.jsonl", "train.jsonl"]
         assert len(read(tmp_path, legacy=True)) == 5
+    assert "split, such as test.jsonl" in str(caught[0].message)
     assert "reading test.jsonl, train.jsonl" in caplog.text and "README.md" in caplog.text
     assert read(tmp_path / "README.md") == ['"README.md"']

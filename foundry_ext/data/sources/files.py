@@ -1,8 +1,10 @@
 """The documents under `dataset.path`: files, folders, globs and the built-in corpus."""
 
 import hashlib
+import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from foundry_ext.config.datasets import PYTHON_DOCS
@@ -42,6 +44,11 @@ class _Reading(NamedTuple):
         return [self.fields.key, self.encoding, self.quoted]
 
 
+def _content_of(file: File) -> object:
+    # An object's version is a digest of it or is never used again, so it needn't be downloaded.
+    return astuple(file) if storage.is_remote(file.location) else file_digest(file)
+
+
 class FileSource(Source):
     """The files that `patterns` name. With `legacy` they are chosen and read as 0.1.0 did."""
 
@@ -57,6 +64,8 @@ class FileSource(Source):
         self._quoted, self._reading = quoted, _Reading(fields, encoding, legacy or quoted)
         self._files = find_files(patterns, legacy)
         self.size = sum(file.size for file in self._files.values())
+        if self.size and (empty := [file.location for file in self._files.values() if not file.size]):
+            warnings.warn(f"dataset.path: {len(empty):,} file(s) are empty: {named(empty)}.", stacklevel=2)
 
     def signature(self) -> object:
         return [
@@ -66,7 +75,7 @@ class FileSource(Source):
 
     def content_key(self) -> object:
         with ThreadPoolExecutor() as pool:
-            digests = list(pool.map(file_digest, self._files.values()))
+            digests = list(pool.map(_content_of, self._files.values()))
         formats = [format_of(file.location) for file in self._files.values()]
         return [*self._reading.key[: 2 if self._quoted is None else 3], formats, digests]
 
@@ -98,9 +107,12 @@ class _OneFile(Source):
         return [self._reading.key, self._target, self.size, self._file.version]
 
     def content_key(self) -> object:
-        # An object's version is a digest of it or is never used again, so it needn't be downloaded.
-        content = self.signature() if storage.is_remote(self.name) else file_digest(self._file)
-        return [self._reading.key, format_of(self.name), suffix_of(self.name) == "tsv", content]
+        return [
+            self._reading.key,
+            format_of(self.name),
+            suffix_of(self.name) == "tsv",
+            _content_of(self._file),
+        ]
 
     def has_changed(self) -> bool:
         return storage.describe(self.name) != self._file

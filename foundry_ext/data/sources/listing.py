@@ -27,7 +27,8 @@ _READABLE = ".txt, .md, .jsonl, .json, .csv, .tsv, .parquet and .arrow, plain or
 # Matched against a file's path below the folder that was named. Deeper down, a README is likely text.
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e([-_]\w+)?|copying|notice|citation)(\.(md|markdown|txt|rst|cff))?"
-    r"|(.*/)?(dataset_infos?|dataset_dict|state|metadata|croissant)\.json",
+    r"|(.*/)?(dataset_infos?|dataset_dict|state|metadata|croissant)\.json"
+    r"|(.*/)?cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # `datasets` keeps mapped copies beside the data
     re.IGNORECASE,
 )
 _EVALUATION_SPLIT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
@@ -89,7 +90,7 @@ def _choose(pattern: str, found: dict[str, str], legacy: bool) -> list[str]:
         raise DataError(f"dataset.path: '{pattern}' has {seen}. The readable kinds are {_READABLE}.")
     if notes:
         log.info(
-            "%s: reading %s. Left out, as they describe the data: %s.", pattern, named(readable), named(notes)
+            "%s: reading %s. Left out, as they are not data: %s.", pattern, named(readable), named(notes)
         )
     if others:
         warnings.warn(

@@ -46,7 +46,7 @@ class TokenCache:
     def find(self, source: Source, encoder: Encoder) -> Tokens | None:
         """The tokens of a source that this machine has seen as it is."""
         note = self._note_of(source, encoder)
-        return (listed := read_json(note)) and self._open(listed, note)
+        return self._open(listed, note) if (listed := read_json(note)) else None
 
     def tokens(self, source: Source, encoder: Encoder) -> Tokens:
         """Tokenises what is missing or damaged."""
@@ -82,10 +82,10 @@ class TokenCache:
         if isinstance(encoder, DocumentEncoder) and not builder.is_begun and self._has_format_1():
             with writing(self.local):
                 held = FileLock(f"{note}.lock").acquire()
-            with held:
-                listed = read_json(note) or self._from_format_1(source, encoder)
-                self._write(note, listed)
-        if listed is None:
+            with held:  # The search hashes the whole source, so a miss is noted for the other ranks too.
+                if (listed := read_json(note)) is None:
+                    self._write(note, listed := self._from_format_1(source, encoder) or {})
+        if not listed:
             listed = self._from_pieces(source, encoder, builder, folder)
             if encoder.legacy:  # such a run's checkpoints know its data by this
                 digest = hashlib.sha256()
@@ -95,10 +95,9 @@ class TokenCache:
             self._write(note, listed)
         return self._open(listed, note)
 
-    def _write(self, note: str, listed: dict[str, Any] | None) -> None:
-        if listed is not None:
-            with writing(self.local):
-                storage.write(note, json.dumps(listed).encode())
+    def _write(self, note: str, listed: dict[str, Any]) -> None:
+        with writing(self.local):
+            storage.write(note, json.dumps(listed).encode())
 
     def _from_pieces(self, source: Source, encoder: Encoder, builder: Builder, folder: str) -> dict[str, Any]:
         if not (extents := [extent for extent in builder.build() if extent.stop > extent.start]):
