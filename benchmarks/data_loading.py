@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tokenizers
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from data_reading import cpu_seconds, word_tokenizer
+from transformers import AutoTokenizer
 
 from foundry_ext.config.datasets import PYTHON_DOCS, DatasetOptions
 from foundry_ext.data.tokens.corpus import load_corpus, open_sources
@@ -47,35 +47,37 @@ def tokenise(path: str, tokenizer: Any) -> int:
         return len(load_corpus(DatasetOptions(path=[path], cache_dir=cache), tokenizer)[0])
 
 
+def encode_bare(texts: Iterator[str], tokenizer: Any) -> int:
+    """The library's quickest way, on all cores."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    batches = iter(lambda: list(itertools.islice(texts, 1000)), [])
+    count = sum(sum(map(len, tokenizer.backend_tokenizer.encode_batch_fast(batch))) for batch in batches)
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    return count
+
+
 def compare(contenders: dict[str, Callable[[], int]], repeats: int) -> None:
     """Print each one's median tokens a second. They take turns, so that a busy moment hits all alike."""
-    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    rates: dict[str, list[np.ndarray]] = {name: [] for name in contenders}
     for _, (name, run) in itertools.product(range(repeats), contenders.items()):
-        start = time.perf_counter()
-        rates[name].append(run() / (time.perf_counter() - start))
-    baseline = statistics.median(next(iter(rates.values())))
+        start = np.array([time.perf_counter(), time.process_time()])
+        rates[name].append(run() / ([time.perf_counter(), time.process_time()] - start))
+    baseline = np.median(next(iter(rates.values())), axis=0)
     for name, measured in rates.items():
-        rate = statistics.median(measured)
-        print(f"  {name:34} {rate / 1e6:6.2f}M tokens/s  {rate / baseline:5.2f}×", flush=True)
+        rate = np.median(measured, axis=0)
+        (wall, cpu), (wall_share, cpu_share) = rate / 1e6, rate / baseline
+        print(f"  {name:34} {wall:6.2f}M tokens/s {wall_share:5.2f}×  {cpu:6.2f}M/CPU s {cpu_share:5.2f}×")
 
 
 def measure_tokenising(args: argparse.Namespace, folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    bare = tokenizers.Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
     texts = list(repeated(documents_of(args), args.megabytes))
-
-    def encode_in_memory() -> int:
-        os.environ["TOKENIZERS_PARALLELISM"] = "true"
-        batches = (texts[start : start + 1000] for start in range(0, len(texts), 1000))
-        count = sum(sum(map(len, bare.encode_batch_fast(batch))) for batch in batches)
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"
-        return count
 
     records, line = (write_corpus(folder / name, iter(texts)) for name in ("a.jsonl", "a.txt"))
     print(f"{args.tokenizer}, {args.megabytes:g} MB")
     compare(
         {
-            "bare encode_batch_fast, in memory": encode_in_memory,
+            "bare encode_batch_fast, in memory": lambda: encode_bare(iter(texts), tokenizer),
             "JSON Lines to token cache": lambda: tokenise(records, tokenizer),
             "one .txt to token cache": lambda: tokenise(line, tokenizer),
         },
@@ -145,43 +147,14 @@ def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
         )
 
 
-def measure_mixing(args: argparse.Namespace, folder: Path) -> None:
-    from foundry_ext.data.loaders import LoaderContext, build_dataloader
-
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    text = " ".join(documents_of(args))
-    streams = {}
-    for number in range(100):
-        (folder / f"{number}.txt").write_text(text[number : number + int(args.megabytes * 1e4)])
-        streams[str(number)] = {"path": str(folder / f"{number}.txt"), "proportion": number + 1}
-
-    def epoch(source: dict[str, Any]) -> Callable[[], int]:
-        dataset = {**source, "max_seq_len": 512, "epoch_size": 10_000, "cache_dir": str(folder / "cache")}
-        config, context = (
-            {"name": "text_denoising", "dataset": dataset},
-            LoaderContext(8, is_encoder_decoder=True),
-        )
-        loader = build_dataloader(config, tokenizer, context).dataloader
-        return lambda: 568 * sum(len(batch["labels"]) for batch in loader)
-
-    print("Batches of 8 × 512, one process, counting raw tokens")
-    compare(
-        {"one source": epoch({"path": f"{folder}/*.txt"}), "100 streams": epoch({"streams": streams})},
-        args.repeats,
-    )
-
-
 def private_megabytes() -> float:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) * 1024 / 1e6
 
 
-def watched_tokenising(path: str, words: list[str]) -> tuple[int, float, float, float]:
-    """Tokens, seconds, and private memory before and at its peak, with a tokenizer that splits on spaces."""
-    vocabulary = {word: index for index, word in enumerate(dict.fromkeys(["<unk>", "</s>", *words]))}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="<unk>"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+def watched_tokenising(path: str, text: str) -> tuple[int, float, float, float]:
+    """Tokens, CPU seconds, and private memory before and at its peak."""
+    tokenizer = word_tokenizer(text)
     readings, finished = [private_megabytes()], threading.Event()
 
     def watch() -> None:
@@ -189,21 +162,22 @@ def watched_tokenising(path: str, words: list[str]) -> tuple[int, float, float, 
             readings.append(private_megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    start = time.process_time()
     count = tokenise(path, tokenizer)
     finished.set()
-    return count, time.perf_counter() - start, readings[0], max(readings)
+    return count, time.process_time() - start, readings[0], max(readings)
 
 
 def measure_scaling(args: argparse.Namespace, folder: Path) -> None:
     documents = documents_of(args)
-    words = list(dict.fromkeys(" ".join(documents).split()))[:32_000]
+    text = " ".join(documents)
     for megabytes in (args.megabytes, 10 * args.megabytes):
-        path = write_corpus(folder / "a.txt", repeated(documents, megabytes))
+        path = write_corpus(folder / "a.jsonl", repeated(documents, megabytes))
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            count, seconds, before, peak = fresh.submit(watched_tokenising, path, words).result()
+            count, seconds, before, peak = fresh.submit(watched_tokenising, path, text).result()
+        bare = cpu_seconds(encode_bare, repeated(documents, megabytes), word_tokenizer(text))
         print(
-            f"{megabytes:6g} MB: {count:,} tokens in {seconds:.1f} s; "
+            f"{megabytes:6g} MB: {count:,} tokens in {seconds:.1f} CPU s (bare: {bare:.1f}); "
             f"private memory {before:.0f} MB before, {peak:.0f} MB at the peak",
             flush=True,
         )
@@ -213,7 +187,6 @@ def main() -> None:
     measures = {
         "tokenising": measure_tokenising,
         "denoising": measure_denoising,
-        "mixing": measure_mixing,
         "scaling": measure_scaling,
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -59,7 +59,8 @@ class Batches(IterableDataset):
             rows["labels"][positions >= count] = IGNORE_INDEX
             for row in range(0, len(positions), size):
                 yield {
-                    name: torch.from_numpy(values[row : row + size].copy()) for name, values in rows.items()
+                    name: torch.from_numpy(values[row : row + size].astype(np.int64))
+                    for name, values in rows.items()
                 }
 
 

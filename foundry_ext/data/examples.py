@@ -13,6 +13,7 @@ from foundry_ext.data import storage
 from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, make_key, permute
 from foundry_ext.data.tokens.corpus import Part
+from foundry_ext.data.tokens.pieces import Tokens
 from foundry_ext.errors import ConfigError, DataError
 
 Read = TypeVar("Read")
@@ -106,6 +107,7 @@ class ChunkExamples(Examples):
         self.available = [self._chunking.count(len(part)) for part in parts]
         self._drawn = drawn_per_epoch(parts, self.available, epoch_size)
         self._part_starts = np.cumsum([0, *self._drawn])
+        self._first_tokens, self._part_lengths = np.array([(part.start, len(part)) for part in parts]).T
 
     def __len__(self) -> int:
         return int(self._part_starts[-1])
@@ -136,18 +138,16 @@ class ChunkExamples(Examples):
     def _rows_of(
         self, part_of: np.ndarray, chunks: np.ndarray, rotation: np.ndarray | int, keys: np.ndarray
     ) -> Rows:
-        def read(index: int, start: int, task: int) -> np.ndarray:
-            part = self.parts[index]
-            return part.tokens.read(
-                part.start + start, part.start + start + self.objective.chunk_lengths[task]
-            )
-
-        starts, tasks = self._chunking.locate(chunks, np.array(list(map(len, self.parts)))[part_of], rotation)
-        texts = self._read_all(read, part_of.tolist(), starts.tolist(), tasks.tolist())
+        starts, tasks = self._chunking.locate(chunks, self._part_lengths[part_of], rotation)
+        starts = starts + self._first_tokens[part_of]
+        stops = starts + np.array(self.objective.chunk_lengths)[tasks]
+        sources = [self.parts[index].tokens for index in part_of.tolist()]
+        texts = self._read_all(Tokens.read_bytes, sources, starts.tolist(), stops.tolist())
         rows: Rows = {}
         for task in np.unique(tasks):
             chosen = np.flatnonzero(tasks == task)
-            made = self.objective.rows(task, np.array([texts[row] for row in chosen], np.int64), keys[chosen])
+            tokens = np.frombuffer(b"".join([texts[row] for row in chosen.tolist()]), sources[0].dtype)
+            made = self.objective.rows(task, tokens.reshape(len(chosen), -1).astype(np.int32), keys[chosen])
             if len(chosen) == len(chunks):
                 return made
             for name, values in made.items():

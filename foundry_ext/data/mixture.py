@@ -31,18 +31,18 @@ class Interleaving:
     def __init__(self, weights: list[int]) -> None:
         self._sums = [0, *itertools.accumulate(weights)]
 
-    def locate(self, position: int) -> tuple[int, int]:
-        """The stream, and how many earlier positions went to it."""
-        sums, low, high = self._sums, 0, len(self._sums) - 1
-        while high - low > 1:
-            middle = (low + high) // 2
+    def locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each one's stream, and how many earlier positions went to it."""
+        sums = np.array(self._sums)
+        low, high = np.zeros_like(positions), np.full_like(positions, len(sums) - 1)
+        for _ in range((len(sums) - 2).bit_length()):
+            middle = (low + high) // 2  # where one stream is left, the first half is empty and gets nothing
             part, whole = sums[middle] - sums[low], sums[high] - sums[low]
-            earlier, rest = divmod(position * part, whole)
-            if rest + part >= whole:
-                position, high = earlier, middle
-            else:
-                position, low = position - earlier, middle
-        return low, position
+            earlier, rest = _divided_product(positions, part, whole)
+            is_first = rest + part >= whole
+            positions = np.where(is_first, earlier, positions - earlier)
+            low, high = np.where(is_first, low, middle), np.where(is_first, middle, high)
+        return low, positions
 
     def counts(self, positions: int, low: int = 0, high: int | None = None) -> list[int]:
         """How many of the first `positions` each stream gets."""
@@ -94,7 +94,7 @@ class Mixture(ChunkExamples):
 
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         positions = positions + epoch * self._epoch_rows
-        part_of, draws = np.array([self._locate(position) for position in positions.tolist()]).T
+        part_of, draws = self._locate(positions)
         sizes = np.array(self.available)[part_of]
         passes, chunks = np.divmod(draws, sizes)
         if self._order_seed is not None:
@@ -102,10 +102,22 @@ class Mixture(ChunkExamples):
         rotations = (draw(make_key(self._noise_seed, _ROTATION), passes) >> np.uint64(1)).astype(np.int64)
         return self._rows_of(part_of, chunks, rotations, draw(make_key(self._noise_seed, _NOISE), positions))
 
-    def _locate(self, position: int) -> tuple[int, int]:
-        phase = bisect.bisect_right(self._phase_starts, position) - 1
-        stream, earlier = self._phases[phase].locate(position - self._phase_starts[phase])
-        return stream, self._drawn_before[phase][stream] + earlier
+    def _locate(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        streams, draws = np.empty_like(positions), np.empty_like(positions)
+        phase_of = np.searchsorted(self._phase_starts, positions, side="right") - 1
+        for phase in np.unique(phase_of):
+            own = phase_of == phase
+            streams[own], earlier = self._phases[phase].locate(positions[own] - self._phase_starts[phase])
+            draws[own] = self._drawn_before[phase][streams[own]] + earlier
+        return streams, draws
+
+
+def _divided_product(a: np.ndarray, b: np.ndarray, divisor: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`divmod(a * b, divisor)`, exactly, although the product may not fit in 64 bits."""
+    estimate = (a * (b / divisor)).astype(np.int64)
+    # Both products wrap around, and their difference, which is small, comes out right.
+    error, rest = np.divmod(a * b - estimate * divisor, divisor)
+    return estimate + error, rest
 
 
 def _whole(proportions: list[float] | list[float | None]) -> list[int]:

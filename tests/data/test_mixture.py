@@ -9,7 +9,7 @@ from foundry_ext import train
 from foundry_ext.cli import main
 from foundry_ext.data.mixture import Interleaving
 from foundry_ext.errors import ConfigError
-from tests.support.runs import read_metrics, tiny_config
+from tests.support.runs import read_metrics, step_metrics, tiny_config
 from tests.support.texts import FIRST_WORD, loader_of, numbered, same_rows, stacked
 
 COOL_DOWN = [{"start": "0.8dur", "proportions": {"web": 0.25, "code": 0.75}}]
@@ -34,13 +34,22 @@ def test_interleaving_is_even_and_counts_each_streams_draws_in_order():
         weights = [rng.choice([0, 1, 7, 100]) for _ in range(rng.randint(0, 8))] + [rng.randint(1, 50)]
         rng.shuffle(weights)
         interleaving, counts = Interleaving(weights), [0] * len(weights)
-        for position in range(sum(weights)):
+        located = zip(*interleaving.locate(np.arange(sum(weights))), strict=True)
+        for position, (stream, earlier) in enumerate(located):
             assert interleaving.counts(position) == counts
             assert np.abs(np.array(weights) * position / sum(weights) - counts).max() < 4
-            stream, earlier = interleaving.locate(position)
             assert earlier == counts[stream]
             counts[stream] += 1
         assert counts == weights
+
+
+def test_interleaving_is_exact_far_into_a_run():
+    rng = random.Random(0)
+    interleaving = Interleaving([rng.randrange(10**9) for _ in range(100)])
+    positions = [rng.randrange(10**13) for _ in range(100)]
+    for position, stream, earlier in zip(positions, *interleaving.locate(np.array(positions)), strict=True):
+        counts = [interleaving.counts(position + step)[stream] for step in (0, 1)]  # in Python's integers
+        assert counts == [earlier, earlier + 1]
 
 
 def test_phases_change_the_shares_and_no_row_repeats_before_its_stream_ends(dataset):
@@ -102,3 +111,20 @@ def test_check_and_the_header_describe_the_streams_and_each_has_its_own_loss(tmp
         "web",
         "code",
     }
+
+
+@pytest.mark.slow
+def test_a_run_resumes_in_a_phase_and_can_branch_into_one(tmp_path, dataset):
+    def losses(name, steps, start, **changes):
+        phases = start and [{"start": start, "proportions": {"code": 1}}]
+        changes |= {"run_dir": str(tmp_path / name), "max_duration": f"{steps}ba", "save_interval": "1ba"}
+        config = tiny_config("llama", tmp_path, train_loader__dataset=dataset | {"phases": phases}, **changes)
+        train(config).close()
+        return step_metrics(tmp_path / name, "loss")
+
+    whole = losses("whole", 4, "0.5dur")
+    losses("resumed", 3, "2ba"), losses("trunk", 1, None)
+    assert losses("resumed", 4, "2ba") == whole
+    assert losses("branch", 4, "2ba", load_path=str(tmp_path / "trunk")) == whole[1:]
+    with pytest.warns(UserWarning, match=r"moves the dataset's phases at 0\.5dur"):
+        losses("whole", 5, "0.5dur")

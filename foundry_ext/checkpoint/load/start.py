@@ -10,7 +10,7 @@ from typing import Any
 from composer.utils import get_file
 
 from foundry_ext.checkpoint.load import composer_format
-from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path
+from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path, moved_phases
 from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.state_tree import drop_matching
@@ -169,6 +169,12 @@ def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks
         start.data_fingerprint, start.data_moved = fingerprint, "; ".join(moved) or None
     if changes:
         raise refusal(entry.uri, list(changes.values()))
+    if starts := moved_phases(entry.manifest.config, config):
+        warnings.warn(
+            f"The new max_duration moves the dataset's phases at {', '.join(starts)}. If the run is past an "
+            "old or a new start, its streams repeat or skip rows. A start in batches stays where it is.",
+            stacklevel=2,
+        )
     if config.load_path:
         log.info("The run has a checkpoint of its own, so load_path no longer applies.")
     start.assets = ranks.each(lambda: entry.assets() if ranks.is_first else {})

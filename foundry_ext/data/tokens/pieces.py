@@ -10,6 +10,7 @@ import itertools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
@@ -32,12 +33,13 @@ class Piece:
     location: str
     sums: str | None = None  # an entry of format 1 is bare tokens, so its checksums are in a file apart
 
-    def __post_init__(self) -> None:
-        # Checksums depend on the name and the place, so that a block which is sound but misplaced fails too.
-        object.__setattr__(self, "_seed", xxh3_64_intdigest(os.path.basename(self.location).encode()) >> 1)
+    @cached_property
+    def _seed(self) -> int:
+        """Checksums depend on the name and the place, so that a sound but misplaced block fails too."""
+        return xxh3_64_intdigest(os.path.basename(self.location).encode()) >> 1
 
     def checksums(self, data: bytes, first_block: int = 0) -> list[bytes]:
-        starts = enumerate(range(0, len(data), PAYLOAD), vars(self)["_seed"] + first_block)
+        starts = enumerate(range(0, len(data), PAYLOAD), self._seed + first_block)
         return [xxh3_64_digest(data[start : start + PAYLOAD], seed) for seed, start in starts]
 
     def write(self, data: bytes) -> None:
@@ -47,24 +49,36 @@ class Piece:
         storage.write(self.location, b"".join(blocks))
 
     def read(self, start: int, stop: int) -> bytes | None:
-        """These bytes of its tokens, or None if they are damaged or gone."""
-        first, end = start // PAYLOAD, -(-stop // PAYLOAD)
+        """These bytes of its tokens, or None if they are damaged or gone. This runs for every row."""
+        first, skipped = divmod(start, PAYLOAD)
+        end, reach = -(-stop // PAYLOAD), skipped + stop - start
         try:
             if self.sums is None:
                 blocks = storage.read_range(self.location, first * _BLOCK, end * _BLOCK)
-                starts = range(0, len(blocks), _BLOCK)
-                data = b"".join([blocks[at + _SUM : at + _BLOCK] for at in starts])
-                expected = b"".join([blocks[at : at + _SUM] for at in starts])
             else:
-                data = storage.read_range(self.location, first * PAYLOAD, end * PAYLOAD)
-                expected = storage.read_range(self.sums, first * _SUM, end * _SUM)
+                blocks = self._blocks_of_format_1(self.sums, first, end)
         except FileNotFoundError:
             return None
-        wanted = data[start - first * PAYLOAD : stop - first * PAYLOAD]
-        return (
-            wanted
-            if len(wanted) == stop - start and b"".join(self.checksums(data, first)) == expected
-            else None
+        payloads, seed = [], self._seed + first
+        if end - first == 1:  # most rows, which are quicker without the loop
+            is_sound = blocks[:_SUM] == xxh3_64_digest(data := blocks[_SUM:], seed)
+            return data[skipped:reach] if is_sound and reach <= len(data) else None
+        for at in range(0, len(blocks), _BLOCK):
+            payloads.append(payload := blocks[at + _SUM : at + _BLOCK])
+            if not blocks.startswith(xxh3_64_digest(payload, seed), at):
+                return None
+            seed += 1
+        data = b"".join(payloads)
+        return data[skipped:reach] if reach <= len(data) else None
+
+    def _blocks_of_format_1(self, sums: str, first: int, end: int) -> bytes:
+        data = storage.read_range(self.location, first * PAYLOAD, end * PAYLOAD)
+        checks = storage.read_range(sums, first * _SUM, end * _SUM)
+        return b"".join(
+            [
+                checks[n * _SUM : (n + 1) * _SUM] + data[n * PAYLOAD : (n + 1) * PAYLOAD]
+                for n in range(end - first)
+            ]
         )
 
 
@@ -78,21 +92,32 @@ class Tokens:
         self, segments: list[Segment], dtype: str, digest: str, lost_share: float, note: str
     ) -> None:
         """`note` is the file that lists the segments, and `lost_share` how much of the text is <unk>."""
-        self._segments, self._dtype, self._note = segments, np.dtype(dtype), note
+        self.dtype, self._size, self._note = np.dtype(dtype), np.dtype(dtype).itemsize, note
         self._starts = [0, *itertools.accumulate(stop - start for _, start, stop in segments)]
+        # Each segment's piece, what turns a place in the source into one in the piece, and its end.
+        self._places = [
+            (piece, first - start, end)
+            for (piece, first, _), (start, end) in zip(
+                segments, itertools.pairwise(self._starts), strict=True
+            )
+        ]
         self.count, self.digest, self.lost_share = self._starts[-1], digest, lost_share
         self.folder = os.path.dirname(segments[0][0].location)
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        index, size, found = bisect.bisect_right(self._starts, start) - 1, self._dtype.itemsize, []
+        return np.frombuffer(self.read_bytes(start, stop), self.dtype)
+
+    def read_bytes(self, start: int, stop: int) -> bytes:
+        index, size, found = bisect.bisect_right(self._starts, start), self._size, []
         while start < stop:
-            piece, first, _ = self._segments[index]
-            end, shift = min(stop, self._starts[index + 1]), first - self._starts[index]
+            piece, shift, end = self._places[index - 1]
+            if stop < end:
+                end = stop
             if (data := piece.read((start + shift) * size, (end + shift) * size)) is None:
                 raise self._forget(piece)
             found.append(data)
             start, index = end, index + 1
-        return np.frombuffer(b"".join(found), self._dtype)
+        return b"".join(found)
 
     def scan(self) -> Iterator[np.ndarray]:
         for start in range(0, self.count, _SCANNED_AT_ONCE):
@@ -102,10 +127,10 @@ class Tokens:
         """Find the likeliest faults before a run starts: deleted files, and ends that were never written."""
         storage.close_files()
         if not storage.is_remote(self.folder):
-            for piece in {piece for piece, _, _ in self._segments}:
+            for piece in {piece for piece, _, _ in self._places}:
                 if not os.path.exists(piece.location):
                     raise self._forget(piece)
-        for stop in self._starts[: 0 : -(len(self._segments) // _PIECES_PROBED + 1)]:
+        for stop in self._starts[: 0 : -(len(self._places) // _PIECES_PROBED + 1)]:
             self.read(max(stop - _TOKENS_PROBED, 0), stop)
 
     def _forget(self, piece: Piece) -> DamagedCache:
