@@ -169,9 +169,11 @@ def _selftest(args: argparse.Namespace) -> int:
 
 
 def _prepare(args: argparse.Namespace) -> None:
-    config = _load(args)
+    from foundry_ext.training.run import importing_libraries
 
-    from foundry_ext.commands.prepare import prepare
+    config = _load(args)
+    with importing_libraries(config):
+        from foundry_ext.commands.prepare import prepare
 
     prepare(config)
 
@@ -197,6 +199,7 @@ def _generate(args: argparse.Namespace) -> None:
 
 
 def _tokenizer(args: argparse.Namespace) -> None:
+    _leave_the_tpu_alone()
     from foundry_ext.commands.tokenizer import write_tokenizer
 
     dataset = {"path": args.data, "text_field": args.text_field, "encoding": args.encoding}
@@ -204,6 +207,7 @@ def _tokenizer(args: argparse.Namespace) -> None:
 
 
 def _export(args: argparse.Namespace) -> None:
+    _leave_the_tpu_alone()
     from foundry_ext.checkpoint.export.hf_folder import export
 
     checkpoint, out = os.path.expanduser(args.checkpoint), os.path.expanduser(args.out)
@@ -228,6 +232,11 @@ def _to_fsdp2(args: argparse.Namespace) -> None:
     from foundry_ext.commands.to_fsdp2 import convert_file
 
     convert_file(args.config_file, args.output_file, args.overwrite)
+
+
+def _leave_the_tpu_alone() -> None:
+    """transformers imports torch_xla, which then looks for a chip and warns if there is none."""
+    os.environ.setdefault("PJRT_DEVICE", "CPU")
 
 
 def _show_notices_plainly() -> None:

@@ -1,3 +1,4 @@
+import ctypes
 import json
 import subprocess
 import sys
@@ -121,6 +122,8 @@ def peak_growth(action):
 def growth_in_an_export(checkpoint, out, shard_bytes, warm_up):
     export(warm_up, out.with_name("warm"))  # or the libraries' code would count as it is paged in
     exporting.SHARD_BYTES = shard_bytes
+    # M_MMAP_THRESHOLD: map each tensor, as glibc does a real model's. Its heap keeps holes of varying size.
+    ctypes.CDLL(None).mallopt(-3, 2**20)
     return peak_growth(lambda: export(checkpoint, out))
 
 

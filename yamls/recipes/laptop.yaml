@@ -12,13 +12,14 @@ variables:
 run_name: laptop
 max_seq_len: 128
 global_train_batch_size: 16
-max_duration: 400ba
-eval_interval: 50ba
+max_duration: 300ba
+eval_interval: 25ba
 save_interval: 100ba
 
 model:
   name: hf_llama
   flavor: debug
+  z_loss: 1.0e-4
   config_overrides:
     hidden_size: 128
     intermediate_size: 384
