@@ -16,6 +16,8 @@ _WARNINGS = (
 _LOG_RECORDS = {
     # Transformers' advice to the authors of MPT, given each time that one is built.
     "transformers.modeling_utils": "MPTForCausalLM has generative capabilities",
+    # torch's advice to whoever compiles selective checkpointing, which is this package.
+    "torch._higher_order_ops.wrap": "\nDetected that context_fn is passed",
 }
 
 

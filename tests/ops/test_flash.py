@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from foundry_ext.ops.attention import flash, gpu
 from foundry_ext.ops.attention.chunked import chunked_attention
@@ -86,11 +87,23 @@ def test_a_kernel_that_is_wrong_on_the_card_is_not_used(extra, monkeypatch):
         wrong = pattern.bias * 0.9 + pattern.bias.detach() * 0.1 if extra == "bias" else None
         return chunked_attention(query, key, value, replace(pattern, **{extra: wrong}))
 
-    state = torch.get_rng_state()
     assert choice(chunked_attention)
     with pytest.warns(UserWarning, match="failed its trial.*not close"):
         assert not choice(careless)
-    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_a_trial_inside_a_recomputed_block_leaves_its_dropout_alone(monkeypatch):
+    monkeypatch.setattr(gpu, "flash_attention", chunked_attention)
+    gpu._passes_trial.cache_clear()
+
+    def block(inputs):
+        assert gpu._works("Triton", CPU, torch.float32, 16, ("dropout",))
+        return torch.nn.functional.dropout(inputs, 0.5)
+
+    ones = torch.ones(100, requires_grad=True)
+    output = checkpoint(block, ones, use_reentrant=False)
+    output.sum().backward()
+    assert torch.equal(ones.grad, output)
 
 
 if __name__ == "__main__":

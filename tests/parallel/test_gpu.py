@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foundry_ext.errors import ConfigError
 from tests.support import stub_gpu
@@ -75,6 +76,12 @@ def test_deterministic_replicas_have_fixed_buffers_and_never_average_over_one_ra
     assert gpu.run(replace(H100, ranks=8), count, run).collectives["reduce_scatter_tensor"] == 3
 
 
+def test_context_and_tensor_ranks_step_with_cudnn_on_whole_rows(gpu, tmp_path):
+    run = config("llama", tmp_path, 1024, parallelism={"context": 2, "tensor": 2}, global_train_batch_size=4)
+    run["train_loader"]["dataset"]["mask_documents"] = False
+    assert gpu.run(replace(H100, ranks=8), count, run).attention == {"cudnn"}
+
+
 @pytest.mark.parametrize(("card", "precision"), [(H100, "fp32"), (T4, None)])
 def test_fp32_is_not_tf32_and_is_the_default_without_bf16(gpu, card, precision, tmp_path):
     assert set(gpu.run(card, count, config("llama", tmp_path, precision=precision)).flops) == {"fp32"}
@@ -98,7 +105,10 @@ def kernels_of_calls():
     def padded(length):
         return counts(length, key_mask=torch.ones(1, length, dtype=torch.bool, device="cuda"))
 
-    return counts(100), counts(2048), [padded(length) for length in range(500, 512)]
+    # As newer torch does by itself.
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        short = counts(128)
+    return short, counts(2048), [padded(length) for length in range(500, 512)]
 
 
 def test_plain_rows_take_flash_or_cudnn_without_copies_and_padded_ones_ours_at_any_length(gpu):

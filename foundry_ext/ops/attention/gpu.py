@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from foundry_ext.ops import FailedTrial
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.flash import WIDTHS, flash_attention
 from foundry_ext.ops.attention.pattern import Pattern
@@ -46,16 +47,22 @@ def gpu_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> A
 
 
 def torch_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
-    """PyTorch's flash kernel shares key heads by itself, which its other fused ones don't."""
-    return F.scaled_dot_product_attention(
-        query, key, value, None, pattern.dropout, pattern.causal, scale=pattern.scale, enable_gqa=True
-    )
+    # Left to itself, newer torch takes cuDNN on an H100: at any length, and even after it failed its trial.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        return _sdpa(query, key, value, pattern)
 
 
 def cudnn_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     # The output is laid out like the queries, and torch 2.7's compiler insists that it is contiguous.
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-        return torch_attention(query.contiguous(), key, value, pattern)
+        return _sdpa(query.contiguous(), key, value, pattern)
+
+
+def _sdpa(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """The flash kernel and cuDNN's share key heads by themselves."""
+    return F.scaled_dot_product_attention(
+        query, key, value, None, pattern.dropout, pattern.causal, scale=pattern.scale, enable_gqa=True
+    )
 
 
 @torch.compiler.assume_constant_result
@@ -85,6 +92,7 @@ def _passes_trial(
         reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
         warnings.warn(
             f"The {name} attention kernel failed its trial on this GPU, so a slower one runs ({reason}).",
+            FailedTrial,
             stacklevel=2,
         )
     return error is None
@@ -112,7 +120,9 @@ def compare_with_definition(
 
     def results(function: Attention, kind: torch.dtype, pattern: Pattern) -> list[Tensor]:
         leaves = [tensor.detach().to(kind).requires_grad_() for tensor in states]
-        output = function(leaves[0], leaves[1], leaves[2], pattern)
+        # A block's recomputation has no trial, and must draw the dropout that its forward pass drew.
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            output = function(leaves[0], leaves[1], leaves[2], pattern)
         leaves += [] if pattern.bias is None else [pattern.bias]
         with torch.autograd.set_multithreading_enabled(False):  # autograd's own thread may be the caller
             return [output, *torch.autograd.grad(output, leaves, grad.to(kind))]

@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from foundry_ext.ops import FailedTrial
 from foundry_ext.ops.cpu_build import cpu_library
 from foundry_ext.ops.loss.terms import LossOptions
 
@@ -102,6 +103,8 @@ def checked_triton_kernels(
         torch.testing.assert_close(*results, rtol=max(4 * torch.finfo(dtype).eps, 1e-4), atol=1e-5)
     except Exception as error:  # No Triton, no C compiler, an old GPU: each has its own type of error.
         reason = f"{type(error).__name__}: {error}".splitlines()[0]
-        warnings.warn(f"The fused loss runs without Triton, which is slower ({reason}).", stacklevel=2)
+        warnings.warn(
+            f"The fused loss runs without Triton, which is slower ({reason}).", FailedTrial, stacklevel=2
+        )
         return None
     return fused

@@ -117,7 +117,7 @@ def _join_fake_group(ranks):
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
             assert all(tensor.is_cuda for tensor in tensors), f"NCCL's {name} was given a CPU tensor"
             if dist.get_world_size(kwargs.get("group")) == 1:
-                assert kwargs.get("op", dist.ReduceOp.SUM) == dist.ReduceOp.SUM, "NCCL would drop the tail"
+                assert kwargs.get("op") != dist.ReduceOp.AVG, "NCCL would drop the tail"
             largest = max(tensors, key=lambda tensor: tensor.nbytes)
             _counts.collectives[name] += 1
             _counts.traffic[name, str(largest.dtype).removeprefix("torch.")] += largest.nbytes
