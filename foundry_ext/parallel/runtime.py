@@ -101,9 +101,12 @@ class Runtime:
         """The bytes of the run's smallest GPU, on which all ranks agree; None on other devices."""
         if self.device_type != "cuda":
             return None
-        size = torch.tensor(torch.cuda.get_device_properties(self.device).total_memory, device=self.device)
-        dist.all_reduce(size, reduce_operation="MIN")
-        return int(size)
+        return self.least_over_ranks(torch.cuda.get_device_properties(self.device).total_memory)
+
+    def least_over_ranks(self, value: int) -> int:
+        least = torch.tensor(value, device=self.composer_device._device)
+        dist.all_reduce(least, reduce_operation="MIN")
+        return int(least)
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"

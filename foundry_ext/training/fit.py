@@ -48,7 +48,7 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
         stack.callback(checkpoints.release)
         run.has_legacy_data = is_legacy(checkpoints.data_fingerprint)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
-        size_microbatch(run, runtime.device_memory())
+        size_microbatch(run, runtime)
         spikes = LossSpikes(config.loss_spikes)
         trainer = build_trainer(run, runtime, spikes, metrics_file, checkpoints)
         checkpoints.restore(trainer)

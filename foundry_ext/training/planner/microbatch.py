@@ -8,6 +8,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.placement import Placement
 from foundry_ext.ops.loss.tiled import GPU_TILING
+from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.planner.memory import Footprint, MemorySettings, step_memory
 from foundry_ext.training.planner.model_summary import summarize_model
 from foundry_ext.training.resolve import ResolvedRun
@@ -18,8 +19,9 @@ log = logging.getLogger(__name__)
 _USABLE_MEMORY = 0.8
 
 
-def size_microbatch(run: ResolvedRun, memory: int | None) -> None:
-    """Fit the run's microbatch to devices with this many bytes."""
+def size_microbatch(run: ResolvedRun, runtime: Runtime) -> None:
+    """Fit the run's microbatch to the runtime's devices. All ranks must call this."""
+    memory = runtime.device_memory()
     if memory is None or not _is_open(run.config, run.placement):
         return
     try:
@@ -27,8 +29,14 @@ def size_microbatch(run: ResolvedRun, memory: int | None) -> None:
             footprint = summarize_model(run).footprint
     except Exception as error:  # A plugin's model may need values. A real mistake shows when it is built.
         log.info("The model's memory can't be estimated (%s), so the microbatch goes by tokens.", error)
-        return
-    run.placement = with_fitting_microbatch(run.config, run.placement, footprint, memory)
+    else:
+        run.placement = with_fitting_microbatch(run.config, run.placement, footprint, memory)
+    # The estimate reads files, so it may fail on one rank alone. Unequal numbers of passes would hang.
+    run.placement = replace(
+        run.placement,
+        microbatch_size=runtime.least_over_ranks(run.placement.microbatch_size),
+        eval_batch_size=runtime.least_over_ranks(run.placement.eval_batch_size),
+    )
 
 
 def with_fitting_microbatch(
