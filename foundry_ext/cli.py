@@ -160,9 +160,11 @@ def _check(args: argparse.Namespace) -> int:
 
 
 def _selftest(args: argparse.Namespace) -> int:
+    from foundry_ext.config import RunConfig
     from foundry_ext.training.run import importing_libraries
 
-    with importing_libraries():
+    # Some lines are deterministic, and torch reads cuBLAS's setting for that at a process's first product.
+    with importing_libraries(RunConfig.model_construct(deterministic=True)):
         from foundry_ext.commands.selftest.command import selftest
 
     return selftest(args.device, args.only, args.folder and os.path.expanduser(args.folder))

@@ -7,10 +7,13 @@ from dataclasses import replace
 from unittest import mock
 
 import pytest
+import torch
 
 from foundry_ext import attention, cli
+from foundry_ext.commands.selftest import command
 from foundry_ext.commands.selftest.cases import all_cases
 from foundry_ext.config.hardware import Devices
+from foundry_ext.ops.attention import gpu
 from foundry_ext.parallel.distributed import DistributedRuntime
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.fit import Checkpoints
@@ -56,6 +59,28 @@ def test_a_kernel_that_ignores_part_of_the_pattern_fails(lost, precision):
     with mock.patch.object(attention, "attention", faulty):
         status, table = selftest(*line)
     assert status == 1 and re.search(r"FAILED +loss .* in model\.\S+; the limits", table)
+
+
+def test_a_kernel_that_fails_its_trial_fails_the_line_though_another_stands_in(monkeypatch):
+    kernel = attention.attention
+
+    def after_a_trial(query, key, value, pattern):
+        assert not gpu._works("Triton", query.device, torch.float32, 32, ())
+        return kernel(query, key, value, pattern)
+
+    gpu._passes_trial.cache_clear()
+    monkeypatch.setattr(gpu, "flash_attention", lambda query, *_: query)
+    monkeypatch.setattr(attention, "attention", after_a_trial)
+    status, table = selftest("gradients", "llama", "full", "fp32")
+    assert status == 1 and "FAILED  The Triton attention kernel failed its trial" in table
+
+
+def test_lines_that_only_a_gpu_is_given_pass_here_too(monkeypatch):
+    cases = all_cases(Devices("cuda", 1, True), ["fp32", "amp_bf16"])
+    chosen = [case for case in cases if re.search("long|offloaded|deterministic", " ".join(case.cells))]
+    monkeypatch.setattr(command, "all_cases", lambda *_: chosen)
+    status, table = selftest("llama")
+    assert status == 0 and "All 3 passed" in table, table
 
 
 def test_a_resume_that_loses_the_optimizers_state_fails():

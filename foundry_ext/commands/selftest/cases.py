@@ -1,8 +1,8 @@
 """What is tried: small models with their families' real head widths, and the ways to run them."""
 
 import warnings
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from foundry_ext.spec import get_train_spec
 
 VOCABULARY = 384  # ByT5's, the tokenizer that needs no files
 LENGTH = 256  # several of an attention kernel's tiles
+LONG_LENGTH = 1024  # the shortest rows that take cuDNN's kernel
 
 _DECODER = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
 FAMILIES: dict[str, dict[str, Any]] = {
@@ -49,6 +50,13 @@ LARGE_SIZES = {
 }
 # The most that a gradient may differ from float64's, as a share of its norm.
 LIMITS = {"fp32": 1e-4, "amp_fp16": 0.02, "amp_bf16": 0.1, "amp_fp8": 0.5}
+# Further keys of a run.
+VARIANTS: dict[str, dict[str, Any]] = {
+    "recomputed": {"activation_checkpointing": True},
+    "compiled": {"compile_config": {}, "activation_checkpointing": "selective"},
+    "offloaded": {"parallelism": {"cpu_offload": True}},
+    "deterministic": {"deterministic": True},
+}
 
 
 def hf_config(family: str, **sizes: Any) -> transformers.PretrainedConfig:
@@ -64,10 +72,9 @@ class Case:
     family: str
     precision: str
     layout: Layout
-    rows: str = "full"  # or padded, or packed
+    rows: str = "full"  # or long, padded or packed
     flash_attn: str = "auto"
-    variant: str = ""  # names `settings`
-    settings: Mapping[str, Any] = field(default_factory=dict)  # further keys of the run
+    variant: str = ""  # of VARIANTS
 
     @property
     def cells(self) -> list[str]:
@@ -80,7 +87,7 @@ def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
     """Each factor is varied on its own: all their combinations would take an hour."""
     sharded = Layout(shard=devices.count)
     fast = "amp_bf16" if "amp_bf16" in precisions else precisions[-1]
-    compiles = devices.type == "cuda"  # XLA always does, and on a CPU it takes minutes
+    on_gpu = devices.type == "cuda"
     for family in FAMILIES:
         overflows = getattr(get_train_spec(f"hf_{family}").cls, "overflows_in_fp16", False)
         usable = [each for each in precisions if not (overflows and each == "amp_fp16")]
@@ -93,17 +100,21 @@ def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
             yield Case(
                 "gradients", family, "fp32" if backend == "eager" else usual, sharded, "padded", backend
             )
-        recomputed = {"activation_checkpointing": True}
-        yield Case("gradients", family, "fp32", sharded, kinds[-1], variant="recomputed", settings=recomputed)
-        if compiles:
-            yield Case(
-                "gradients", family, usual, sharded, variant="compiled", settings={"compile_config": {}}
-            )
-        for layout in _layouts(devices, splits_context="packed" in kinds):
+        yield Case("gradients", family, "fp32", sharded, kinds[-1], variant="recomputed")
+        # XLA always compiles, and a CPU takes minutes to.
+        for variant in ("compiled", "offloaded") if on_gpu else ():
+            yield Case("gradients", family, usual, sharded, kinds[-1], variant=variant)
+        layouts = list(_layouts(devices, splits_context="packed" in kinds))
+        if on_gpu and "packed" in kinds:
+            for layout in (sharded, *(each for each in layouts if each.context > 1)):
+                yield Case("gradients", family, usual, layout, "long")
+        for layout in layouts:
             # Where ranks trade activations, 16 bits take other code.
             for precision in sorted({"fp32", usual if layout.data_size < devices.count else "fp32"})[::-1]:
                 yield Case("gradients", family, precision, layout, kinds[-1])
         yield Case("resume", family, "fp32", sharded)
+        if on_gpu:
+            yield Case("resume", family, usual, sharded, variant="deterministic")
         yield Case("speed", family, usual if devices.has_bf16 else "fp32", Layout(replicate=devices.count))
 
 

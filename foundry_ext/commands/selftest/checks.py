@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.commands.selftest import reference
-from foundry_ext.commands.selftest.cases import LARGE_SIZES, LENGTH, LIMITS, Case, hf_config
+from foundry_ext.commands.selftest.cases import LARGE_SIZES, LENGTH, LIMITS, VARIANTS, Case, hf_config
 from foundry_ext.config import parse_config
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.parallel.local_shards import finish_pending_work, wait_for_copies
@@ -67,7 +67,8 @@ class Bench:
         rows = math.lcm(reference.ROWS, 2 * case.layout.data_size)
         batch = reference.make_batch(case.family, case.rows)
         settings = self._settings(case, rows) | {
-            "device_train_microbatch_size": rows // case.layout.data_size // 2
+            "device_train_microbatch_size": rows // case.layout.data_size // 2,
+            "max_seq_len": batch["input_ids"].shape[1],
         }
         probe = _Gradients()
         state = _fit(
@@ -81,15 +82,16 @@ class Bench:
 
     def check_resume(self, case: Case) -> Result:
         """A run that continues from step 2 of another must repeat its steps 3 and 4."""
-        whole, resumed = (self.folder / f"{case.family}-{name}" for name in ("whole", "resumed"))
         settings = self._settings(case, case.layout.data_size) | {"max_duration": "4ba", "max_seq_len": 128}
+        whole, resumed = (Path(settings["run_dir"]) / name for name in ("whole", "resumed"))
+        limit = 0.0 if settings.get("deterministic") else LIMITS["fp32"]
         _train(settings | {"run_dir": str(whole), "save_interval": "2ba"})
         _train(settings | {"run_dir": str(resumed), "load_path": str(whole / "checkpoints/ep0-ba2")})
 
         def compare() -> Result:
             wanted, seen = _figures(whole)[2:], _figures(resumed)
             error = ((seen - wanted) / wanted).abs().max().item() if seen.shape == wanted.shape else math.inf
-            return Result(error <= LIMITS["fp32"], f"steps 3 and 4 differ by {error:.0e}")
+            return Result(error <= limit, f"steps 3 and 4 differ by {error:.0e}")
 
         return self.ranks.on_first(compare)
 
@@ -133,12 +135,14 @@ class Bench:
     def _settings(self, case: Case, rows: int) -> dict[str, Any]:
         model = self.folder / case.family
         self.ranks.on_first(lambda: _save_inputs(case.family, model))
+        further = VARIANTS.get(case.variant, {})
         return {
             **COMMON_SETTINGS,
+            **further,
             "run_dir": self.ranks.on_first(lambda: tempfile.mkdtemp(dir=self.folder)),
             "device": self.device,
             "precision": case.precision,
-            "parallelism": asdict(case.layout),
+            "parallelism": asdict(case.layout) | further.get("parallelism", {}),
             "global_train_batch_size": rows,
             "model": {
                 "name": f"hf_{case.family}",
@@ -152,7 +156,6 @@ class Bench:
                 "name": "text_denoising" if hf_config(case.family).is_encoder_decoder else "text",
                 "dataset": {"path": str(model / "text.txt"), "cache_dir": str(self.folder / "tokens")},
             },
-            **case.settings,
         }
 
 

@@ -24,6 +24,7 @@ from foundry_ext.config import parse_config
 from foundry_ext.config.hardware import DEVICE_TYPE_OF
 from foundry_ext.config.placement import place_run
 from foundry_ext.errors import ConfigError, FoundryExtError
+from foundry_ext.ops import FailedTrial
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.parallel.xla import has_tpu
 
@@ -77,7 +78,12 @@ def selftest(device: str = "auto", only: Sequence[str] = (), folder: str | None 
 def _attempt(bench: Bench, case: Case) -> tuple[Result, bool]:
     """The result, and whether it is that of an exception."""
     try:
-        return bench.run(case), False
+        with warnings.catch_warnings(record=True, action="always", category=FailedTrial) as caught:
+            result = bench.run(case)
+        # The line's numbers are then those of the kernel that stood in, which would hide the fault.
+        own = [str(each.message) for each in caught if each.category is FailedTrial]
+        failed = [message for messages in bench.ranks.gather(own) for message in messages]
+        return Result(False, " ".join(dict.fromkeys(failed))) if failed else result, False
     except Exception as error:
         if not isinstance(error, FoundryExtError):
             traceback.print_exc()

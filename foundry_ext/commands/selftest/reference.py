@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional
 
-from foundry_ext.commands.selftest.cases import LENGTH, VOCABULARY, hf_config
+from foundry_ext.commands.selftest.cases import LENGTH, LONG_LENGTH, VOCABULARY, hf_config
 
 Z_LOSS = 1e-3
 ROWS = 4  # More devices get these rows several times over, which leaves the mean loss as it is.
@@ -26,15 +26,15 @@ def plain_model(config: Any, attention: str = "eager") -> transformers.PreTraine
 
 
 def make_batch(family: str, kind: str) -> dict[str, Tensor]:
-    """`full` rows have no mask, `padded` ones end early, and `packed` ones also hold several documents."""
-    generator = torch.Generator().manual_seed(0)
-    tokens = torch.randint(3, VOCABULARY, (ROWS, LENGTH), generator=generator)
-    columns = torch.arange(LENGTH)
-    real = columns < (LENGTH if kind == "full" else torch.tensor(_REAL_TOKENS)[:, None])
+    """`full` and `long` rows have no mask, `padded` ones end early, and `packed` ones also hold documents."""
+    length, is_padded = LONG_LENGTH if kind == "long" else LENGTH, kind in ("padded", "packed")
+    tokens = torch.randint(3, VOCABULARY, (ROWS, length), generator=torch.Generator().manual_seed(0))
+    columns = torch.arange(length)
+    real = columns < (torch.tensor(_REAL_TOKENS)[:, None] if is_padded else length)
     batch = {"input_ids": tokens, "labels": tokens.masked_fill(~real, -100)}
     if hf_config(family).is_encoder_decoder:
         batch["labels"] = batch["labels"][:, 1::2].contiguous()
-    if kind != "full":
+    if is_padded:
         batch["attention_mask"] = real.long()
     if kind == "packed":
         batch["sequence_id"] = torch.stack(
