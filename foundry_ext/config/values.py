@@ -2,11 +2,14 @@
 
 import math
 import re
+import warnings
 from collections import defaultdict
 from functools import partial
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationInfo
+
+from foundry_ext.errors import nearest_hint
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TIME = re.compile(rf"(?P<amount>{_NUMBER.pattern})(?P<unit>iter|ep|ba|sp|tok|dur|sec)")
@@ -68,13 +71,21 @@ def _time(value: Any) -> int | str:
     raise ValueError(f"expected a time such as {_TIME_UNITS}")
 
 
-def _template(numbers: str, text: str) -> str:
+def _template(numbers: str, text: str, info: ValidationInfo) -> str:
     """Composer fills in the placeholders that it knows, and leaves the others as text."""
+    known = {"run_name": "", **dict.fromkeys(numbers.split(), 0)}
+    fields: dict[str, Any] = defaultdict(str, known)
     try:
-        text.format_map(defaultdict(str, dict.fromkeys(numbers.split(), 0)))
+        text.format_map(fields)
     except (ValueError, LookupError, AttributeError, TypeError) as error:
         if "positional" not in str(error):
             raise ValueError(f"can't be filled in ({error}). Write a placeholder as {{run_name}}") from None
+    for name in sorted(fields.keys() - known.keys()):  # A stored run may have one in its folder's name.
+        hint = nearest_hint(name, known) or f" There are {', '.join(f'{{{each}}}' for each in known)}."
+        warnings.warn(
+            f"{info.field_name}: {{{name}}} is no placeholder, so it stays in the name as text.{hint}",
+            stacklevel=1,
+        )
     return text
 
 

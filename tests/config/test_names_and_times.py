@@ -42,6 +42,11 @@ def test_a_setting_that_cannot_work_is_named(tmp_path, override):
     assert mistake.startswith(f"command line: {override.partition('=')[0]}: ")
 
 
+def test_an_unknown_placeholder_is_reported(tmp_path):
+    with pytest.warns(UserWarning, match=r"save_filename: \{step\} is no placeholder.*\{batch\}"):
+        load(tmp_path, VALID, "save_filename='{run_name}-{step}'")
+
+
 @pytest.mark.parametrize("command", ["check", "train"])
 @pytest.mark.parametrize(
     ("name", "warmup", "length"),
