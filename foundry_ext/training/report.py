@@ -43,6 +43,7 @@ _COLOURS = 10  # in matplotlib's cycle
 _LINE_STYLES = ("-", "--", ":", "-.")
 _MARKERS = ".sx^+vD*"
 _MOST_POINTS = 400  # longer curves are drawn faintly, under their means over windows of steps
+_MOST_BYTES_PARSED = 1 << 23  # a longer file's ordinary steps are sampled evenly
 
 
 @rc_context({"text.parse_math": False})  # a name may have dollar signs in it
@@ -105,7 +106,10 @@ def _read_curves(file: Path) -> Curves:
 def _records(file: Path) -> Iterator[Record]:
     try:
         with file.open(encoding="utf-8-sig", errors="replace") as lines:
+            stride = 1 + file.stat().st_size // _MOST_BYTES_PARSED
             for number, line in enumerate(lines, start=1):
+                if (number - 1) % stride and '"spike"' not in line and '"eval_' not in line:
+                    continue
                 try:
                     record = json.loads(line)
                 except ValueError:

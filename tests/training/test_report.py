@@ -112,3 +112,14 @@ def test_loss_spikes_are_marked(tmp_path):
     records = [{"step": 1, "loss": 2}, {"step": 2, "loss": 9, "spike": "skip"}, {"step": 3, "loss": 2}]
     figure = draw([write_records(tmp_path / "run", records)], tmp_path / "a.png")
     assert figure.axes[0].collections[0].get_offsets().tolist() == [[2, 9]]
+
+
+def test_a_long_file_is_sampled_and_keeps_its_spikes_and_evaluations(tmp_path, monkeypatch):
+    monkeypatch.setattr("foundry_ext.training.report._MOST_BYTES_PARSED", 1000)
+    records = [{"step": step, "loss": 5.0} for step in range(1, 301)]
+    records[100:102] = {"step": 101, "loss": 9.0, "spike": "warn"}, {"step": 101, "eval_cross_entropy": 4.0}
+    write_records(tmp_path / "run", records)
+    losses, held_out, *_ = draw([tmp_path / "run"], tmp_path / "report.png").axes
+    assert 20 < len(losses.lines[0].get_xdata()) < 50
+    assert losses.collections[0].get_offsets().tolist() == [[101, 9]]
+    assert held_out.lines[0].get_xydata().tolist() == [[101, 4]]
