@@ -21,7 +21,7 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
 from foundry_ext.parallel.context import require_context_splits, split_context
-from foundry_ext.parallel.failures import new_groups_time_out
+from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
@@ -56,11 +56,10 @@ class DistributedRuntime(Runtime):
     def __init__(self, config: RunConfig, placement: Placement) -> None:
         super().__init__(config, placement)
         layout = self.layout
-        initialize_dist(self.composer_device, timeout=config.dist_timeout)
-        self.mesh, self._context = _make_groups(
-            dist.group.WORLD, self.device_type, layout, config.dist_timeout
-        )
-        self._timeout = datetime.timedelta(seconds=config.dist_timeout)
+        timeout = operation_timeout(config.dist_timeout)
+        initialize_dist(self.composer_device, timeout=timeout)
+        self.mesh, self._context = _make_groups(dist.group.WORLD, self.device_type, layout, timeout)
+        self._timeout = datetime.timedelta(seconds=timeout)
 
         self.stage_index, replica, weight_shard, tensor_rank = map(self.mesh.get_local_rank, _AXES)
         shard, context_rank = divmod(weight_shard, layout.context)

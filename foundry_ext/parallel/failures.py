@@ -37,8 +37,15 @@ _ENDED = (
 _SILENT = (
     f"{{}} has stopped responding, and dist_timeout is {{:g}} s. Its process or machine is frozen. {_RESTART}"
 )
-_ABSENT = f"{{}} did not reach an operation that the others waited at for dist_timeout ({{:g}} s). {_RESTART}"
+_ABSENT = (
+    f"{{}} did not reach an operation that the others wait at, within dist_timeout ({{:g}} s). {_RESTART}"
+)
 _run_numbers = itertools.count()
+
+
+def operation_timeout(dist_timeout: float) -> float:
+    """How long a collective may wait, so that the absent rank is found and named within `dist_timeout`."""
+    return max(dist_timeout - _ROLL_CALL_SECONDS - 1, dist_timeout / 2)
 
 
 @contextlib.contextmanager

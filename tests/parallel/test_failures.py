@@ -99,8 +99,10 @@ def test_the_first_rank_ends_with_the_failing_ranks_error(
         ("asleep between steps", 1, "Rank 1 did not reach an operation"),
     ],
 )
-def test_a_rank_that_hangs_is_named_once_the_timeout_is_over(tmp_path, kind, rank, message):
-    config = tiny_config("llama", tmp_path, dist_timeout=8, callbacks={"fault": {"kind": kind, "rank": rank}})
+def test_a_rank_that_hangs_is_named(tmp_path, kind, rank, message):
+    config = tiny_config(
+        "llama", tmp_path, dist_timeout=10, callbacks={"fault": {"kind": kind, "rank": rank}}
+    )
     processes = [
         start_process(train_with_fault, config, tmp_path / f"{index}.log", env=environment)
         for index, environment in enumerate(rank_environments(2))

@@ -28,6 +28,7 @@ from foundry_ext.models.weights import Weights
 from foundry_ext.ops.loss import static as static_loss
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import HostDevice
+from foundry_ext.parallel.failures import operation_timeout
 from foundry_ext.parallel.recompute import recompute_in_backward
 from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
 from foundry_ext.parallel.xla import attached_generation, has_tpu, libtpu_init_args
@@ -55,7 +56,7 @@ class XlaRuntime(Runtime):
             log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
         self.device = xm.xla_device()
         self.composer_device = HostDevice(self._place_batch)
-        join_hosts(self.composer_device, config.dist_timeout)
+        join_hosts(self.composer_device, operation_timeout(config.dist_timeout))
         self.data_size = xla_sharding.hosts_feeding_slices(self.layout, xr.process_count())
         self.data_rank = xr.process_index() % self.data_size
         shape = (self.layout.replicate, self.layout.shard, self.layout.tensor)
