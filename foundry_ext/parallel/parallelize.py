@@ -1,10 +1,13 @@
 """The one order in which a model is materialised, split, compiled, checkpointed and sharded."""
 
 import warnings
+from typing import Any
 
 from torch import nn
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.hardware import DEVICE_TYPES
+from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.structure import blocks_of_other_models, find_block_lists
 from foundry_ext.parallel.compile import compile_block, usable_compile_config
@@ -15,6 +18,7 @@ from foundry_ext.parallel.runtime import Runtime
 
 def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
     """Lay `model` out on the runtime's devices, in place and one block at a time."""
+    refuse_varying_work(model, runtime.layout, runtime.device_type)
     # A pipeline stage keeps weightless stand-ins for the other stages' blocks.
     blocks = [
         (index, block)
@@ -48,6 +52,27 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
     runtime.materialise(model, model)
     runtime.shard_rest(model)
     vars(model)["whole_matrices"] = runtime.whole_matrices()  # an optimizer is built from the model alone
+
+
+def refuse_varying_work(model: nn.Module, layout: Layout, device_type: str) -> None:
+    """Refuse a model that decides as it runs what to compute, where the devices must agree on that."""
+    modules = list(getattr(model, "hf_model", model).modules())
+    if DEVICE_TYPES[device_type].is_spmd:
+        if layout.devices > 1 and any(
+            isinstance(getattr(each, "experts", None), nn.ModuleList) for each in modules
+        ):
+            raise ConfigError(
+                "This model's experts take tensors whose shapes depend on the data, which XLA can't split "
+                "over devices. Train it on GPUs or CPUs."
+            )
+    # FSDP2 would hang, or put one block's weights together from two.
+    elif layout.devices > layout.tensor and any(getattr(each, "layerdrop", 0) for each in modules):
+        config: Any = getattr(model, "config", None)
+        keys = [key for key, value in vars(config).items() if key.endswith("layerdrop") and value]
+        raise ConfigError(
+            "LayerDrop skips blocks at random, and the ranks would skip different ones. "
+            f"In model.config_overrides, set {' and '.join(keys)} to 0."
+        )
 
 
 def _use_float8(blocks: list[nn.Module], runtime: Runtime, is_compiled: bool) -> None:

@@ -10,7 +10,9 @@ from foundry_ext import ComposerHFT5, HuggingFaceModelWithZLoss, get_train_spec,
 from foundry_ext.cli import main
 from foundry_ext.config.layout import Layout, check_layout
 from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.parallelize import refuse_varying_work
 from foundry_ext.training.resolve import ResolvedRun
+from tests.support import layouts
 from tests.support.model_types import (
     assert_same_objective,
     keeps_documents_apart,
@@ -20,6 +22,7 @@ from tests.support.model_types import (
     saved_tiny,
     starts_from_scratch,
 )
+from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, tiny_config
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*whole logits")
@@ -122,6 +125,29 @@ def test_an_expert_without_tokens_has_a_gradient_of_zero(model_type, tmp_path):
     assert sum(bool(gradient.any()) for gradient in experts) == len(experts) // 2
 
 
+def sharded_gradients(folders, dropping):
+    with pytest.raises(ConfigError, match=r"LayerDrop .* set layerdrop to 0"):
+        layouts.lay_out(layouts.Case("", {"shard": 2}), wrapper=load(dropping))
+    case = layouts.Case("", {"shard": 2}, run={"activation_checkpointing": True})
+    return [
+        layouts.one_step(*layouts.lay_out(case, wrapper=load(each)), 0, 1)["gradients"] for each in folders
+    ]
+
+
+@pytest.mark.slow
+def test_under_fsdp_experts_are_exact_and_layerdrop_is_refused(mixtral, tmp_path):
+    folders, batch = [mixtral, saved_tiny("deepseek_v3", tmp_path / "idle")], layouts.global_batch(0, False)
+    found = run_ranks(sharded_gradients, 2, folders, saved_tiny("opt", tmp_path / "opt", layerdrop=0.5))[0]
+    counts = load(mixtral).targets(batch).ne(-100).sum(1)
+    for folder, gradients in zip(folders, found, strict=True):
+        plain = load_plain(folder)
+        for row in counts.nonzero().flatten().tolist():  # The balancing loss is each microbatch's own.
+            (plain(**layouts.rows_of(batch, row, row + 1)).loss * counts[row] / counts.sum()).backward()
+        for name, parameter in plain.named_parameters():
+            expected = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            torch.testing.assert_close(gradients[name], expected, rtol=1e-4, atol=1e-6)
+
+
 def test_a_split_that_would_be_wrong_is_refused(mixtral, tmp_path):
     def check(folder, **layout):
         limits = ResolvedRun(None, get_train_spec("hf_decoder"), None).split_limits(load(folder))
@@ -142,6 +168,8 @@ def test_hf_decoder_trains_from_a_yaml_alone(mixtral, tmp_path):
     assert step["load_balancing"] > 0.1
     assert step["loss"] == pytest.approx(step["cross_entropy"] + step["load_balancing"])
     assert main(["check", str(tmp_path / "run/config.yaml")]) == 0
+    with pytest.raises(ConfigError, match="XLA can't split"):
+        refuse_varying_work(wrapper, Layout(shard=2), "xla")
     exported, batch = AutoModelForCausalLM.from_pretrained(tmp_path / "run/hf"), padded_batch(False)
     torch.testing.assert_close(exported(**batch).loss, wrapper(batch).loss)
 
