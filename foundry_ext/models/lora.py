@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import warnings
-from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -21,14 +21,16 @@ from foundry_ext.models.weights import Initialiser, Weights, is_weightless, name
 
 _REFUSED = {
     "megatron_config": "it is for Megatron's layers",
+    "inference_mode": "it would freeze the adapter",
+    "runtime_config": "it is for peft's own offloading",
+}
+_WITHOUT_EFFECT = {
     "use_qalora": "it is for quantised weights",
     "loftq_config": "it is for quantised weights",
     "eva_config": "it needs a pass over the data first",
     "corda_config": "it needs a pass over the data first",
-    "inference_mode": "it would freeze the adapter",
-    "runtime_config": "it is for peft's own offloading",
 }
-_INITIALISATIONS = re.compile(r"True|False|gaussian|orthogonal|olora|pissa(_niter_\d+)?")
+_INITIALISATIONS = re.compile(r"True|False|(?i:gaussian|olora)|eva|orthogonal|pissa(_niter_\d+)?")
 
 
 def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, seed: int) -> Any:
@@ -59,12 +61,16 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         )
     if derives_from_weights and is_weightless():
         config = dataclasses.replace(config, init_lora_weights=True)
-    _check_replication(model, config)
     try:
         adapted = peft.get_peft_model(model, config, revision=options.revision)
     except (ValueError, TypeError, IndexError, RuntimeError, AttributeError) as error:
         raise ConfigError(f"model.peft_config doesn't fit this model: {error}") from error
-    _check_round_trip(model, config)
+    _check_embeddings(model)
+    if obstacle := merge_obstacle(model, config):
+        warnings.warn(
+            f"model.peft_config: this run can be exported only as an adapter, and not merged: {obstacle}.",
+            stacklevel=1,
+        )
     _warn_about_unmatched_names(model, config)
 
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
@@ -97,6 +103,13 @@ def _lora_config(peft: Any, settings: dict[str, Any], model: PreTrainedModel) ->
             raise ConfigError(f"model.peft_config.{key} is not a LoRA setting.{nearest_hint(key, known)}")
         if key in _REFUSED and settings[key]:
             raise ConfigError(f"model.peft_config.{key} can't be used, as {_REFUSED[key]}. Remove it.")
+        if key in _WITHOUT_EFFECT and settings[key]:
+            warnings.warn(f"model.peft_config.{key} has no effect, as {_WITHOUT_EFFECT[key]}.", stacklevel=1)
+    if settings.get("init_lora_weights") == "eva":
+        warnings.warn(
+            "model.peft_config.init_lora_weights: eva acts as true, as it needs a pass over the data first.",
+            stacklevel=1,
+        )
     if not _INITIALISATIONS.fullmatch(str(scheme := settings.get("init_lora_weights", True))):
         raise ConfigError(
             f"model.peft_config.init_lora_weights can't be {scheme}. Use true, false, gaussian, orthogonal, "
@@ -108,37 +121,70 @@ def _lora_config(peft: Any, settings: dict[str, Any], model: PreTrainedModel) ->
         raise ConfigError(f"model.peft_config: {error}") from None
 
 
-def _check_replication(model: PreTrainedModel, config: Any) -> None:
+def _check_embeddings(model: PreTrainedModel) -> None:
+    """Refuse what peft would get wrong even as an adapter."""
+    for name, layer, base in _adapted_layers(model):
+        if not isinstance(base, nn.Embedding):
+            continue
+        fault = None
+        if hasattr(layer, "trainable_tokens_delta") and _is_scaled(base):
+            fault = "peft would drop its scaling. Train all of it with modules_to_save"
+        elif hasattr(layer, "lora_embedding_A") and _is_shared(model, base) and "." in name:
+            fault = (
+                "no export could hold that, since transformers gives the encoder and the decoder one module"
+            )
+        if fault:
+            raise ConfigError(f"model.peft_config changes {name}, but {fault}.")
+        if _is_shared(model, base) and "." not in name:
+            warnings.warn(
+                f"model.peft_config changes {name}, but that has no effect on what the encoder and the "
+                "decoder read.",
+                stacklevel=1,
+            )
+
+
+def merge_obstacle(model: PreTrainedModel, config: Any) -> str | None:
+    """Why no plain model gives the logits of this adapted one."""
+    if breaks_window_pattern(model, config.layer_replication):
+        return "layer_replication breaks the pattern of sliding windows"
+    for name, layer, base in _adapted_layers(model):
+        is_lora = hasattr(layer, "lora_B")
+        if not isinstance(base, nn.Embedding):
+            if is_lora and config.lora_bias and base.bias is None:
+                return f"{name} has no bias for lora_bias to go into"
+        elif _is_shared(model, base):
+            return f"the encoder and the decoder share {name}"
+        elif _is_scaled(base) and not hasattr(layer, "modules_to_save"):
+            return f"peft leaves the scaling of {name} out of its adapter"
+    return None
+
+
+def breaks_window_pattern(model: nn.Module, layer_replication: Any) -> bool:
+    """Whether copied layers may be of another kind than the config gives to their places."""
     blocks = (block for blocks in find_block_lists(model) for block in blocks)
-    if config.layer_replication and any(getattr(block, "is_sliding", False) for block in blocks):
-        raise ConfigError(
-            "model.peft_config.layer_replication would break this model's pattern of sliding windows, which "
-            "its config couldn't then describe. Remove it."
-        )
+    return bool(layer_replication) and any(getattr(block, "is_sliding", False) for block in blocks)
 
 
-def _check_round_trip(model: PreTrainedModel, config: Any) -> None:
-    """Refuse an adapter that would give other logits once it is merged, or loaded by plain peft."""
+def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, Any, Any]]:
+    """Each layer that peft has wrapped: its name, the wrapper, and the layer itself."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
 
-    lookups = Counter(module.weight for module in model.modules() if isinstance(module, nn.Embedding))
     for name, layer in model.named_modules():
-        is_copy = isinstance(layer, ModulesToSaveWrapper)
-        if not (is_copy or isinstance(layer, BaseTunerLayer)):
-            continue
-        base = layer.original_module if is_copy else layer.get_base_layer()
-        fault = None
-        if isinstance(base, nn.Embedding):
-            if model.config.is_encoder_decoder and lookups[base.weight] > 1:
-                fault = "the encoder and the decoder share it, and peft would adapt only one of its uses"
-            elif not is_copy and type(base).forward is not nn.Embedding.forward:
-                fault = "peft leaves out its scaling. Train all of it with modules_to_save"
-        elif config.lora_bias and hasattr(layer, "lora_B") and base.bias is None:
-            fault = "it has no bias for lora_bias to be merged into"
-        if fault:
-            name = name.removesuffix(".token_adapter")
-            raise ConfigError(f"model.peft_config changes {name}, and no export could hold that: {fault}.")
+        if isinstance(layer, ModulesToSaveWrapper):
+            yield name, layer, layer.original_module
+        elif isinstance(layer, BaseTunerLayer):
+            yield name.removesuffix(".token_adapter"), layer, layer.get_base_layer()
+
+
+def _is_shared(model: PreTrainedModel, embedding: nn.Embedding) -> bool:
+    modules = (module for _, module in model.named_modules(remove_duplicate=False))
+    uses = sum(isinstance(module, nn.Embedding) and module.weight is embedding.weight for module in modules)
+    return model.config.is_encoder_decoder and uses > 1
+
+
+def _is_scaled(embedding: nn.Embedding) -> bool:
+    return type(embedding).forward is not nn.Embedding.forward
 
 
 def _warn_about_unmatched_names(model: PreTrainedModel, config: Any) -> None:

@@ -14,7 +14,7 @@ from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.checkpoint.live_run import model_assets
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.cli import main
-from foundry_ext.errors import ConfigError
+from foundry_ext.errors import CheckpointError, ConfigError
 from tests.support.runs import tiny_config
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.wrappers import build, plain_model
@@ -45,26 +45,37 @@ CASES = [
     ),
     ({"use_dora": True}, FAMILIES, set()),
     *(({"init_lora_weights": each}, FAMILIES, set()) for each in ("pissa", "pissa_niter_1", "olora")),
-    *(({"init_lora_weights": each}, {"llama"}, set()) for each in (False, "gaussian", "orthogonal")),
+    *(
+        ({"init_lora_weights": each}, {"llama"}, set())
+        for each in (False, "gaussian", "orthogonal", "OLoRA", "eva")
+    ),
     ({"bias": "all"}, {"t5", "biased llama"}, set()),
     ({"bias": "lora_only"}, {"t5", "biased llama"}, set()),
-    ({"lora_bias": True}, {"biased llama"}, FAMILIES),
+    ({"lora_bias": True}, {"biased llama"}, set()),
     ({"target_modules": ["lm_head"]}, set(BASES), set()),
-    ({"target_modules": ["embed_tokens"]}, set(BASES) - T5S - {"gemma3"}, T5S | {"gemma3"}),
+    ({"target_modules": ["embed_tokens"]}, set(BASES) - T5S - {"gemma3"}, T5S),
     ({"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}, {"llama"}, set()),
-    ({"target_modules": ["shared"]}, set(), T5S),
     ({"target_modules": ["relative_attention_bias"]}, {"t5"}, set()),
     ({"modules_to_save": ["lm_head", "norm"]}, set(BASES), set()),
-    ({"modules_to_save": ["embed_tokens"]}, set(BASES) - T5S, T5S),
-    ({"trainable_token_indices": [6, 7]}, set(BASES) - T5S - {"gemma3"}, T5S | {"gemma3"}),
-    ({"trainable_token_indices": {"embed_tokens": [6]}}, {"llama"}, {"t5"}),
-    ({"layer_replication": [[0, 2], [1, 2]]}, {"llama", "gemma1"}, {"t5", "gemma2", "gemma3"}),
+    ({"modules_to_save": ["embed_tokens"]}, set(BASES) - T5S, set()),
+    ({"trainable_token_indices": [6, 7]}, set(BASES) - T5S - {"gemma3"}, {"gemma3"}),
+    ({"trainable_token_indices": {"embed_tokens": [6]}}, {"llama"}, set()),
+    ({"layer_replication": [[0, 2], [1, 2]]}, {"llama", "gemma1"}, {"t5"}),
     ({"megatron_config": {"a": 1}, "megatron_core": "os"}, set(), {"llama"}),
-    ({"use_qalora": True, "qalora_group_size": 4}, set(), {"llama"}),
+    ({"use_qalora": True, "qalora_group_size": 4}, {"llama"}, set()),
     ({"inference_mode": True}, set(), {"llama"}),
     ({"runtime_config": {"ephemeral_gpu_offload": True}}, set(), {"llama"}),
-    *(({f"{each}_config": {"a": 1}}, set(), {"llama"}) for each in ("loftq", "eva", "corda")),
-    *(({"init_lora_weights": each}, set(), {"llama"}) for each in ("loftq", "eva", "corda")),
+    *(({f"{each}_config": {"a": 1}}, {"llama"}, set()) for each in ("loftq", "eva", "corda")),
+    *(({"init_lora_weights": each}, set(), {"llama"}) for each in ("loftq", "corda")),
+]
+# No plain model gives the logits of these.
+ONLY_AS_ADAPTERS = [
+    *(({"lora_bias": True}, base) for base in sorted(FAMILIES)),
+    *(({"layer_replication": [[0, 2], [1, 2]]}, base) for base in ("gemma2", "gemma3")),
+    ({"target_modules": ["embed_tokens"]}, "gemma3"),
+    ({"target_modules": ["q", "shared"]}, "t5"),
+    *(({"modules_to_save": ["embed_tokens"]}, base) for base in sorted(T5S)),
+    *(({"trainable_token_indices": [6, 7]}, base) for base in sorted(T5S)),
 ]
 
 
@@ -84,7 +95,7 @@ def adapted(bases, base, settings, **options):
 
 @torch.no_grad()
 def logits(model):
-    return model.eval()(input_ids=TOKENS, labels=TOKENS).logits
+    return model.eval()(input_ids=TOKENS, labels=TOKENS, use_cache=False).logits
 
 
 def assert_loads_as(trained, adapter, merged, is_t5):
@@ -96,12 +107,18 @@ def assert_loads_as(trained, adapter, merged, is_t5):
         torch.testing.assert_close(logits(model), trained, rtol=2e-4, atol=2e-4)
 
 
-def assert_round_trips(wrapper, folder):
+def pretend_to_train(wrapper):
+    """The new logits, and the run's config."""
     before = logits(wrapper.model)
     for parameter in wrapper.parameters():
         parameter.data += 0.1 * torch.randn(parameter.shape) * parameter.requires_grad
     trained, run = logits(wrapper.model), {"model": wrapper.options.model_dump()}
     assert not torch.allclose(trained, before, atol=0.01)
+    return trained, run
+
+
+def assert_round_trips(wrapper, folder):
+    trained, run = pretend_to_train(wrapper)
     with live_weights(wrapper, Ranks()) as weights:
         for name in ("adapter", "merged"):
             hf_folder._write(folder / name, weights, model_assets(wrapper), run, merge_lora=name == "merged")
@@ -121,6 +138,32 @@ def test_an_accepted_setting_round_trips(bases, settings, base, tmp_path):
 )
 def test_the_other_settings_are_refused_before_training(bases, settings, base):
     with pytest.raises(ConfigError, match=r"model\.peft_config"):
+        adapted(bases, base, settings)
+
+
+@pytest.mark.parametrize(("settings", "base"), ONLY_AS_ADAPTERS, ids=str)
+def test_what_cannot_be_merged_says_so_before_training_and_is_whole_as_an_adapter(
+    bases, settings, base, tmp_path
+):
+    with pytest.warns(UserWarning, match="only as an adapter"):
+        wrapper = adapted(bases, base, settings)
+    trained, run = pretend_to_train(wrapper)
+    with live_weights(wrapper, Ranks()) as weights:
+        hf_folder._write(tmp_path / "adapter", weights, model_assets(wrapper), run)
+        with pytest.raises(CheckpointError, match="can't be merged"):
+            hf_folder._write(tmp_path / "merged", weights, model_assets(wrapper), run, merge_lora=True)
+    auto = peft.AutoPeftModelForSeq2SeqLM if base in T5S else peft.AutoPeftModelForCausalLM
+    loaded = auto.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
+    torch.testing.assert_close(logits(loaded), trained, rtol=2e-4, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [("llama", {"use_qalora": True}), ("t5", {"target_modules": ["q", "shared"]})],
+    ids=str,
+)
+def test_a_setting_without_effect_is_reported(bases, base, settings):
+    with pytest.warns(UserWarning, match="has no effect"):
         adapted(bases, base, settings)
 
 

@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from foundry_ext.checkpoint.export.weights import Weight, Weights
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, plain_name
 from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import CheckpointError
+from foundry_ext.models.lora import breaks_window_pattern, merge_obstacle
 
 _ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _TOKENS = ".token_adapter"  # what trainable_token_indices adds to an embedding's name
@@ -49,10 +51,13 @@ def needs_own_base(adapter: Mapping[str, Any], run: Mapping[str, Any]) -> bool:
 
 
 def base_weights(weights: Weights, assets: dict[str, bytes], running_class: type | None) -> Weights | None:
-    """The model under the adapter, or None if `weights` has only the adapter."""
+    """The model under the adapter. None if `weights` has only the adapter, or no config describes it."""
+    model = _meta_model(assets, running_class)
+    if breaks_window_pattern(model, _settings(assets).get("layer_replication")):
+        return None
     base: Weights = {}
     by_tensor: dict[torch.Tensor, Weight] = {}  # The model's own ties: replicated layers share only in peft.
-    for key, tensor in _meta_model(assets, running_class).state_dict(keep_vars=True).items():
+    for key, tensor in model.state_dict(keep_vars=True).items():
         if not _ADAPTER_PARTS.search(key):
             if (weight := weights.get(plain_name(key))) is None:
                 return None
@@ -71,6 +76,8 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
             f"The checkpoint lacks {lacking[0]}, so its adapter can't be merged; model.should_save_peft_only "
             "leaves the base model out. Export the adapter, and use PEFT's merge_and_unload."
         )
+    if obstacle := merge_obstacle(model.get_base_model(), SimpleNamespace(**_settings(assets))):
+        raise CheckpointError(f"This adapter can't be merged: {obstacle}. Leave out --merge-lora.")
     merged = base_weights(weights, assets, None)
     assert merged is not None
     tied_before = _is_head_tied(model, merged)
@@ -87,13 +94,11 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
                 new = Weight(old.shape, old.dtype, partial(_merged, layer, path, key, weights))
                 name = plain_name(f"{path}.{key}").replace(_TOKENS, "")
                 merged[name] = by_sources.setdefault((id(old), *sources), new)
-    # Such an adapter is now refused before training, but a stored checkpoint may hold one.
-    if model.config.is_encoder_decoder and not isinstance(model.get_input_embeddings(), torch.nn.Embedding):
-        raise CheckpointError(
-            "The adapter changes a shared embedding, which this model can't hold once merged. "
-            "Export the adapter."
-        )
     return merged, tied_before and not _is_head_tied(model, merged)
+
+
+def _settings(assets: dict[str, bytes]) -> dict[str, Any]:
+    return json.loads(assets[ADAPTER_CONFIG])
 
 
 def _is_head_tied(model: Any, weights: Weights) -> bool:
