@@ -123,6 +123,19 @@ def test_a_failed_upload_does_not_count_and_loses_nothing(bucket, tmp_path, file
     assert not contents(tmp_path / "run/unsent")
 
 
+def test_another_runs_saves_in_the_same_folder_do_not_discard_an_unsent_one(bucket, tmp_path):
+    def config(name):
+        saving = {"save_folder": bucket.uri, "save_filename": "{run_name}-ba{batch}", "max_duration": "1ba"}
+        return tiny_config("llama", tmp_path, run_name=name, run_dir=str(tmp_path / name), **saving)
+
+    bucket.refused = "ba1/manifest.json"
+    with pytest.raises(CheckpointError, match="Step 1 is kept in"):
+        train(config("first"))
+    bucket.refused = None
+    train(config("second"))
+    assert train(config("first")).state.load_path == f"{bucket.uri}/first-ba1"
+
+
 def test_a_stock_checkpoint_behind_composers_link(bucket, tmp_path):
     norm = {"model.model.norm.weight": torch.full((64,), 7.0)}
     torch.save({"state": {"model": norm}}, tmp_path / "stock.pt")

@@ -72,7 +72,13 @@ class Unsent:
         shutil.rmtree(self.store.root / local, ignore_errors=True)  # Ranks on one disk all do this at once.
 
     def _is_overtaken(self, manifest: Manifest) -> bool:
-        return any(sent.sequence >= manifest.sequence for sent in self._folder.catalog().manifests.values())
+        """Runs of other names may share the folder, and their saves don't replace this one."""
+        name = manifest.config.get("run_name")
+        return any(
+            sent.sequence >= manifest.sequence
+            and (sent.run_id == manifest.run_id or sent.config.get("run_name") == name)
+            for sent in self._folder.catalog().manifests.values()
+        )
 
     def _whole_files(self, local: str, manifest: Manifest) -> list[str]:
         paths = {file: self.store.root / local / file for file in manifest.files}
