@@ -4,8 +4,10 @@ import logging
 import shutil
 import signal
 import sys
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from composer import Trainer
 from composer.core import Callback, Event, State
@@ -13,7 +15,9 @@ from composer.loggers import Logger
 from torch import Tensor, nn
 
 from foundry_ext.checkpoint.fingerprints import data_fingerprint
-from foundry_ext.checkpoint.live_run import named_tensors, train_loader
+from foundry_ext.checkpoint.live_run import model_assets, named_tensors, train_loader
+from foundry_ext.checkpoint.load.changes import changed_fields
+from foundry_ext.checkpoint.load.legacy import is_from_0_1
 from foundry_ext.checkpoint.load.restore import forget_progress, refuse_changed_inputs, restore
 from foundry_ext.checkpoint.load.start import find_earlier, find_start
 from foundry_ext.checkpoint.ranks import Ranks
@@ -27,6 +31,7 @@ from foundry_ext.checkpoint.storage.lock import RunLock
 from foundry_ext.checkpoint.storage.manifest import Manifest
 from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.parallel.failures import operation_timeout
 from foundry_ext.parallel.runtime import Runtime
 
 log = logging.getLogger(__name__)
@@ -41,7 +46,8 @@ class Checkpoints(Callback):
     def __init__(self, config: RunConfig, run_dir: Path, runtime: Runtime) -> None:
         self._config, self._run_dir, self._runtime = config, run_dir, runtime
         self._ranks = ranks = Ranks()
-        self._stepping = Ranks(timeout=config.dist_timeout)  # for waits that involve no disk or upload
+        # For waits that involve no disk or upload.
+        self._stepping = Ranks(timeout=operation_timeout(config.dist_timeout))
         self._downloads = run_dir / ".downloads"
         self._folder = open_save_folder(config, run_dir, self._downloads)
         self._schedule = SaveSchedule(config.save_interval)
@@ -65,6 +71,31 @@ class Checkpoints(Callback):
             raise
         self.resume_step, self.continues = self._start.step, self._start.continues
         self.data_fingerprint = self._start.data_fingerprint
+        self.has_legacy_sentinels = self._start.has_legacy_sentinels
+        if self._start.first_load_path and not config.load_path:
+            # Its frozen weights still came from there, so checkpoints and exports must go on holding them.
+            self._config = config.model_copy(update={"load_path": self._start.first_load_path})
+            self._snapshots.adapter_only = False
+
+    @property
+    def config(self) -> RunConfig:
+        """As checkpoints record it."""
+        return self._config
+
+    def legacy_config(self, build: Callable[[], nn.Module | None]) -> dict[str, Any]:
+        """The overrides that give a run from 0.1.0 the model that it has trained, where `build` doesn't."""
+        start = self._start
+        if start.continues and start.saved and is_from_0_1(start.saved.state) and (model := build()):
+            changes = self._ranks.on_first(lambda: changed_fields(start.assets, model_assets(model)))
+            start.legacy_config = {name: before for name, (before, _) in changes.items()}
+        if start.legacy_config:
+            kept = ", ".join(f"{name}: {value}" for name, value in start.legacy_config.items())
+            warnings.warn(
+                f"This run began under foundry_ext 0.1.0, and keeps {kept} in its model's config. A new run "
+                "would take other values from the same files.",
+                stacklevel=1,
+            )
+        return start.legacy_config or {}
 
     def overwritten(self, model: nn.Module) -> list[Tensor]:
         """The model's tensors that `restore` will fill from the run's own checkpoint."""
@@ -80,7 +111,7 @@ class Checkpoints(Callback):
         if start.saved is not None:
             self._load(trainer)
         if self._folder.accepts_saves:
-            self._snapshots.prepare(state, fingerprint)
+            self._snapshots.prepare(state, fingerprint, start.legacy_config)
         if start.has_moved:  # Once config.yaml names the new save folder, nothing leads to the old one.
             self.save_now(state)
 

@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG
+from foundry_ext.checkpoint.load.legacy import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
@@ -198,7 +199,7 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
             f"{entry.uri} was trained with the code in {', '.join(config['code_paths'])}. If you trust it, "
             "add --trust_remote_code; or name the run's hf/ folder."
         )
-    for file, content in entry.assets().items():
+    for file, content in migrated_assets(entry).items():
         (assets / file).parent.mkdir(parents=True, exist_ok=True)
         (assets / file).write_bytes(content)
 

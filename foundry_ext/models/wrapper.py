@@ -158,7 +158,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     @classmethod
     def correct_config(cls, config: PretrainedConfig) -> None:
-        """Mend or refuse the config, which has its overrides, before the model is built."""
+        """Mend or refuse the config before the model is built. It has its overrides, and keeps them."""
 
     def transform_model(self, model: PreTrainedModel) -> PreTrainedModel:
         """Change the model before LoRA is added and before it is sharded."""

@@ -13,9 +13,8 @@ from composer.models import HuggingFaceModel
 from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
 from foundry_ext.checkpoint.manager import Checkpoints
 from foundry_ext.config import RunConfig
-from foundry_ext.data.batches import is_legacy
 from foundry_ext.parallel.start import find_devices, start_runtime
-from foundry_ext.training import components, run_folder
+from foundry_ext.training import components, legacy, run_folder
 from foundry_ext.training.assembly import build_trainer
 from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
@@ -38,7 +37,7 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
     if spec_functions:
         run.spec = dataclasses.replace(run.spec, **spec_functions)  # type: ignore[arg-type]
     runtime = start_runtime(config, run.placement)
-    config = run.config = run_folder.with_run_name(config)
+    config = run.config = run_folder.with_run_name(legacy.with_stored_names(config))
     run_dir = run_folder.run_dir_of(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.supervise())
@@ -46,7 +45,8 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
         stack.enter_context(runtime.determinism())
         checkpoints = Checkpoints(config, run_dir, runtime)
         stack.callback(checkpoints.release)
-        run.has_legacy_data = is_legacy(checkpoints.data_fingerprint)
+        runtime.config = checkpoints.config  # which the export reads
+        legacy.keep_as_begun(run, checkpoints)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         size_microbatch(run, runtime)
         spikes = LossSpikes(config.loss_spikes)

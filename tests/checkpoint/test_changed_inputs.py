@@ -101,6 +101,17 @@ def test_the_same_inputs_saved_differently_continue_on_another_layout(copied, tm
     assert step_metrics(tmp_path / "run", "step") == [1, 2]
 
 
+def test_a_base_from_load_path_is_still_saved_once_that_key_is_dropped(copied, tmp_path):
+    train({**copied, "run_dir": "whole", "model": {**copied["model"], "should_save_peft_only": False}})
+    nudge_one_weight(tmp_path)  # The base that was loaded now exists only in checkpoints.
+    config = {**copied, "run_dir": "next", "save_num_checkpoints_to_keep": 1}
+    train({**config, "max_duration": "1ba", "load_path": "whole", "load_weights_only": True})
+    for steps in (2, 3):
+        train({**config, "max_duration": f"{steps}ba"})
+    name = "model.layers.1.mlp.up_proj.weight"
+    assert not torch.equal(*(load_file(f"{at}/model.safetensors")[name] for at in ("next/hf/base", "llama")))
+
+
 def test_reordered_weights_differ_and_rounded_ones_do_not():
     weight = torch.randn(300, 200, generator=torch.Generator().manual_seed(0))
     others = {"rows": weight.flip(0), "columns": weight.flip(1), "rounded": weight * (1 + 2e-7)}

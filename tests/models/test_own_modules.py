@@ -13,6 +13,7 @@ from foundry_ext.cli import main
 from foundry_ext.errors import ConfigError
 from tests.support.checkpoints import saved_tensors
 from tests.support.docs import examples
+from tests.support.observing import train_with
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
 from tests.support.tokenizers import tiny_tokenizer
@@ -169,3 +170,22 @@ def test_own_modules_are_in_checkpoints_and_not_in_exports(root, unbroken, tmp_p
         step_metrics(tmp_path / "run", "cross_entropy")[0] < step_metrics(unbroken, "cross_entropy")[0] - 0.3
     )
     assert main(["check", str(unbroken / "config.yaml")]) == 0
+
+
+def test_a_subclasss_buffer_is_resumed_from_a_checkpoint_of_only_the_adapter(tmp_path):
+    class Counting(get_train_spec("hf_llama").cls):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.register_buffer("seen", torch.zeros(()))
+
+        def loss(self, outputs, batch):
+            self.seen += len(batch["labels"])
+            return super().loss(outputs, batch)
+
+    lora = {
+        "model__peft_config": {"r": 2, "target_modules": ["q_proj"]},
+        "model__should_save_peft_only": True,
+    }
+    for steps in (1, 2):
+        trainer = train_with(tiny_config("llama", tmp_path, max_duration=f"{steps}ba", **lora), cls=Counting)
+    assert trainer.state.model.seen == 16

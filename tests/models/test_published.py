@@ -43,6 +43,7 @@ def test_gemma_1s_gelu_is_the_tanh_form(tmp_path):
     expected = torch.nn.functional.gelu(points, approximate="tanh")
     assert torch.equal(wrapper.model.model.layers[0].mlp.act_fn(points), expected)
     assert wrapper.config.hidden_act == "gelu_pytorch_tanh"
+    assert build("gemma1", **source, overrides={"hidden_act": "gelu"}).config.hidden_act == "gelu"
 
 
 def test_mt5s_sentinels_are_found_and_none_is_added():

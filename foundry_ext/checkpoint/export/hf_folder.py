@@ -25,10 +25,10 @@ from foundry_ext.checkpoint.live_run import (
     model_assets,
     model_class,
 )
+from foundry_ext.checkpoint.load.legacy import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
-from foundry_ext.checkpoint.storage.manifest import ASSETS
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models.newer_configs import for_every_release
@@ -77,8 +77,7 @@ def export(
                 f"{checkpoint} was not written by foundry_ext. To convert a Composer checkpoint, train with "
                 "it as load_path and only_composer_checkpoint: true, then export that run."
             )
-        files = [file for file in entry.manifest.files if file.startswith(f"{ASSETS}/")]
-        assets = {file.removeprefix(f"{ASSETS}/"): entry.fetch(file).read_bytes() for file in files}
+        assets = migrated_assets(entry)
         if CONFIG not in assets:
             raise CheckpointError(f"{entry.uri} is not of a transformers model, so it can't be exported.")
         if merge_lora and ADAPTER_CONFIG not in assets:
@@ -179,8 +178,10 @@ def _write_adapter(
             log.info("The adapter needs the very model that it was trained on, which is in %s/.", _BASE)
         else:
             log.warning(
-                "The adapter needs the very model that it was trained on, which is not a published one, and "
-                "this checkpoint leaves that out. The run's final hf/ folder has both."
+                "The adapter needs the very model that it was trained on, which is not a published one. %s",
+                "layer_replication has broken its pattern of sliding windows, or it was not saved."
+                if adapter.get("layer_replication")
+                else "This checkpoint leaves that out, and the run's final hf/ folder has both.",
             )
     resized = any(map(run["model"].get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
     # With a config.json beside it, transformers would look here for the base weights too.

@@ -9,7 +9,7 @@ from typing import Any
 
 from composer.utils import get_file
 
-from foundry_ext.checkpoint.load import composer_format
+from foundry_ext.checkpoint.load import composer_format, legacy
 from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path, moved_phases
 from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
 from foundry_ext.checkpoint.ranks import Ranks
@@ -49,6 +49,9 @@ class Start:
     assets: dict[str, bytes] = field(default_factory=dict)  # of a run that continues, on the first rank
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
     data_fingerprint: str | None = None  # of the data that the run goes on with, if it does
+    first_load_path: str | None = None  # that a run which continues began with
+    legacy_config: dict[str, Any] | None = None  # of a run that continues, if it began under 0.1.0
+    has_legacy_sentinels: bool = False  # whether the weights have learnt those of 0.1.0
 
     @property
     def step(self) -> int | None:
@@ -71,7 +74,8 @@ def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Pa
     if resumes:
         candidates = newest_run(entries)
         if entry := first_whole(candidates, unreadable, ranks):
-            folder.damaged = {other.name for other in candidates[: candidates.index(entry)]}
+            damaged = candidates[: candidates.index(entry)]
+            folder.damaged = {other.name for other in damaged if other.store is folder.store}
             start.has_moved = entry.store is not folder.store
             return _continuing(entry, config, start, ranks)
         if (store := _composer_latest(config, folder, scratch, ranks)) is not None:
@@ -178,6 +182,9 @@ def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks
     if config.load_path:
         log.info("The run has a checkpoint of its own, so load_path no longer applies.")
     start.assets = ranks.each(lambda: entry.assets() if ranks.is_first else {})
+    start.first_load_path = entry.manifest.config.get("load_path")
+    start.legacy_config = legacy.legacy_config(saved.state)
+    start.has_legacy_sentinels = ranks.on_first(lambda: legacy.has_legacy_sentinels(entry))
     start.run_id, start.saved, start.continues = entry.manifest.run_id, saved, True
     return start
 
@@ -193,6 +200,8 @@ def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ra
     start.ignored_weights = weights - set(saved.state.get("model", {}))
     if config.load_weights_only:
         saved.state = {"model": saved.state.get("model", {})}
+    if isinstance(source, Checkpoint):
+        start.has_legacy_sentinels = ranks.on_first(lambda: legacy.has_legacy_sentinels(source))
     if isinstance(source, Checkpoint) and start.step is not None:
         changes = breaking_changes(source.manifest.config, config)
         if not any(key.startswith("train_loader.dataset") for key in changes):

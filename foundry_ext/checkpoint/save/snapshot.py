@@ -35,7 +35,9 @@ class SnapshotTaker:
     def __post_init__(self) -> None:
         self._buffers = StagingBuffers()
 
-    def prepare(self, state: State, data_fingerprint: str | None) -> None:
+    def prepare(
+        self, state: State, data_fingerprint: str | None, legacy_config: dict[str, Any] | None
+    ) -> None:
         """Gather what never changes. Done ahead, it spares the first save a longer stall than the others."""
         tensors = live_run.named_tensors(state.model)
         self._assets = live_run.model_assets(state.model) if self.ranks.is_first else {}
@@ -48,6 +50,7 @@ class SnapshotTaker:
             "tied": live_run.tied_names(tensors, self.ranks),
             "data_fingerprint": data_fingerprint,
             "base_weights": base,
+            **({} if legacy_config is None else {"legacy_config": legacy_config}),
         }
 
     def take(self, state: State, is_mid_step: bool = False) -> Snapshot:
@@ -74,11 +77,18 @@ def _is_frozen(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
 
 
+def _may_change(name: str, tensor: torch.Tensor) -> bool:
+    """A subclass's buffers, such as running means, change without a gradient."""
+    return tensor.requires_grad or (name.startswith(live_run.ADDED) and not _is_frozen(tensor))
+
+
 def _collect(state: State, weights_only: bool, trainable_only: bool, is_mid_step: bool) -> dict[str, Any]:
     """Shaped like Composer's `state`, so that ignore keys mean the same, with a tied weight held once."""
     aliases = live_run.names_by_tensor(live_run.named_tensors(state.model))
     names = {tensor: known[0] for tensor, known in aliases.items()}
-    model = {name: tensor for tensor, name in names.items() if tensor.requires_grad or not trainable_only}
+    model = {
+        name: tensor for tensor, name in names.items() if not trainable_only or _may_change(name, tensor)
+    }
     if weights_only:
         return {"model": model}
     return {
