@@ -13,6 +13,7 @@ from foundry_ext import BaseModelArgs
 from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.errors import ConfigError
 from foundry_ext.training.built_ins import build_tokenizer
+from tests.support import model_types
 from tests.support.checkpoints import save_step
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.wrappers import build, make_batch, plain_model, plain_terms
@@ -151,6 +152,13 @@ def test_a_setting_that_cannot_be_honoured_is_refused(architecture, keys, settin
     saved_by_5(tmp_path, architecture, **keys)
     with pytest.raises(ConfigError, match=rf"saved by transformers 5\.23.*can't honour.*{setting}"):
         load(tmp_path, architecture)
+
+
+def test_a_head_width_that_the_config_class_does_not_declare_is_honoured(tmp_path):
+    folder = model_types.saved_tiny("qwen2", tmp_path, head_dim=16, decoder_vocab_size=None)
+    plain, file = model_types.load_plain(folder), folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"transformers_version": "5.1.0"}))
+    model_types.assert_same_objective(model_types.load(folder), plain)
 
 
 def test_the_remedy_for_an_unknown_key_works(tmp_path):
