@@ -1,5 +1,6 @@
 """The kinds of device, and the accelerators that runs can be planned for, with their makers' figures."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -49,6 +50,10 @@ class Hardware:
     half_precision_flops: float
     fp32_flops: float | None  # None where the maker gives no figure
     per_host: int
+    per_pod_host: int | None = None  # where a slice of several hosts has smaller ones
+
+    def hosts(self, chips: int) -> int:
+        return 1 if chips <= self.per_host else math.ceil(chips / (self.per_pod_host or self.per_host))
 
     def peak_flops(self, precision: str) -> float | None:
         return self.fp32_flops if precision == "fp32" else self.half_precision_flops
@@ -56,9 +61,9 @@ class Hardware:
 
 HARDWARE = {
     "v4": Hardware("TPU v4", "xla", 32 * GIB, 275e12, None, 4),
-    "v5e": Hardware("TPU v5e", "xla", 16 * GIB, 197e12, None, 8),
+    "v5e": Hardware("TPU v5e", "xla", 16 * GIB, 197e12, None, 8, per_pod_host=4),
     "v5p": Hardware("TPU v5p", "xla", 95 * GIB, 459e12, None, 4),
-    "v6e": Hardware("TPU v6e", "xla", 32 * GIB, 918e12, None, 8),
+    "v6e": Hardware("TPU v6e", "xla", 32 * GIB, 918e12, None, 8, per_pod_host=4),
     "a100": Hardware("A100 80 GB", "cuda", 80 * GIB, 312e12, 19.5e12, 8),
     "a100-40gb": Hardware("A100 40 GB", "cuda", 40 * GIB, 312e12, 19.5e12, 8),
     "h100": Hardware("H100 SXM", "cuda", 80 * GIB, 989.5e12, 67e12, 8),

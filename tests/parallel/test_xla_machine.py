@@ -6,7 +6,7 @@ import os
 import pytest
 
 from foundry_ext.config import parse_config
-from foundry_ext.config.hardware import Devices
+from foundry_ext.config.hardware import HARDWARE, Devices
 from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import place_run
 from foundry_ext.errors import ConfigError, DataError
@@ -81,6 +81,14 @@ def test_slices_replicate_unless_told_otherwise(tmp_path):
     assert layout() == Layout(replicate=2, shard=4)
     assert layout(replicate=1) == layout(shard=8) == Layout(shard=8)
     assert [index for index, _ in arranged((2, 2, 1), (2, 4, 1), slices=2)] == [0] * 4 + [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "chips", "hosts"),
+    [("v5e", 8, 1), ("v5e", 16, 4), ("v6e", 4, 1), ("v6e", 256, 64), ("v4", 8, 2), ("h100", 16, 2)],
+)
+def test_a_pods_hosts_have_four_chips(name, chips, hosts):
+    assert HARDWARE[name].hosts(chips) == hosts
 
 
 def test_the_loss_sends_the_smaller_of_the_head_and_the_hidden_states():

@@ -35,11 +35,7 @@ def saving_rows(plan: Plan, step_seconds: float) -> dict[str, str]:
         optimizer=sum(part.optimizer for part in parts),
         has_adapter=options.peft_config is not None or bool(options.pretrained_lora_id_or_path),
     )
-    hosts = (
-        1
-        if plan.hardware.device_type == "cpu"
-        else math.ceil(plan.settings.layout.devices / plan.hardware.per_host)
-    )
+    hosts = 1 if plan.hardware.device_type == "cpu" else plan.hardware.hosts(plan.settings.layout.devices)
     saves = saves_left(whole, interval)
     disks = disk_use(config, run_dir_of(config), sizes, saves, hosts)
     lines = [f"{disk}{': NOT ENOUGH' if disk.needed > disk.free else ''}" for disk in disks]
