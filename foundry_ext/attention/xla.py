@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-import torch_xla
 import torch_xla.core.xla_builder as xb
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
+from torch_xla import _XLAC
 from torch_xla.utils.checkpoint import checkpoint
 
 from foundry_ext.attention.pallas import LANES, Options
@@ -99,24 +99,32 @@ def _call_on_each_device(
     mesh = xs.get_global_mesh()
     local = [
         # A product is only annotated, where the caller's own tensor might have its data moved.
-        None if tensor is None else xs.enable_manual_sharding(tensor * 1, spec, mesh=mesh).global_tensor
+        None if tensor is None else _XLAC._spmd_full_to_shard_shape(mark_sharding(tensor * 1, mesh, spec))
         for tensor, spec in zip(inputs, specs, strict=True)
     ]
     shapes = tuple(None if tensor is None else (tuple(tensor.shape), tensor.dtype) for tensor in local)
     computation, flops = _lower(kernel, options, direction, shapes)
     traced_flops[f"{kernel} attention, {direction}"] += flops
     given = [tensor for tensor in local if tensor is not None]
-    results = torch_xla._XLAC._xla_user_computation(
-        f"xla::{kernel}_attention_{direction}", given, computation
-    )
+    results = _XLAC._xla_user_computation(f"xla::{kernel}_attention_{direction}", given, computation)
+    return [_join_devices(result, mesh) for result in results]
+
+
+def mark_sharding(tensor: Tensor, mesh: Any, spec: tuple[Any, ...]) -> Tensor:
+    """As torch_xla's, less the wrapper that it makes for each tensor: a tenth of the time to trace a pass."""
+    _XLAC._xla_mark_sharding(tensor, mesh.get_op_sharding(spec))
+    return tensor
+
+
+def _join_devices(part: Tensor, mesh: Any) -> Tensor:
+    """The whole tensor, of which each device has made its own rows and heads."""
     sizes = mesh.shape()
     rows, heads = math.prod(sizes[axis] for axis in BATCH_AXES), sizes[_HEAD_AXIS]
-    return [
-        xs.disable_manual_sharding(
-            result, _BY_HEAD[: result.ndim], (len(result) * rows, result.shape[1] * heads, *result.shape[2:])
-        ).global_tensor
-        for result in results
-    ]
+    shape = (len(part) * rows, part.shape[1] * heads, *part.shape[2:])
+    _XLAC._mark_manual_sharding(part, _XLAC.OpSharding([], [], [], xs.ShardingType.MANUAL))
+    return _XLAC._spmd_shard_to_full_shape(
+        part, mesh.get_op_sharding(_BY_HEAD[: part.ndim]), shape, part.dtype
+    )
 
 
 @functools.cache

@@ -152,8 +152,9 @@ def _update_moments(
 ) -> tuple[Tensor, Tensor]:
     """The running mean and root mean square of the gradient, before bias correction."""
     mean, square, *maximum = moments
-    mean.mul_(beta1).add_(gradient, alpha=1 - beta1)
-    square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+    # XLA checks the shapes of in-place arithmetic in Python, which takes longer than tracing it.
+    mean.copy_((mean * beta1).add(gradient, alpha=1 - beta1))
+    square.copy_((square * beta2).addcmul(gradient, gradient, value=1 - beta2))
     if maximum:
         square = maximum[0].copy_(torch.maximum(maximum[0], square))
     return mean, square.sqrt()

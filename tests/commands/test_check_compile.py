@@ -1,13 +1,14 @@
-"""`check --compile`, with the TPU's real compiler."""
+"""`check --compile`, with the TPU's real compiler. Its tracing needs none."""
 
 import contextlib
 import importlib.util
 import io
+import json
 import re
 
 import pytest
 
-from foundry_ext.commands.check.command import check
+from foundry_ext.commands.check.command import check, choose_hardware, planned_devices
 from foundry_ext.commands.check.tpu.compiler import compile_in_child, without_network
 from foundry_ext.commands.check.tpu.costs import read_costs
 from foundry_ext.config import parse_config
@@ -64,6 +65,57 @@ def test_loops_count_by_their_trips_and_an_overlapped_collective_once():
 def test_what_cannot_be_compiled_is_refused(arguments, options, message, tmp_path):
     with pytest.raises(ConfigError, match=message):
         check(parse_config(tiny_config("llama", tmp_path)), *arguments, **options)
+
+
+def traced_programs(folder):
+    """By precision and name: each program's runs in a step, kernels, text, and inputs to overwrite."""
+    from jaxlib.xla_client import XlaComputation
+
+    from foundry_ext.commands.check.plan import make_plan
+    from foundry_ext.commands.check.tpu.command import _trace
+    from foundry_ext.parallel.xla.runtime import start_spmd
+
+    common = {"max_seq_len": 128, "train_loader__dataset__max_seq_len": 128, "device": "tpu"}
+    t5 = {"num_layers": 1, "num_heads": 2, "d_kv": 64}
+    gemma = {"activation_checkpointing": True, "device_train_microbatch_size": 1}
+    configs = {
+        "fp32": tiny_config("t5", folder, model__config_overrides=t5, **common),
+        "amp_bf16": tiny_config("gemma", folder, model__config_overrides={"num_hidden_layers": 1}, **common)
+        | gemma,
+    }
+    results, hardware = {}, choose_hardware("v5e")
+    for precision, settings in configs.items():
+        config = parse_config({**settings, "precision": precision})
+        devices = planned_devices(config, hardware, start_spmd(config.parallelism))
+        for program in _trace(make_plan(config, hardware, devices), devices, folder):
+            text = XlaComputation(program.path.read_bytes()).as_hlo_text()
+            donors = json.loads(program.path.with_suffix(".donors").read_text())
+            results[precision, program.path.stem] = (
+                program.runs_per_step,
+                program.kernel_flops,
+                text,
+                donors,
+            )
+    return results
+
+
+@pytest.mark.slow
+@pytest.mark.xla
+def test_a_run_is_traced_with_the_tpus_kernels_and_precision(tmp_path):
+    pytest.importorskip("jax")
+    (programs,) = run_ranks(traced_programs, 1, tmp_path)
+    assert [runs for runs, *_ in programs.values()] == [1, 1, 0, 2, 1, 0]
+    # T5's 28 targets are too few for a kernel. Gemma's block is recomputed.
+    for precision, kernel, calls in [("fp32", "short", 2), ("amp_bf16", "splash", 3)]:
+        _, flops, text, _ = programs[precision, "microbatch"]
+        assert set(flops) == {f"{kernel} attention, forward", f"{kernel} attention, backward"}
+        assert text.count('"tpu_custom_call"') == calls
+        matmuls = [line for line in text.splitlines() if " dot(" in line]
+        assert {"{highest,highest}" in line for line in matmuls} == {precision == "fp32"}
+        assert " dot(" not in programs[precision, "optimizer"][2]  # none of the passes has got into it
+    # The later microbatches overwrite the gradients; the optimizer, also the weights and two moments.
+    gradients, everything = (len(programs["amp_bf16", name][3]) for name in ("microbatch", "optimizer"))
+    assert (gradients, everything) == (13, 4 * 13)
 
 
 def printed_check(folder):

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils import _pytree
 from torch_xla._internal import tpu
 
+from foundry_ext.attention.xla import mark_sharding
 from foundry_ext.config import ParallelismConfig, RunConfig
 from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
@@ -34,6 +35,7 @@ from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients,
 from foundry_ext.parallel.xla import attached_generation, has_tpu, libtpu_init_args
 from foundry_ext.parallel.xla import sharding as xla_sharding
 from foundry_ext.parallel.xla.hosts import check_host_batches, join_hosts
+from foundry_ext.parallel.xla.precision import set_matmul_precision
 from foundry_ext.parallel.xla.recompute import xla_checkpoint
 from foundry_ext.parallel.xla.sharding import PartitionSpec
 from foundry_ext.parallel.xla.topology import device_order
@@ -64,8 +66,7 @@ class XlaRuntime(Runtime):
         self.mesh = xs.Mesh(np.array(order), shape, xla_sharding.AXES)
         xs.set_global_mesh(self.mesh)
         static_loss.choose_partition = functools.partial(_partition_loss, self.mesh, self.layout)
-        # By default a TPU rounds fp32 operands to bf16.
-        torch_xla._XLAC._xla_set_mat_mul_precision("highest" if self.precision == "fp32" else "default")
+        set_matmul_precision(self.precision == "fp32", for_tpu=has_tpu())
         self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
 
@@ -115,7 +116,7 @@ class XlaRuntime(Runtime):
 
     def _mark(self, tensor: Any, spec: PartitionSpec) -> None:
         if any(spec):
-            xs.mark_sharding(tensor, self.mesh, spec)
+            mark_sharding(tensor, self.mesh, spec)
 
     def _shard_output(self, block: nn.Module, inputs: Any, output: Any) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
@@ -150,6 +151,8 @@ class XlaRuntime(Runtime):
         def place(tensor: Tensor) -> Tensor:
             if tensor.ndim == 0 or not self._splits_by_row(len(tensor) * self.data_size):
                 return tensor.to(self.device)
+            if tensor.ndim == 1:  # ShardingSpec fails on a vector, when the mesh has further axes.
+                return place(tensor[:, None]).squeeze(1)
             spec = xs.ShardingSpec(
                 self.mesh, xla_sharding.batch_spec(tensor.ndim), minibatch=self.data_size > 1
             )
@@ -159,11 +162,14 @@ class XlaRuntime(Runtime):
         leaves, structure = _pytree.tree_flatten(
             batch, is_leaf=lambda node: node is not batch and isinstance(node, list)
         )
+        self._check_hosts(leaves)
+        placed = [place(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        return _pytree.tree_unflatten(placed, structure)
+
+    def _check_hosts(self, leaves: Sequence[Any]) -> None:
         if self.data_size > 1:
             shapes = [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
             check_host_batches(shapes, self.devices_per_slice)
-        placed = [place(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        return _pytree.tree_unflatten(placed, structure)
 
     def seed_step(self, seed: int, step: int) -> None:
         super().seed_step(seed, step)
@@ -199,7 +205,7 @@ class XlaRuntime(Runtime):
     def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
         on_device = factor if isinstance(factor, Tensor) else self.scalar(factor)
         for gradient in local_gradients(model):
-            gradient.mul_(on_device)
+            gradient.copy_(gradient * on_device)  # quicker to trace than mul_
 
     def update_if(
         self, accepted: Tensor, optimizer: torch.optim.Optimizer, scalars: Sequence[Tensor]
@@ -220,11 +226,16 @@ class XlaRuntime(Runtime):
 
     def read_rows(self, tensor: Tensor) -> Tensor:
         # Reading a sharded tensor compiles a program to gather it, every time.
-        xs.mark_sharding(tensor, self.mesh, (None,) * tensor.ndim)
+        mark_sharding(tensor, self.mesh, (None,) * tensor.ndim)
         xm.mark_step()
-        return tensor.cpu().chunk(self.data_size)[self.data_rank]
+        if self.data_size == 1:
+            return tensor.cpu()
+        local = [_device_number(name) for name in torch_xla._XLAC._xla_get_runtime_devices()]
+        return xla_sharding.rows_of_devices(tensor.cpu(), self.mesh.device_ids.tolist(), local)
 
     def evaluate(self, model: Any, batch: Any) -> Any:
+        # Composer drops a DistributedSampler's repeated row from the placed batch, on some hosts only.
+        self._check_hosts(_pytree.tree_leaves(batch))
         outputs = super().evaluate(model, batch)
         if isinstance(outputs, HeadOutput):
             names = [name for name, value in outputs.items() if value.ndim == 0]
@@ -245,7 +256,7 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
 
 def _marked(tensor: Tensor, mesh: Any, spec: PartitionSpec) -> Tensor:
     """A copy that lies as `spec` says. Marking `tensor` itself would move its data, if it has any yet."""
-    return xs.mark_sharding(tensor * 1, mesh, spec).global_tensor
+    return mark_sharding(tensor * 1, mesh, spec)
 
 
 def _partition_loss(
@@ -261,8 +272,12 @@ def _partition_loss(
 
 def _chips() -> list[tuple[int, Sequence[int]]]:
     """Each device's slice and coordinates, in the order of the devices' numbers."""
-    devices = sorted(xr.global_runtime_device_attributes(), key=lambda each: int(each["name"].split(":")[1]))
+    devices = sorted(xr.global_runtime_device_attributes(), key=lambda each: _device_number(each["name"]))
     return [(device.get("slice_index", 0), device["coords"]) for device in devices]
+
+
+def _device_number(name: str) -> int:
+    return int(name.split(":")[1])
 
 
 def slice_count() -> int:
@@ -281,6 +296,8 @@ def start_spmd(parallelism: ParallelismConfig) -> int:
     if dist.get_local_world_size() > 1:
         raise ConfigError("On XLA one process drives all of a host's devices. Start it with `composer -n 1`.")
     if not torch_xla._XLAC._xla_runtime_is_initialized():
+        # A step has more operations than the default holds, so each one's shape would be inferred every time.
+        os.environ.setdefault("XLA_IR_SHAPE_CACHE_SIZE", str(2**18))
         if not has_tpu():
             sizes = [getattr(parallelism, axis) for axis in xla_sharding.AXES]
             xr.set_device_type("CPU")

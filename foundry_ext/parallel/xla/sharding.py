@@ -3,6 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 
+import torch
+from torch import Tensor
+
 from foundry_ext.config.layout import BATCH_AXES, Layout
 from foundry_ext.models.structure import split_style
 
@@ -64,6 +67,15 @@ def hosts_feeding_slices(layout: Layout, hosts: int) -> int:
     each host therefore loads the whole batch, and sends its own devices their part.
     """
     return hosts if layout.tensor == 1 else 1
+
+
+def rows_of_devices(rows: Tensor, mesh_order: Sequence[int], devices: Sequence[int]) -> Tensor:
+    """From the whole batch's rows, those of the host that has `devices`, in the order that it loaded them.
+
+    A host deals its rows out to its devices in turn. The mesh follows the wiring, so they aren't adjacent.
+    """
+    by_device = dict(zip(mesh_order, rows.chunk(len(mesh_order)), strict=True))
+    return torch.cat([by_device[device] for device in devices])
 
 
 def cpu_device_count(sizes: Sequence[int]) -> int:

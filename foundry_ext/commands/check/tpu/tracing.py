@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from foundry_ext.attention import xla as xla_attention
+from foundry_ext.parallel.xla.precision import set_matmul_precision
 from foundry_ext.parallel.xla.runtime import XlaRuntime
 from foundry_ext.parallel.xla.update import step_where
 from foundry_ext.training import components
@@ -34,6 +35,7 @@ class _TracingRuntime(XlaRuntime):
 
     def __init__(self, run: ResolvedRun) -> None:
         super().__init__(run.config, run.placement)
+        set_matmul_precision(self.precision == "fp32", for_tpu=True)
         self.inputs: dict[Tensor, int] = {}  # the id of the placeholder behind each tensor
 
     def placeholder(self, like: Tensor) -> tuple[Tensor, int]:
@@ -56,8 +58,18 @@ class _TracingRuntime(XlaRuntime):
     def run_traced(self) -> None:
         pass
 
-    def new_gradients(self, parameters: Iterable[nn.Parameter]) -> list[int]:
+    @torch.no_grad()
+    def new_weights(self, parameters: Iterable[nn.Parameter]) -> list[int]:
         """As an earlier program left them."""
+        ids = []
+        for parameter in parameters:
+            value, placeholder_id = self.placeholder(parameter)
+            self._mark(value, self._specs[parameter])
+            parameter.copy_(value)
+            ids.append(placeholder_id)
+        return ids
+
+    def new_gradients(self, parameters: Iterable[nn.Parameter]) -> list[int]:
         ids = []
         for parameter in parameters:
             parameter.grad, placeholder_id = self.placeholder(parameter)
@@ -119,34 +131,53 @@ def trace_programs(
     scalars = forward_backward()
     gradients = {parameter: parameter.grad for parameter in trained if parameter.grad is not None}
     microbatch, trained = write("microbatch", [*scalars, *gradients.values()], donors), list(gradients)
-    start = time.process_time()
-    forward_backward()  # as in every later step, with the kernels already lowered
-    microbatch_seconds = time.process_time() - start
+
+    def before_microbatch() -> None:
+        optimizer.zero_grad(set_to_none=True)
+        runtime.new_weights(model.parameters())
+        runtime.new_gradients(trained if placement.microbatches > 1 else [])
+
+    microbatch_seconds = _steady_seconds(
+        before_microbatch, lambda: [*forward_backward(), *(each.grad for each in trained)]
+    )
     xla_attention.traced_flops.clear()
 
     # The optimizer's program starts from new inputs, or it would include the passes.
+    def before_update() -> list[int]:
+        return runtime.new_state(optimizer) + runtime.new_gradients(trained) + runtime.new_weights(trained)
+
+    def on_device_state() -> list[Tensor]:
+        return [value for each in optimizer.state.values() for _, value in _on_device(each)]
+
+    def take_step() -> list[Tensor]:
+        norm = runtime.gradient_norm(model)
+        clipping.apply(model, norm)
+        step_where(norm < runtime.scalar(2.0), optimizer)
+        return [norm, *trained, *on_device_state()]
+
+    clipping = Clipping(components.build_all("algorithm", config.algorithms), runtime)
     runtime.new_gradients(trained)
     optimizer.step()  # makes its state
-    donors = runtime.new_state(optimizer) + runtime.new_gradients(trained)
-    with torch.no_grad():
-        for parameter in trained:
-            value, placeholder_id = runtime.placeholder(parameter)
-            runtime._mark(value, runtime._specs[parameter])
-            parameter.copy_(value)
-            donors.append(placeholder_id)
-    start = time.process_time()
-    norm = runtime.gradient_norm(model)
-    Clipping(components.build_all("algorithm", config.algorithms), runtime).apply(model, norm)
-    step_where(norm < runtime.scalar(2.0), optimizer)
-    update_seconds = time.process_time() - start
-    state = [value for each in optimizer.state.values() for _, value in _on_device(each)]
-    update = write("optimizer", [norm, *trained, *state], donors)
+    donors = before_update()
+    update = write("optimizer", take_step(), donors)
+    update_seconds = _steady_seconds(before_update, take_step)
 
-    trained_bytes, moments = (sum(map(_bytes_on_a_chip, part)) for part in (trained, state))
+    trained_bytes, moments = (sum(map(_bytes_on_a_chip, part)) for part in (trained, on_device_state()))
     frozen = sum(map(_bytes_on_a_chip, model.parameters())) - trained_bytes
     yield Program(microbatch[0], placement.microbatches, microbatch[1], moments, microbatch_seconds)
     yield Program(update[0], 1, update[1], frozen, update_seconds)
     yield Program(evaluation[0], 0, evaluation[1], moments + trained_bytes)
+
+
+def _steady_seconds(prepare: Callable[[], object], trace: Callable[[], list[Any]]) -> float:
+    """The CPU time to trace and hash a program that isn't new, as in every step but the first."""
+    seconds = []
+    for _ in range(3):
+        prepare()
+        start = time.process_time()
+        torch_xla._XLAC._get_graph_hash(trace())
+        seconds.append(time.process_time() - start)
+    return min(seconds)
 
 
 def _on_device(state: Mapping[str, Any]) -> list[tuple[str, Tensor]]:
