@@ -1,4 +1,4 @@
-# Pretrains Gemma-2 2B on a TPU.
+# Pretrains Gemma-2 2B on a TPU v5e-8.
 # The tokenizer is gated: accept its licence and run `huggingface-cli login`, or name another.
 #
 #   composer scripts/train.py yamls/recipes/gemma_2_2b.yaml variables.data=my-corpus/

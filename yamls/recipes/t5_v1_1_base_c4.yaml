@@ -1,4 +1,4 @@
-# Pretrains T5 v1.1 base on C4, on a TPU.
+# Pretrains T5 v1.1 base on C4, on a TPU v5e-8.
 # The run reads 4.8 billion tokens, which C4's first 40 files cover:
 #
 #   huggingface-cli download allenai/c4 --repo-type dataset --include 'en/c4-train.000[0-3]*' --local-dir c4

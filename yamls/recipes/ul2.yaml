@@ -1,4 +1,4 @@
-# Pretrains a T5 v1.1 large with UL2's mixture of denoisers, on a TPU.
+# Pretrains a T5 v1.1 large with UL2's mixture of denoisers, on a TPU v5e-8.
 #
 #   composer scripts/train.py yamls/recipes/ul2.yaml variables.data=my-corpus/
 
@@ -9,7 +9,7 @@ run_name: ul2-large
 device: tpu
 max_seq_len: 512
 global_train_batch_size: 1024
-device_train_microbatch_size: 8
+device_train_microbatch_size: 32   # with fewer rows, the chips wait for the host to trace
 activation_checkpointing: true
 compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 100000ba
