@@ -104,6 +104,7 @@ def wrapped_classes(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.xla
 def test_the_trainer_example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_ranks(wrapped_classes, 1, tmp_path) == [[["LlamaDecoderLayer"], ["GPT2Block"]]]

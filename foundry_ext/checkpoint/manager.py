@@ -32,7 +32,7 @@ from foundry_ext.checkpoint.storage.manifest import Manifest
 from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.parallel.failures import operation_timeout
-from foundry_ext.parallel.runtime import Runtime
+from foundry_ext.parallel.runtime import EarlyStop, Runtime
 
 log = logging.getLogger(__name__)
 
@@ -168,6 +168,9 @@ class Checkpoints(Callback):
         for loader in (train_loader(state), *(each.dataloader.dataloader for each in state.evaluators)):
             shield_workers(loader)
         self._stop.listen()
+        self._runtime.early_stop = EarlyStop(
+            lambda: bool(self._stop.number), lambda is_cut_short: self._stop_if_cut_short(state, is_cut_short)
+        )
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         self._save_if_due(state, Event.BATCH_CHECKPOINT)
@@ -192,11 +195,19 @@ class Checkpoints(Callback):
         if index == 0:  # A plugin's loader may give ranks different numbers of rows.
             self._common_microbatches = -self._stepping.all_max(-count)[0]
         elif index < self._common_microbatches and (stop := self._stepping.all_max(self._stop.number)[0]):
-            state.read_step()
-            self._save(state, is_stopping=True, is_mid_step=True)
-            self._saver.wait()
-            self._stop_signal = stop
-            self._exit(state)
+            self._drop_step(state, stop)
+
+    def _stop_if_cut_short(self, state: State, is_cut_short: bool) -> None:
+        stop, any_cut_short = self._stepping.all_max(self._stop.number, is_cut_short)
+        if any_cut_short:
+            self._drop_step(state, stop)
+
+    def _drop_step(self, state: State, stop_signal: int) -> NoReturn:
+        state.read_step()
+        self._save(state, is_stopping=True, is_mid_step=True)
+        self._saver.wait()
+        self._stop_signal = stop_signal
+        self._exit(state)
 
     def _exit(self, state: State) -> NoReturn:
         if self._ranks.is_first:

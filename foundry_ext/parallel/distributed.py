@@ -25,6 +25,7 @@ from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
 from foundry_ext.parallel.pipeline.stages import Stage
+from foundry_ext.parallel.pipeline.stopping import StageStop
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norms
 from foundry_ext.parallel.sequence import SequenceSplit, can_split_norms
 from foundry_ext.parallel.tensor import TensorParallel
@@ -108,7 +109,8 @@ class DistributedRuntime(Runtime):
 
     def adopt_stage(self, stage: Stage) -> None:
         """Take over a model that has been cut down to this rank's stage. All ranks must call this."""
-        self._pipeline = Pipeline(stage, self.mesh.get_group("pipeline"), self)
+        stop = StageStop(self.mesh.mesh.flatten(1), self._timeout)
+        self._pipeline = Pipeline(stage, self.mesh.get_group("pipeline"), self, stop)
         pipelines = self.mesh.mesh.flatten(1).T
         groups = {
             stages: dist.new_subgroups_by_enumeration(pipelines[:, stages].tolist(), self._timeout)[0]
@@ -167,8 +169,10 @@ class DistributedRuntime(Runtime):
             self._data.gather_root(model)
 
         if self._pipeline:
-            self._pipeline.train(microbatches, before_stage_backward)
+            is_cut_short = self._pipeline.train(microbatches, before_stage_backward)
             self._data.release()  # A frozen first stage has had no backward pass.
+            if self.early_stop:
+                self.early_stop.after_passes(is_cut_short)
         else:
             count = len(microbatches.batches)
             for index in range(count):

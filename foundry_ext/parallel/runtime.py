@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from composer.devices import Device
@@ -48,6 +48,14 @@ class Microbatches(Protocol):
         """Forward, score and backward, for a process that holds the whole depth of the model."""
 
 
+class EarlyStop(NamedTuple):
+    """How a pipeline, which has no moment between microbatches that all ranks share, drops its step."""
+
+    is_requested: Callable[[], bool]
+    # Every rank says whether it dropped microbatches. If any did, the call saves and ends the run.
+    after_passes: Callable[[bool], None]
+
+
 class Runtime:
     """One process on one CPU or GPU. Subclasses spread the same run over several devices."""
 
@@ -55,6 +63,7 @@ class Runtime:
     ranks_take_own_batches = True
     # Whether steps end with `update_if`, in place of `read_totals`, the optimizer and `end_step`.
     reads_late = False
+    early_stop: EarlyStop | None = None
 
     def __init__(self, config: RunConfig, placement: Placement) -> None:
         self.config = config

@@ -84,11 +84,19 @@ def test_a_signal_to_one_rank_saves_all_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("ranks", "device"), [(2, "cpu"), (1, "xla")])
-def test_a_signal_between_microbatches_saves_the_step_before(tmp_path, ranks, device):
-    splitting = {"device_train_microbatch_size": 2, "device": device, "max_duration": "4ba"}
+@pytest.mark.parametrize(
+    ("ranks", "signalled", "layout"),
+    [
+        (2, 1, {}),
+        pytest.param(1, 0, {"device": "xla"}, marks=pytest.mark.xla),
+        (2, 0, {"parallelism": {"pipeline": 2, "pipeline_schedule": "gpipe"}}),
+        (4, 3, {"parallelism": {"pipeline": 2, "shard": 2}}),
+    ],
+)
+def test_a_signal_between_microbatches_saves_the_step_before(tmp_path, ranks, signalled, layout):
+    splitting = {"device_train_microbatch_size": 1, "max_duration": "4ba", **layout}
     unbroken, broken = twelve_steps("llama", tmp_path, [3], **splitting)
-    broken["callbacks"]["send_signal"]["rank"] = ranks - 1
+    broken["callbacks"]["send_signal"] |= {"rank": signalled, "after_forward": True}
     runs = [unbroken, broken, {**broken, "callbacks": None}]
     assert run_ranks(exit_codes, ranks, runs, env={"CPU_NUM_DEVICES": "2"}) == [[0, 143, 0]] * ranks
     assert names_in(tmp_path / "run/checkpoints") == ["ep0-ba2", "ep0-ba4", "latest"]

@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from composer.core import Callback
+from composer.core import Callback, Event
 from composer.utils import dist
 from llmfoundry import registry
 
@@ -17,10 +17,15 @@ CODE_PATHS = [__file__]
 class SendSignal(Callback):
     """Signals in the middle of a step: this rank, or with `group` every process of its job."""
 
-    def __init__(self, steps, name="SIGTERM", rank=0, group=False):
+    def __init__(self, steps, name="SIGTERM", rank=0, group=False, after_forward=False):
         self.steps, self.number, self.rank, self.group = steps, signal.Signals[name], rank, group
+        self.event = Event.AFTER_FORWARD if after_forward else Event.BEFORE_TRAIN_BATCH
 
-    def before_train_batch(self, state, logger):
+    def run_event(self, event, state, logger):
+        if event == self.event:
+            self.send(state)
+
+    def send(self, state):
         if int(state.timestamp.batch) + 1 in self.steps and dist.get_global_rank() == self.rank:
             os.kill(0 if self.group else os.getpid(), self.number)
             if self.group:

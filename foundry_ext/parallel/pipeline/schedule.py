@@ -16,6 +16,7 @@ from foundry_ext.errors import TrainingError
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.parallel import gloo
 from foundry_ext.parallel.pipeline.stages import Carry, Stage
+from foundry_ext.parallel.pipeline.stopping import StageStop
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime
 
 _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
@@ -64,8 +65,9 @@ def _tensors(tree: Any) -> list[Tensor]:
 class Pipeline:
     """Runs this rank's stage. `group` has one rank for each stage, in order."""
 
-    def __init__(self, stage: Stage, group: dist.ProcessGroup, runtime: Runtime) -> None:
+    def __init__(self, stage: Stage, group: dist.ProcessGroup, runtime: Runtime, stop: StageStop) -> None:
         self.stage = stage
+        self._stop = stop
         self._group = group
         self._runtime = runtime
         self._device = runtime.device
@@ -91,9 +93,12 @@ class Pipeline:
         with self._runtime.autocast():
             return self.stage.model.eval_forward(batch, shared)
 
-    def train(self, microbatches: Microbatches, before_backward: Callable[[bool], None]) -> None:
-        """Accumulate this stage's gradients. `before_backward` is told whether the pass is the last."""
-        real_count = len(microbatches.batches)
+    def train(self, microbatches: Microbatches, before_backward: Callable[[bool], None]) -> bool:
+        """Accumulate this stage's gradients, and return whether a stop cut that short.
+
+        `before_backward` is told whether the pass is the last.
+        """
+        real_count = kept_count = len(microbatches.batches)
         packings = [self._packings_for(microbatches, index) for index in range(real_count)]
         message_in, message_out = (
             max((packing.blank("meta") for packing in side), key=len) for side in zip(*packings, strict=True)
@@ -102,8 +107,11 @@ class Pipeline:
             message_out = torch.empty(1, dtype=torch.float64, device="meta")
 
         def forward(*messages: Tensor, position: Tensor) -> Tensor:
-            index = int(position)
-            if index >= real_count:
+            nonlocal kept_count
+            index, stop = int(position), self._runtime.early_stop
+            if stop and index < kept_count and self._stop.is_due(index, real_count, stop.is_requested):
+                kept_count = index
+            if index >= kept_count:
                 # The schedules refuse fewer microbatches than stages, as in an epoch's short last batch.
                 nothing = torch.zeros_like(message_out, device=self._device, requires_grad=True)
                 return nothing + sum(message[:0].sum() for message in messages)
@@ -115,7 +123,7 @@ class Pipeline:
             return outgoing.pack(output, message_out)
 
         def backward(index: int, call: Callable[[], None]) -> None:
-            if index >= real_count:
+            if index >= kept_count:
                 return call()
             before_backward(index == real_count - 1)
             microbatches.backward(call)
@@ -135,6 +143,7 @@ class Pipeline:
         schedule = self._schedule(torch_stage, len(positions), lambda loss, _: loss, scale_grads=False)
         schedule.step(target=positions, position=positions)
         torch_stage.finish_sends()
+        return kept_count < real_count
 
     def _from_last_stage(self, compute: Callable[[], Any]) -> Any:
         box = [pytree.tree_map_only(Tensor, Tensor.cpu, compute()) if self.stage.is_last else None]
