@@ -83,7 +83,7 @@ class Bench:
     def check_resume(self, case: Case) -> Result:
         """A run that continues from step 2 of another must repeat its steps 3 and 4."""
         settings = self._settings(case, case.layout.data_size) | {"max_duration": "4ba", "max_seq_len": 128}
-        whole, resumed = (Path(settings["run_dir"]) / name for name in ("whole", "resumed"))
+        whole, resumed = (Path(str(settings["run_dir"])) / name for name in ("whole", "resumed"))
         limit = 0.0 if settings.get("deterministic") else LIMITS["fp32"]
         _train(settings | {"run_dir": str(whole), "save_interval": "2ba"})
         _train(settings | {"run_dir": str(resumed), "load_path": str(whole / "checkpoints/ep0-ba2")})
