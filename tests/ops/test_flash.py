@@ -106,6 +106,12 @@ def test_a_trial_inside_a_recomputed_block_leaves_its_dropout_alone(monkeypatch)
     assert torch.equal(ones.grad, output)
 
 
+def test_pytorchs_kernel_is_called_within_one_compiled_graph():
+    call = (torch.randn(1, 4, 8, 16), *torch.randn(2, 1, 2, 8, 16), Pattern(0.5, causal=True))
+    compiled = torch.compile(gpu.torch_attention, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(*call), chunked_attention(*call))
+
+
 if __name__ == "__main__":
     from triton.runtime import interpreter
 
