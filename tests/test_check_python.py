@@ -8,6 +8,7 @@ from tests.support.docs import ROOT
 SCRIPT = str(ROOT / "scripts/check_python.py")
 
 
+@pytest.mark.xla
 def test_this_python_is_accepted():
     assert "remedy" in runpy.run_path(SCRIPT)
 
@@ -18,6 +19,7 @@ def test_another_version_is_refused_with_the_remedy(monkeypatch):
         runpy.run_path(SCRIPT)
 
 
+@pytest.mark.xla
 def test_a_python_without_its_shared_library_is_refused(monkeypatch):
     monkeypatch.setattr("sysconfig.get_config_var", lambda name: 0)
     monkeypatch.setattr("ctypes.util.find_library", lambda name: None)
