@@ -152,9 +152,9 @@ def private_megabytes() -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("RssAnon")) * 1024 / 1e6
 
 
-def watched_tokenising(path: str, text: str) -> tuple[int, float, float, float]:
-    """Tokens, CPU seconds, and private memory before and at its peak."""
-    tokenizer = word_tokenizer(text)
+def measure_size(documents: list[str], megabytes: float, folder: Path) -> None:
+    path = write_corpus(folder / "a.jsonl", repeated(documents, megabytes))
+    tokenizer = word_tokenizer("\n".join(documents), by_line=True)
     readings, finished = [private_megabytes()], threading.Event()
 
     def watch() -> None:
@@ -162,25 +162,19 @@ def watched_tokenising(path: str, text: str) -> tuple[int, float, float, float]:
             readings.append(private_megabytes())
 
     threading.Thread(target=watch, daemon=True).start()
-    start = time.process_time()
-    count = tokenise(path, tokenizer)
+    seconds = cpu_seconds(tokenise, path, tokenizer)
     finished.set()
-    return count, time.process_time() - start, readings[0], max(readings)
+    memory = f"private memory {readings[0]:.0f} MB before, {max(readings):.0f} MB at the peak"
+    print(f"{megabytes:6g} MB: {seconds:.1f} CPU s; {memory}", flush=True)
+    bare = cpu_seconds(encode_bare, repeated(documents, megabytes), tokenizer)
+    print(f"    bare: {bare:.1f} CPU s", flush=True)
 
 
 def measure_scaling(args: argparse.Namespace, folder: Path) -> None:
     documents = documents_of(args)
-    text = " ".join(documents)
     for megabytes in (args.megabytes, 10 * args.megabytes):
-        path = write_corpus(folder / "a.jsonl", repeated(documents, megabytes))
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-            count, seconds, before, peak = fresh.submit(watched_tokenising, path, text).result()
-        bare = cpu_seconds(encode_bare, repeated(documents, megabytes), word_tokenizer(text))
-        print(
-            f"{megabytes:6g} MB: {count:,} tokens in {seconds:.1f} CPU s (bare: {bare:.1f}); "
-            f"private memory {before:.0f} MB before, {peak:.0f} MB at the peak",
-            flush=True,
-        )
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as fresh:
+            fresh.submit(measure_size, documents, megabytes, folder).result()
 
 
 def main() -> None:

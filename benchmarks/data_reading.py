@@ -16,6 +16,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import tokenizers
+from tokenizers.pre_tokenizers import CharDelimiterSplit, WhitespaceSplit
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
@@ -24,13 +25,13 @@ TEXT = " ".join(topics.values())
 STREAMS = 100
 
 
-def word_tokenizer(text: str) -> PreTrainedTokenizerFast:
-    """Splits on spaces, which is several times as fast as a real tokenizer."""
+def word_tokenizer(text: str, by_line: bool = False) -> PreTrainedTokenizerFast:
+    """Splits on white space, or only on line ends, and so is much faster than a real tokenizer."""
     sentinels = [f"<extra_id_{number}>" for number in range(100)]
-    words = list(dict.fromkeys(["<pad>", "</s>", "<unk>", *text.split()]))[:32_000]
+    words = list(dict.fromkeys(["<pad>", "</s>", "<unk>", *text.split("\n" if by_line else None)]))[:32_000]
     model = tokenizers.models.WordLevel({word: index for index, word in enumerate(words)}, unk_token="<unk>")
     backend = tokenizers.Tokenizer(model)
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.pre_tokenizer = CharDelimiterSplit("\n") if by_line else WhitespaceSplit()
     special = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, additional_special_tokens=sentinels, **special)
 
