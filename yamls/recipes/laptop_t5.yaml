@@ -37,7 +37,7 @@ optimizer:
   scale_parameter: true   # each step is relative to the parameter's RMS, as in adamw_scaled
   momentum: 0.85          # for a short run; the default is 0.95
   param_groups:
-    - {param_str_match: shared|lm_head, lr: 0.18}
+    - {param_str_match: shared|lm_head|relative_attention_bias, lr: 0.18}
 
 scheduler:
   name: wsd
