@@ -49,7 +49,8 @@ def test_a_command_parses_and_its_settings_are_valid(words, tmp_path):
 def test_links_lead_to_a_file_and_a_heading(page):
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text("utf-8")):
         target = (ROOT / page).parent / file if file else ROOT / page
-        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+        assert target.is_file()
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
