@@ -39,6 +39,7 @@ class ModelOptions(BaseModel):
     flavor: str | None = None
     pretrained: bool | None = None  # unset: true with a path, as in Foundry, and false with a flavor
     init_device: Literal["cpu", "meta", "mixed"] = "cpu"
+    mimetic_init: bool = False
     config_overrides: dict[str, Any] | None = None
     z_loss: float = Field(default=0.0, ge=0)
     flash_attn: str = "auto"
@@ -88,6 +89,10 @@ class ModelOptions(BaseModel):
             raise ValueError(
                 "init_device: meta can't load pretrained weights. Use init_device: mixed, "
                 "or set pretrained: false."
+            )
+        if self.mimetic_init and self.loads_weights:
+            raise ValueError(
+                "mimetic_init is for training from scratch. Remove it, or set pretrained: false."
             )
         if self.peft_config is not None and self.pretrained_lora_id_or_path:
             raise ValueError("pretrained_lora_id_or_path brings its own LoRA settings. Remove peft_config.")

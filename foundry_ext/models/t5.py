@@ -10,6 +10,8 @@ from transformers import PretrainedConfig
 from foundry_ext.config.flavors import T5_FLAVORS
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.flops import FlopRate, attention_flops, linear_flops
+from foundry_ext.models.mimetic import mimetic
+from foundry_ext.models.weights import InitialWeight
 from foundry_ext.models.wrapper import Batch, HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec
 
@@ -67,6 +69,9 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
         }.get(name.split(".")[-2], config.d_model)
         std = config.initializer_factor * inverse_variance**-0.5
         return torch.empty(shape).normal_(std=std, generator=generator)
+
+    def _mimetic(self, usual: InitialWeight) -> InitialWeight:
+        return mimetic(usual, self.config, torch.initial_seed())
 
     def _count_flop_rates(self) -> dict[str, FlopRate]:
         config, model = self.config, self.hf_model

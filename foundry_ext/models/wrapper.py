@@ -81,9 +81,10 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             config, vocab_size = build_config(settings, flavor, tokenizer, type(self))
             model = build_empty_model(config, settings, tokenizer)
             self.config = model.config  # for initial_weight and transform_model
-            model, weights = add_weights(
-                model, settings, vocab_size, self._weight_drawer(model), self.transform_model
-            )
+            draw = self._weight_drawer(model)
+            if settings.mimetic_init:
+                draw = self._mimetic(draw)
+            model, weights = add_weights(model, settings, vocab_size, draw, self.transform_model)
         elif unusable := settings.model_fields_set & _OPTIONS_FOR_BUILDING:
             raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
         else:
@@ -129,6 +130,9 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     def _weight_drawer(self, model: PreTrainedModel) -> InitialWeight:
         return self.initial_weight
+
+    def _mimetic(self, usual: InitialWeight) -> InitialWeight:
+        raise ConfigError(f"model.mimetic_init is for T5 and its kin, not {type(self).__name__}. Remove it.")
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A wrapper inside this one, such as a teacher, is materialised along with it."""
