@@ -16,13 +16,16 @@ from transformers.models.t5.modeling_t5 import T5Attention
 from foundry_ext.models.weights import InitialWeight, named_generator
 
 _QUERY_GAIN = 2  # over the usual size of a query
+_COPY_GAIN = 2  # of a stack's layers together, whose copies add up
+_NOISE_VARIANCE = 1 / 8  # of a stack's other outputs of one kind together, over the usual of one
 _STEEPEST_SLOPE, _SLOPE_RANGE = 3, 16  # over the heads
 _CROSS_QUERY = re.compile(r".*\.EncDecAttention\.q\.weight")
 _COPYING_OUTPUT = re.compile(r"(encoder\..*\.Self|.*\.EncDec)Attention\.o\.weight")
+_OTHER_OUTPUT = re.compile(r".*\.(SelfAttention\.o|DenseReluDense\.wo)\.weight")
 
 
 def mimetic(usual: InitialWeight, config: PretrainedConfig, seed: int) -> InitialWeight:
-    """`usual`, but for cross-attention's queries, some attention outputs, and the position tables."""
+    """`usual`, but for cross-attention's queries, the layers' outputs, and the position tables."""
 
     def sibling(name: str, projection: str, shape: torch.Size) -> Tensor:
         # Drawn again, since it may be on another rank or not made yet.
@@ -30,11 +33,15 @@ def mimetic(usual: InitialWeight, config: PretrainedConfig, seed: int) -> Initia
         return usual(other, shape, named_generator(seed, other))
 
     def draw(name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        depth = config.num_layers if name.startswith("encoder.") else config.num_decoder_layers
         if _CROSS_QUERY.fullmatch(name):  # A token attends to itself in the input.
             return sibling(name, "k", shape) * (_QUERY_GAIN * config.d_kv**-0.5)
         if _COPYING_OUTPUT.fullmatch(name):  # What is attended to arrives nearly unchanged.
             width, inner = shape
-            return sibling(name, "v", torch.Size([inner, width])).T.contiguous() * (width / inner) ** 0.5
+            gain = min(_COPY_GAIN / depth, 1) * (width / inner) ** 0.5
+            return sibling(name, "v", torch.Size([inner, width])).T.contiguous() * gain
+        if _OTHER_OUTPUT.fullmatch(name):  # At the usual size, a few layers drown the token in noise.
+            return usual(name, shape, generator) * (_NOISE_VARIANCE / depth) ** 0.5
         if name.endswith(".relative_attention_bias.weight"):
             return _prefer_neighbours(config, bidirectional=name.startswith("encoder."))
         return usual(name, shape, generator)

@@ -54,19 +54,23 @@ def test_attention_passes_on_what_it_reads(published_config):
         assert layer.o.weight.std().item() == pytest.approx(layer.inner_dim**-0.5, rel=0.05)
 
 
+@pytest.mark.parametrize("mimetic", [True, False])
+def test_a_deep_encoder_keeps_a_token_as_well_as_a_shallow_one(published_config, mimetic):
+    def likeness(depth):
+        overrides = {"num_layers": depth, "num_decoder_layers": 1}
+        wrapper = build("t5", **published_config, overrides=overrides, mimetic_init=mimetic)
+        model, inputs, outputs = read_a_sentinel(wrapper)
+        return torch.cosine_similarity(outputs.encoder_last_hidden_state, model.shared(inputs), dim=-1).mean()
+
+    kept = likeness(24) / likeness(2)
+    assert kept > 0.95 if mimetic else kept < 0.7
+
+
 def test_every_other_weight_is_as_without_it():
     usual, mimetic = (build("t5", mimetic_init=choice).model.state_dict() for choice in (False, True))
     changed = {name for name in usual if not torch.equal(usual[name], mimetic[name])}
-    tables = {
-        f"{stack}.block.0.layer.0.SelfAttention.relative_attention_bias" for stack in ("encoder", "decoder")
-    }
-    layers = (
-        "encoder.block.{}.layer.0.SelfAttention.o",
-        *(f"decoder.block.{{}}.layer.1.EncDecAttention.{each}" for each in "qo"),
-    )
-    assert changed == {
-        f"{name}.weight" for name in tables | {each.format(i) for each in layers for i in (0, 1)}
-    }
+    endings = ("relative_attention_bias.weight", "EncDecAttention.q.weight", ".o.weight", ".wo.weight")
+    assert changed == {name for name in usual if name.endswith(endings)}
 
 
 @pytest.mark.parametrize("init_device", ["meta", "mixed"])
