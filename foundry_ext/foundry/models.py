@@ -12,6 +12,8 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models import hub
 from foundry_ext.spec import BaseModelArgs
 
+_OUR_OPTIONS = ("revision", "flavor", "mimetic_init", "z_loss", "flash_attn", "adapt_vocab_for_denoising")
+
 
 class FoundryModel:
     """Lets any model in Foundry's registry stand as a TrainSpec's class."""
@@ -29,11 +31,8 @@ class FoundryModel:
                 stacklevel=2,
             )
             options["init_device"] = "cpu"
+        _drop_our_options(name, options)
         if name == "hf_causal_lm":
-            if options.pop("revision", None):
-                raise ConfigError(
-                    "Foundry's hf_causal_lm takes no model.revision. Use model.name: hf_decoder."
-                )
             options.setdefault("trust_remote_code", False)
             if renamed := hub.misread_settings(ModelSection(options).options):
                 options["config_overrides"] = renamed | dict(options.get("config_overrides") or {})
@@ -43,6 +42,18 @@ class FoundryModel:
             )
         dtype = options.pop("master_weights_dtype", None)
         return build_composer_model(name, options, args.tokenizer, master_weights_dtype=dtype)
+
+
+def _drop_our_options(name: str, options: dict[str, Any]) -> None:
+    """Foundry's `hf_causal_lm` would fail on them with a TypeError, and MPT would ignore them in silence."""
+    if name not in ("hf_causal_lm", "mpt_causal_lm"):  # A plugin's model may have options of these names.
+        return
+    if keys := ", ".join(f"model.{key}" for key in _OUR_OPTIONS if options.pop(key, None)):
+        problem = f"Foundry's {name} takes no {keys}."
+        if name == "hf_causal_lm":
+            raise ConfigError(f"{problem} Remove that, or use model.name: hf_decoder.")
+        # Not an error, since such YAMLs ran in earlier releases.
+        warnings.warn(f"{problem} The run goes on without that.", stacklevel=3)
 
 
 def _do_without_flash_attn(name: str, options: dict[str, Any]) -> str:

@@ -7,7 +7,8 @@ import pytest
 
 from foundry_ext import ComposerHFLlama, ComposerHFT5, train
 from foundry_ext.config import load_config
-from tests.support.runs import read_metrics, step_metrics
+from foundry_ext.errors import ConfigError
+from tests.support.runs import read_metrics, step_metrics, tiny_config
 from tests.support.stand_ins import saved_model, saved_pairs, saved_shards
 
 pytestmark = pytest.mark.slow
@@ -49,3 +50,13 @@ def test_a_foundry_yaml_trains(tmp_path, monkeypatch, capsys, name, model_type, 
     console = capsys.readouterr().out
     assert all(f"step {step}/3" in console for step in (1, 2, 3))
     assert "lr-" in console  # lr_monitor's
+
+
+@pytest.mark.parametrize(("key", "value"), [("z_loss", 1e-4), ("mimetic_init", True), ("flash_attn", "sdpa")])
+def test_foundrys_models_name_an_option_that_only_ours_take(tmp_path, key, value):
+    qwen2 = {"name": "hf_causal_lm", "pretrained_model_name_or_path": str(saved_model(tmp_path, "qwen2"))}
+    with pytest.raises(ConfigError, match=f"takes no model.{key}.* hf_decoder"):
+        train(tiny_config("llama", tmp_path, model=qwen2 | {"pretrained": False, key: value}))
+    mpt = {"name": "mpt_causal_lm", "d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 384}
+    with pytest.warns(UserWarning, match=f"takes no model.{key}"):
+        train(tiny_config("llama", tmp_path, model=mpt | {key: value}, max_duration="1ba")).close()
