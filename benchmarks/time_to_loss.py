@@ -2,170 +2,120 @@
 
     python benchmarks/time_to_loss.py my-text/ --tokenizer my-tokenizer/
 
-Both sides get the same models, batches, schedule and search for a learning rate, and every run is finished:
-its schedule is laid over its own length. AdamW's loss after --steps is the target. Muon's time to reach it is
-interpolated between two runs that end on either side of it.
+Both sides get the same models, batches and search for settings, and every run is finished: its schedule is
+laid over its own length. AdamW's loss after --steps is the target. That run, and a run of Muon that ends no
+higher, are then repeated against the clock, so leave the machine idle.
 """
 
 import argparse
-import contextlib
 import dataclasses
-import io
 import json
 import math
-import tempfile
-import time
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-from composer.core import Callback, State
-from composer.loggers import Logger
+from time_to_loss_runs import GROUPS, Trial, run, run_config, run_in_turns
 
-from foundry_ext import apply_to_train_specs, train
-
-RATE_RATIO = 2  # between neighbours in the search for a learning rate
-LENGTH_RATIO = 1.25  # between the lengths of Muon's runs
-# Where each search begins.
-FIRST_RATES = {("llama", "adamw"): 1e-2, ("llama", "muon"): 4e-2, ("t5", "adamw"): 6e-2, ("t5", "muon"): 6e-2}
-OPTIMIZERS = {
-    ("llama", "adamw"): {"name": "decoupled_adamw", "weight_decay": 0.0},
-    ("llama", "muon"): {"name": "muon", "momentum": 0.85},
-    ("t5", "adamw"): {"name": "adamw_scaled", "betas": [0.9, 0.95]},
-    ("t5", "muon"): {"name": "muon", "momentum": 0.85, "scale_parameter": True},
+# Where each search begins. `warmup` is in steps, and so are the memories 1 / (1 - β) of the two moments.
+FIRST_SETTINGS: dict[tuple[str, str], dict[str, float]] = {
+    ("llama", "adamw"): {"lr": 0.005, "embedding": 0.02, "norms": 0.02, "memory": 5, "warmup": 16},
+    ("llama", "muon"): {"lr": 0.02, "embedding": 0.04, "norms": 0.02, "memory": 2.5, "warmup": 4},
+    ("t5", "adamw"): {"lr": 0.06, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 4},
+    ("t5", "muon"): {"lr": 0.24, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 2},
 }
-# On both sides, the parameters that match take this multiple of the learning rate.
-RATE_MULTIPLES = {"llama": {"embed_tokens": 3}, "t5": {"shared|lm_head": 3}}
+FOR_BOTH_SIDES = {"llama": {"square_memory": 20}, "t5": {"square_memory": 20, "positions": 0.06}}
+SENSITIVE = ("lr", "embedding")  # These move by √2, the rest by 2, and only these are retuned for a width.
+MUON_SHARE = {"llama": 0.5, "t5": 0.7}  # of AdamW's steps: the length at which Muon is tuned
+SMALLEST_GAIN = 0.002  # of loss, for which the search moves
+LENGTH_RATIO = 1.15  # between the runs that enclose the target
 
 
-@dataclass(frozen=True)
-class Trial:
-    family: str
-    width: int
-    side: str
-    steps: int
-    lr: float
-    seed: int
-
-
-@dataclass(frozen=True)
-class Result:
-    loss: float
-    seconds: float
-    parameters: int
-
-
-class StepClock(Callback):
-    """CPU time in training steps, loading included. On one thread it is an idle machine's wall time."""
-
-    seconds = 0.0
-
-    def init(self, state: State, logger: Logger) -> None:
-        StepClock.seconds = 0.0
-
-    def before_dataloader(self, state: State, logger: Logger) -> None:
-        self._start = time.process_time()
-
-    def batch_end(self, state: State, logger: Logger) -> None:
-        StepClock.seconds += time.process_time() - self._start
-
-
-def run_config(trial: Trial, args: argparse.Namespace, run_dir: str) -> dict[str, Any]:
-    width, heads, layers = trial.width, trial.width // 16, args.layers
-    if trial.family == "t5":
-        sizes = {"d_model": width, "d_ff": 3 * width, "num_heads": heads, "num_layers": layers}
-    else:
-        sizes = {"hidden_size": width, "intermediate_size": 3 * width, "num_hidden_layers": layers}
-        sizes |= {"num_attention_heads": heads, "num_key_value_heads": heads}
-    groups = [
-        {"param_str_match": names, "lr": trial.lr * times}
-        for names, times in RATE_MULTIPLES[trial.family].items()
-    ]
-    return {
-        "run_dir": run_dir,
-        "device": "cpu",
-        "seed": trial.seed,
-        "max_seq_len": 128,
-        "global_train_batch_size": args.batch,
-        "max_duration": f"{trial.steps}ba",
-        "eval_interval": "1dur",
-        "save_interval": "0ba",
-        "model": {"name": f"hf_{trial.family}", "flavor": "debug", "config_overrides": sizes},
-        "tokenizer": {"name": args.tokenizer},
-        "train_loader": {
-            "name": "text_denoising" if trial.family == "t5" else "text",
-            "dataset": {"path": args.text, "eval_fraction": args.eval_fraction},
-        },
-        "optimizer": {**OPTIMIZERS[trial.family, trial.side], "lr": trial.lr, "param_groups": groups},
-        "scheduler": {"name": "wsd", "t_warmup": "0.1dur", "t_decay": "0.5dur"},
-        "algorithms": {"gradient_clipping": {"clipping_type": "norm", "clipping_threshold": 1.0}},
-    }
-
-
-class Trials:
-    """Runs each trial once. Results are kept in a file, so that a benchmark that was stopped goes on."""
+class Search:
+    """Runs each trial once. Losses are kept in a file, so that a search that was stopped goes on."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         self._args = args
-        lines = args.results.read_text().splitlines() if args.results.exists() else []
-        self._results = {json.dumps(row["config"]): Result(**row["result"]) for row in map(json.loads, lines)}
+        args.results.touch()
 
-    def __getitem__(self, trial: Trial) -> Result:
+    def loss(self, trial: Trial) -> float:
         config = run_config(trial, self._args, "")
-        if (key := json.dumps(config)) not in self._results:
-            self._results[key] = result = self._run(trial)
-            print(f"  {trial}: loss {result.loss:.3f} in {result.seconds:.1f} s", flush=True)
-            with self._args.results.open("a") as file:
-                print(json.dumps({"config": config, "result": dataclasses.asdict(result)}), file=file)
-        return self._results[key]
+        for row in map(json.loads, self._args.results.read_text().splitlines()):
+            if row["config"] == config:
+                return row["loss"]
+        loss = run(trial, self._args).loss
+        print(f"  {trial}: loss {loss:.4f}", flush=True)
+        with self._args.results.open("a") as file:
+            print(json.dumps({"config": config, "loss": loss}), file=file)
+        return loss
 
-    def _run(self, trial: Trial) -> Result:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            trainer = train(run_config(trial, self._args, folder))
-            trainer.close()
-            last = json.loads(Path(folder, "metrics.jsonl").read_text().splitlines()[-1])
-        return Result(last["eval_cross_entropy"], StepClock.seconds, trainer.state.model.n_total_params)
+    def tuned(self, trial: Trial, names: Sequence[str]) -> Trial:
+        """Raise or lower each setting in turn, for as long as that helps."""
+        for name in names:
+            first = trial
+            for direction in (-1, 1):
+                while (other := _moved(trial, name, direction)) and (
+                    self.loss(other) < self.loss(trial) - SMALLEST_GAIN
+                ):
+                    trial = other
+                if trial != first:
+                    break
+        return trial
 
-    def tuned(self, trial: Trial) -> Trial:
-        """Walk the learning rate until both of its neighbours are worse."""
-        while True:
-            near = [dataclasses.replace(trial, lr=trial.lr * RATE_RATIO**power) for power in (0, -1, 1)]
-            if (best := min(near, key=lambda each: self[each].loss)) == trial:
-                return trial
-            trial = best
+    def shortest_to_reach(self, target: float, trial: Trial) -> Trial:
+        """A run that ends at or below `target`, its length interpolated between two that enclose it."""
 
-    def cost_to_reach(self, target: float, trial: Trial) -> tuple[float, float]:
-        """Steps and seconds, interpolated in their logarithms between the finished runs around `target`."""
-        is_short = self[trial].loss > target
-        for _ in range(10):
-            steps = round(trial.steps * LENGTH_RATIO ** (1 if is_short else -1))
-            other = dataclasses.replace(trial, steps=steps)
-            if (self[other].loss > target) != is_short:
-                share = (self[trial].loss - target) / (self[trial].loss - self[other].loss)
-                pairs = (trial.steps, other.steps), (self[trial].seconds, self[other].seconds)
-                steps_needed, seconds = (first * (second / first) ** share for first, second in pairs)
-                return steps_needed, seconds
-            trial = other
-        return math.nan, math.nan
+        def lasting(steps: float) -> Trial:
+            return dataclasses.replace(trial, steps=math.ceil(steps))
+
+        short = long = trial
+        while self.loss(short) <= target:
+            short, long = lasting(short.steps / LENGTH_RATIO - 1), short
+        while not self.loss(long) <= target:
+            if long.steps > 2 * self._args.steps:
+                raise SystemExit(f"{long} is twice as long as AdamW's run, and still ends above it.")
+            short, long = long, lasting(long.steps * LENGTH_RATIO)
+        share = (self.loss(short) - target) / (self.loss(short) - self.loss(long))
+        between = lasting(short.steps + share * (long.steps - short.steps))
+        while between.steps < long.steps and self.loss(between) > target:
+            between = lasting(min(between.steps * 1.01, long.steps))
+        return between
 
 
-def compare(family: str, width: int, args: argparse.Namespace, trials: Trials) -> list[str]:
-    """A row of the table for each seed. The rates are tuned on the first."""
-    adamw, muon = (
-        trials.tuned(Trial(family, width, side, steps, FIRST_RATES[family, side], args.seeds[0]))
-        for side, steps in (("adamw", args.steps), ("muon", args.steps // 2))
-    )
-    rows = []
-    for seed in args.seeds:
-        baseline = trials[dataclasses.replace(adamw, seed=seed)]
-        steps, seconds = trials.cost_to_reach(baseline.loss, dataclasses.replace(muon, seed=seed))
-        rows.append(
-            f"| {family} | {width} | {baseline.parameters:,} | {seed} | {baseline.loss:.3f} "
-            f"| {adamw.lr:g} | {baseline.seconds:.1f} | {muon.lr:g} | {steps:.0f} | {seconds:.1f} "
-            f"| {args.steps / steps:.2f}× | {baseline.seconds / seconds:.2f}× |"
-        )
-    return rows
+def _moved(trial: Trial, name: str, direction: int) -> Trial | None:
+    value = float(f"{trial.settings[name] * 2 ** (direction / (2 if name in SENSITIVE else 1)):.3g}")
+    is_rate = name == "lr" or name in GROUPS
+    is_valid = is_rate or 1 <= value <= trial.steps
+    return dataclasses.replace(trial, settings=trial.settings | {name: value}) if is_valid else None
+
+
+def tune(family: str, side: str, args: argparse.Namespace) -> Iterator[Trial]:
+    """The best trial at each width, on the first seed."""
+    steps = round(args.steps * (MUON_SHARE[family] if side == "muon" else 1))
+    settings = FIRST_SETTINGS[family, side] | FOR_BOTH_SIDES[family]
+    names = [*settings, *SENSITIVE]  # again at the end, since the others move their best values
+    for width in args.widths:
+        trial = Search(args).tuned(Trial(family, side, width, steps, args.seeds[0], settings), names)
+        settings, names = trial.settings, list(SENSITIVE)
+        yield trial
+
+
+def race(adamw: Trial, muon: Trial, args: argparse.Namespace) -> list[Any]:
+    """A row of the table."""
+    search = Search(args)
+    muon = search.shortest_to_reach(search.loss(adamw), muon)
+    slow, fast = run_in_turns([adamw, muon], args)
+    return [
+        *(adamw.family, adamw.width, f"{slow.parameters:,}", adamw.seed),
+        *(f"{slow.loss:.3f}", f"{slow.seconds:.1f}", muon.steps, f"{fast.loss:.3f}", f"{fast.seconds:.1f}"),
+        *(f"{adamw.steps / muon.steps:.2f}×", f"{slow.seconds / fast.seconds:.2f}×"),
+    ]
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
+    print()
+    for row in (header, ["--:"] * len(header), *rows):
+        print("|", " | ".join(map(str, row)), "|")
 
 
 def main() -> None:
@@ -173,27 +123,36 @@ def main() -> None:
     parser.add_argument("text", help="a file, folder or glob, as dataset.path")
     parser.add_argument("--tokenizer", required=True, help="with sentinels, as from `tokenizer --style t5`")
     parser.add_argument("--families", nargs="+", choices=("llama", "t5"), default=["llama", "t5"])
-    parser.add_argument("--widths", nargs="+", type=int, default=[32, 64], help="multiples of 16")
+    parser.add_argument("--widths", nargs="+", type=int, default=[64, 128], help="multiples of 16")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--layers", type=int, default=2, help="in each stack")
     parser.add_argument("--steps", type=int, default=200, help="of AdamW")
-    parser.add_argument("--batch", type=int, default=16, help="rows of 128 tokens")
+    parser.add_argument("--batch", type=int, help="rows of 128 tokens; by default 16 for Llama and 64 for T5")
     parser.add_argument("--eval_fraction", type=float, default=0.01)
     parser.add_argument("--results", type=Path, default=Path("time_to_loss.jsonl"), help="every run so far")
     args = parser.parse_args()
 
-    torch.set_num_threads(1)
-    apply_to_train_specs(
-        lambda spec: dataclasses.replace(spec, build_metrics_processor_fn=lambda _: StepClock())
-    )
-    trials = Trials(args)
-    rows = [
-        row for width in args.widths for name in args.families for row in compare(name, width, args, trials)
+    pairs = [
+        pair
+        for family in args.families
+        for pair in zip(tune(family, "adamw", args), tune(family, "muon", args), strict=True)
     ]
-    print(
-        "| Model | Width | Size | Seed | Loss | AdamW: lr | s | Muon: lr | Steps | s | By steps | By time |"
+    races = [
+        race(dataclasses.replace(adamw, seed=seed), dataclasses.replace(muon, seed=seed), args)
+        for adamw, muon in pairs
+        for seed in args.seeds
+    ]
+    names = list(dict.fromkeys(name for pair in pairs for name in pair[0].settings))
+    print_table(
+        ["Model", "Width", "Optimizer", *names],
+        [
+            [trial.family, trial.width, trial.side, *(trial.settings.get(name, "") for name in names)]
+            for pair in pairs
+            for trial in pair
+        ],
     )
-    print("|---" + "|--:" * 11 + "|", *rows, sep="\n")
+    header = "Model, Width, Parameters, Seed, AdamW: loss, s, Muon: steps, Loss, s, By steps, By time"
+    print_table(header.split(", "), races)
 
 
 if __name__ == "__main__":
