@@ -20,13 +20,13 @@ from time_to_loss_runs import GROUPS, Trial, run, run_config, run_in_turns
 # Where each search begins. `warmup` is in steps, and so are the memories 1 / (1 - β) of the two moments.
 FIRST_SETTINGS: dict[tuple[str, str], dict[str, float]] = {
     ("llama", "adamw"): {"lr": 0.005, "embedding": 0.02, "norms": 0.02, "memory": 5, "warmup": 16},
-    ("llama", "muon"): {"lr": 0.02, "embedding": 0.04, "norms": 0.02, "memory": 2.5, "warmup": 4},
+    ("llama", "muon"): {"lr": 0.0283, "embedding": 0.08, "norms": 0.02, "memory": 2.5, "warmup": 4},
     ("t5", "adamw"): {"lr": 0.06, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 4},
     ("t5", "muon"): {"lr": 0.24, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 2},
 }
 FOR_BOTH_SIDES = {"llama": {"square_memory": 20}, "t5": {"square_memory": 20, "positions": 0.06}}
 SENSITIVE = ("lr", "embedding")  # These move by √2, the rest by 2, and only these are retuned for a width.
-MUON_SHARE = {"llama": 0.5, "t5": 0.7}  # of AdamW's steps: the length at which Muon is tuned
+MUON_SHARE = 0.7  # of AdamW's steps: the length at which Muon is tuned
 SMALLEST_GAIN = 0.002  # of loss, for which the search moves
 LENGTH_RATIO = 1.15  # between the runs that enclose the target
 
@@ -91,7 +91,7 @@ def _moved(trial: Trial, name: str, direction: int) -> Trial | None:
 
 def tune(family: str, side: str, args: argparse.Namespace) -> Iterator[Trial]:
     """The best trial at each width, on the first seed."""
-    steps = round(args.steps * (MUON_SHARE[family] if side == "muon" else 1))
+    steps = round(args.steps * (MUON_SHARE if side == "muon" else 1))
     settings = FIRST_SETTINGS[family, side] | FOR_BOTH_SIDES[family]
     names = [*settings, *SENSITIVE]  # again at the end, since the others move their best values
     for width in args.widths:
