@@ -40,7 +40,7 @@ def mimetic(usual: InitialWeight, config: PretrainedConfig, seed: int) -> Initia
             width, inner = shape
             gain = min(_COPY_GAIN / depth, 1) * (width / inner) ** 0.5
             return sibling(name, "v", torch.Size([inner, width])).T.contiguous() * gain
-        if _OTHER_OUTPUT.fullmatch(name):  # At the usual size, a few layers drown the token in noise.
+        if _OTHER_OUTPUT.fullmatch(name):  # At the usual size, a deep stack drowns the token in noise.
             return usual(name, shape, generator) * (_NOISE_VARIANCE / depth) ** 0.5
         if name.endswith(".relative_attention_bias.weight"):
             return _prefer_neighbours(config, bidirectional=name.startswith("encoder."))
