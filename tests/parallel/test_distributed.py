@@ -23,6 +23,7 @@ TWO_RANKS = [
     *(Case("llama", {axis: 2}, LORA) for axis in ("replicate", "shard", "tensor", "pipeline")),
     *(Case("llama_biased", {axis: 2}, ADAPTED_ENDS) for axis in ("shard", "tensor", "pipeline")),
     *(Case("t5_v1_1", {axis: 2}, {"init_device": "mixed"}) for axis in ("shard", "tensor", "pipeline")),
+    *(Case("t5_v1_1", {axis: 2}, {"mimetic_init": True}) for axis in ("shard", "tensor", "pipeline")),
     Case("llama", {"pipeline": 2}, {"init_device": "cpu"}),
     Case("gemma3", {"shard": 2, "reshard_after_forward": False}, run={"activation_checkpointing": 2}),
     Case("t5", {"shard": 2, "cpu_offload": True}, run=RECOMPUTED),
