@@ -2,6 +2,8 @@
 #
 #   foundry-ext tokenizer builtin:python-docs t5-tokenizer --style t5 --vocab_size 2048
 #   foundry-ext train yamls/recipes/laptop_t5.yaml
+#
+# For a run of thousands of steps, take a quarter of both rates.
 
 variables:
   data: builtin:python-docs   # or a file, folder or glob of your own text
