@@ -31,6 +31,7 @@ def config(tmp_path, callbacks=None, **changes):
 
 def command_line(file, output):
     os.setsid()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under nohup.
     with open(output, "w") as stream:
         os.dup2(stream.fileno(), 1)
         os.dup2(stream.fileno(), 2)
