@@ -17,14 +17,15 @@ from typing import Any
 
 from time_to_loss_runs import GROUPS, Trial, run, run_config, run_in_turns
 
-# Where each search begins. `warmup` is in steps, and so are the memories 1 / (1 - β) of the two moments.
+# Each search begins at the best settings known for width 64.
+# `warmup` is in steps, and so are the memories 1 / (1 - β) of the two moments.
 FIRST_SETTINGS: dict[tuple[str, str], dict[str, float]] = {
-    ("llama", "adamw"): {"lr": 0.005, "embedding": 0.02, "norms": 0.02, "memory": 5, "warmup": 16},
-    ("llama", "muon"): {"lr": 0.0283, "embedding": 0.08, "norms": 0.02, "memory": 2.5, "warmup": 4},
-    ("t5", "adamw"): {"lr": 0.06, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 4},
-    ("t5", "muon"): {"lr": 0.24, "embedding": 0.24, "norms": 0.0075, "memory": 2.5, "warmup": 2},
+    ("llama", "adamw"): {"lr": 0.005, "embedding": 0.02, "norms": 0.02, "warmup": 16, "square_memory": 20},
+    ("llama", "muon"): {"lr": 0.0283, "embedding": 0.08, "norms": 0.02, "warmup": 4, "square_memory": 80},
+    ("t5", "adamw"): {"lr": 0.06, "embedding": 0.17, "norms": 0.015, "warmup": 4, "square_memory": 20},
+    ("t5", "muon"): {"lr": 0.24, "embedding": 0.24, "norms": 0.0075, "warmup": 2, "square_memory": 40},
 }
-FOR_BOTH_SIDES = {"llama": {"square_memory": 20}, "t5": {"square_memory": 20, "positions": 0.06}}
+FOR_BOTH_SIDES = {"llama": {"memory": 2.5}, "t5": {"memory": 2.5, "positions": 0.06}}
 SENSITIVE = ("lr", "embedding")  # These move by √2, the rest by 2, and only these are retuned for a width.
 MUON_SHARE = 0.7  # of AdamW's steps: the length at which Muon is tuned
 SMALLEST_GAIN = 0.002  # of loss, for which the search moves
