@@ -17,7 +17,7 @@ from typing import Any
 
 from time_to_loss_runs import GROUPS, Trial, run, run_config, run_in_turns
 
-# Each search begins at the best settings known for width 64.
+# Each search begins near the best settings for width 64, which keeps it short.
 # `warmup` is in steps, and so are the memories 1 / (1 - β) of the two moments.
 FIRST_SETTINGS: dict[tuple[str, str], dict[str, float]] = {
     ("llama", "adamw"): {"lr": 0.005, "embedding": 0.02, "norms": 0.02, "warmup": 16, "square_memory": 20},
