@@ -1,0 +1,22 @@
+model:
+  name: hf_decoder
+  pretrained_model_name_or_path: models/mixtral
+tokenizer:
+  name: tokenizer
+train_loader:
+  name: text
+  dataset:
+    path: corpus.jsonl
+optimizer:
+  name: muon
+  lr: 0.02
+  weight_decay: 0.1
+scheduler:
+  name: wsd
+  t_warmup: 1ba
+max_seq_len: 32
+max_duration: 7ba
+global_train_batch_size: 4
+run_dir: runs/mixtral-muon
+device: cpu
+run_name: mixtral-muon
