@@ -6,15 +6,15 @@ from setuptools import find_packages, setup
 root = Path(__file__).parent
 version = re.search(r'__version__ = "(.+)"', (root / "foundry_ext/__init__.py").read_text("utf-8"))[1]
 
-xla = ["torch_xla==2.7.0"]
-pallas = ["jax==0.5.3", "jaxlib==0.5.3"]
+pallas = ["jax==0.7.1", "jaxlib==0.7.1"]
 extras = {
-    "xla": xla,
-    "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
+    "foundry": ["llm-foundry==0.22.0", "setuptools<80"],  # Foundry imports pkg_resources
+    "xla": ["torch_xla>=2.7,<2.10"],
+    "tpu": ["torch_xla[tpu,pallas]>=2.7,<2.10"],
+    "tpu-compile": ["torch_xla[tpu,pallas]>=2.7,<2.10"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
     "float8": ["torchao>=0.11"],
-    "tpu-compile": [*xla, *pallas, "libtpu==0.0.11.1"],
-    "peft": ["peft>=0.16,<0.17"],
+    "peft": ["peft>=0.22,<0.23"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [
         *pallas,  # the tests interpret the TPU's kernels
@@ -23,6 +23,7 @@ extras = {
         "moto[server]",
         "mypy",
         "pytest",
+        "pytest-timeout",
         "pytest-xdist",
         "ruff",
         "types-PyYAML",
@@ -36,30 +37,32 @@ setup(
     long_description=(root / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11,<3.13",
+    python_requires=">=3.11,<3.14",
     packages=[*find_packages(include=["foundry_ext*"]), "foundry_ext.yamls", "foundry_ext.yamls.recipes"],
     package_dir={"foundry_ext.yamls": "yamls"},
     package_data={"foundry_ext": ["py.typed", "ops/**/*.cpp", "ops/*.h"], "": ["*.yaml"]},
     install_requires=[
-        # We subclass private parts of these four, so each is held to the release that was tested.
-        "llm-foundry==0.22.0",
-        "mosaicml==0.32.1",
-        "torch==2.7.0",
-        "transformers==4.51.3",
-        "accelerate>=1.8,<1.9",
-        "filelock>=3.13",
+        "mosaicml==0.32.1",  # we subclass private parts of its Trainer
+        "torch>=2.7",
+        "transformers>=5.17,<5.28",  # both ends are tested
+        "accelerate>=1.16",
+        "boto3>=1.36",
+        "datasets>=5.2",
+        "filelock>=3.16",
+        "huggingface_hub>=1.5",
         "matplotlib>=3.7",
-        "omegaconf>=2.4,<2.5",  # config/ uses its loader and wraps its evaluator, which are internal
+        "omegaconf>=2.4,<2.5",  # config/ uses its loader, which is internal
         "psutil",
-        "pyarrow>=15",
+        "pyarrow>=24",
         "pydantic>=2.7,<3",
         "pyyaml>=6",
         "regex",
+        "ruamel.yaml>=0.18",
+        "sentencepiece>=0.2.1",  # a crafted model file corrupts the memory of 0.2.0
+        "protobuf",
         "tqdm",
         "xxhash>=3",
         "zstandard>=0.22",  # `datasets` reads .zst files with it
-        "setuptools<80",  # Foundry imports pkg_resources
-        "sqlalchemy<2.1",  # MLflow's sqlite store fails with later ones
     ],
     extras_require=extras,
     entry_points={

@@ -20,10 +20,9 @@ import transformers
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from foundry_ext.attention.adapt import adapt_attention
 
 from foundry_ext.attention.documents import attention_inputs
-from foundry_ext.attention.select import configure_attn_implementation
+from foundry_ext.attention.select import adapt_attention, configure_attn_implementation
 from foundry_ext.ops.attention.dispatch import attention
 from foundry_ext.ops.attention.pattern import Pattern, additive_mask, expand_bias, repeat_heads, visible_keys
 from foundry_ext.ops.cpu import tuned_cpu

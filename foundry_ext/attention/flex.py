@@ -4,17 +4,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import masking_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from foundry_ext.attention.blockwise import LayerMask, blockwise_attention, blockwise_mask, register_backend
 from foundry_ext.ops.attention.dispatch import autocast_states
 from foundry_ext.ops.attention.flash import shared_memory
 
+ADAPTED_FLEX = "adapted_flex_attention"
 _MOST_SHAPES = 2**16
+
+
+def _flex_mask(attention_mask: Tensor | None = None, **request: Any) -> Any:
+    """Packed rows take our kernels, which need no new block mask for each batch."""
+    if attention_mask is not None and attention_mask.dim() > 2:
+        if attention_mask.shape[1] > 0:
+            return blockwise_mask(attention_mask, **request)
+        attention_mask = None
+    return masking_utils.flex_attention_mask(attention_mask=attention_mask, **request)
 
 
 def flex_attention_forward(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
+    if isinstance(mask, LayerMask):
+        return blockwise_attention(module, query, key, value, mask, **options)
     query, key, value = autocast_states(query, key, value)
     if query.is_cuda and query.shape[3] > 128:
         options.setdefault("kernel_options", _wide_head_tiles(query.device, query.element_size()))
@@ -35,3 +49,6 @@ def _wide_head_tiles(device: torch.device, itemsize: int) -> dict[str, int]:
     if shared_memory(device) < 227:
         tiles |= {"fwd_BLOCK_M": tile, "fwd_BLOCK_N": tile, "fwd_num_stages": 1}
     return tiles
+
+
+register_backend(ADAPTED_FLEX, flex_attention_forward, _flex_mask)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel
 
-from foundry_ext.attention.decoder import backbone_of
+from foundry_ext.attention.backbone import backbone_of
 
 # Each family has its own name for these.
 _WEIGHT = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")

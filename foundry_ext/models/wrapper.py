@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
 from transformers import PretrainedConfig, PreTrainedModel
 
-from foundry_ext.attention.decoder import backbone_of
+from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError

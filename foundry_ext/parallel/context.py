@@ -15,11 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 from torch.nn import functional
-from transformers import AttentionInterface
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from foundry_ext.attention.decoder import BLOCKWISE, backbone_of, is_adapted
-from foundry_ext.attention.select import training_backend
+from foundry_ext.attention.backbone import backbone_of
+from foundry_ext.attention.blockwise import BLOCKWISE, blockwise_attention, is_adapted, register_backend
+from foundry_ext.attention.select import CONTEXT_PARALLEL, set_backend, training_backend
 from foundry_ext.config.layout import heads_per_context_rank
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.head import TokenShare
@@ -31,7 +30,6 @@ from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel import collectives
 from foundry_ext.parallel.sequence import SequenceSplit, is_stock
 
-_CONTEXT_PARALLEL = "context_parallel"
 _MIX_TOKENS = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention)
 
 
@@ -66,8 +64,8 @@ def require_context_splits(model: nn.Module) -> None:
 
 def split_context(model: Any, split: SequenceSplit, group: ProcessGroup) -> None:
     backbone = backbone_of(model.hf_model)
+    set_backend(backbone, CONTEXT_PARALLEL)
     for layer in _attention_layers(backbone):
-        layer.config._attn_implementation = _CONTEXT_PARALLEL  # the layers' own copy of the config
         layer.sequence_split = split
     for module in backbone.modules():
         kind = getattr(module, "rope_type", "")
@@ -90,7 +88,7 @@ def _attend_across_ranks(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, Tensor | None]:
     """Takes [batch, heads, own tokens, width], and gives [batch, own tokens, heads, width]."""
-    attend, split = ALL_ATTENTION_FUNCTIONS[BLOCKWISE], module.sequence_split
+    attend, split = blockwise_attention, module.sequence_split
     if not split.is_active:
         return attend(module, query, key, value, attention_mask, **options)
     heads, ranks = query.shape[1], split.context.size()
@@ -117,7 +115,7 @@ def _by_rank(tensor: Tensor, heads: int, ranks: int) -> Tensor:
     return tensor.unflatten(1, (ranks, heads)).permute(1, 3, 0, 2, 4)
 
 
-AttentionInterface.register(_CONTEXT_PARALLEL, _attend_across_ranks)
+register_backend(CONTEXT_PARALLEL, _attend_across_ranks)
 
 
 class _ContextShare(TokenShare):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
-from foundry_ext.attention.decoder import backbone_of
+from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.config import RunConfig
 from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement

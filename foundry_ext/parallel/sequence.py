@@ -14,7 +14,8 @@ from torch.distributed import ProcessGroup
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
-from foundry_ext.attention.decoder import backbone_of, row_mask
+from foundry_ext.attention.backbone import backbone_of
+from foundry_ext.attention.blockwise import no_padding, row_mask
 from foundry_ext.errors import TrainingError
 from foundry_ext.models.structure import find_block_lists, split_style
 from foundry_ext.ops.attention.pattern import masked_score
@@ -105,10 +106,10 @@ class SequenceSplit:
     def _split_inputs(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        has_cache = inputs.get("past_key_values") is not None
+        has_cache = any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
         if has_cache and torch.is_grad_enabled():
             raise TrainingError(
-                "Under parallelism.context or parallelism.tensor, a pass with past_key_values can't be "
+                "Under parallelism.context or parallelism.tensor, a pass with a cache can't be "
                 "trained. Run it under torch.no_grad(), or use parallelism.shard."
             )
         if has_cache or (inputs.get("use_cache") is not False and not torch.is_grad_enabled()):
@@ -121,11 +122,11 @@ class SequenceSplit:
         if positions is None:
             positions = torch.arange(length, device=inputs[source].device)[None]
         inputs |= {source: self.own_part(inputs[source]), "position_ids": self.own_part(positions)}
-        inputs |= {"use_cache": False, "cache_position": None}
+        inputs |= {"use_cache": False}
         if inputs.get("attention_mask") is not None:
             inputs["attention_mask"] = self._padded_mask(inputs["attention_mask"], -length % self._parts)
-        if "last_cache_position" in names:  # Gemma 2 and 3 would cut the mask to fit their own tokens.
-            inputs["last_cache_position"] = inputs[source].shape[1]
+        elif self.context:
+            inputs["attention_mask"] = no_padding(positions)
         return (), inputs
 
     def _padded_mask(self, mask: Tensor, padding: int) -> Tensor:

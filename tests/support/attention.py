@@ -6,7 +6,7 @@ import random
 import torch
 import transformers
 
-from foundry_ext.attention.select import adapt_attention, configure_attn_implementation
+from foundry_ext.attention.select import adapt_attention, building_options, configure_attn_implementation
 from foundry_ext.ops.attention.pattern import Pattern
 
 VOCABULARY = 50
@@ -52,7 +52,7 @@ def model_pair(family, flash_attn="auto", dtype=torch.float64, **changes):
     plain = build_model(tiny_hf_config(family, **changes), attn_implementation="eager").to(dtype)
     config = tiny_hf_config(family, **changes)
     configure_attn_implementation(config, {"flash_attn": flash_attn}, is_trainable=True)
-    adapted = build_model(config).to(dtype)
+    adapted = build_model(config, **building_options(config)).to(dtype)
     adapted.load_state_dict(plain.state_dict())
     adapt_attention(adapted, flash_attn)
     return plain, adapted

@@ -1,0 +1,41 @@
+"""How the tokens of a transformers model meet one another."""
+
+import sys
+from typing import Any
+
+from torch import nn
+
+_MIX_TOKENS = (nn.Conv1d, nn.RNNBase)
+# Recurrent families that name no layer types and have no convolution to show for it.
+_RECURRENT_TYPES = ("rwkv", "xlstm")
+
+
+def backbone_of(hf_model: Any) -> Any:
+    """The decoder without its head. Some families have a wrong `base_model_prefix`, so `base_model` fails."""
+    backbone = hf_model.base_model
+    return hf_model.get_decoder() if backbone is hf_model and hasattr(hf_model, "get_decoder") else backbone
+
+
+def is_recurrent(model: Any) -> bool:
+    """Whether some layer carries a state from token to token, which no attention mask stops."""
+    if model.config.model_type in _RECURRENT_TYPES or "linear_attention" in _layer_types(model):
+        return True
+    return any(isinstance(module, _MIX_TOKENS) for module in model.modules())
+
+
+def has_plain_masks(backbone: Any) -> bool:
+    """Whether tokens meet only in causal attention, full or in a window, under transformers' usual masks."""
+    return (
+        uses(backbone, "create_causal_mask")
+        and _layer_types(backbone) <= {"full_attention", "sliding_attention"}
+        and not is_recurrent(backbone)
+    )
+
+
+def uses(model: Any, function: str) -> bool:
+    """Whether the file that defines this model's `forward` imports that function of transformers."""
+    return hasattr(sys.modules[type(model).forward.__module__], function)
+
+
+def _layer_types(model: Any) -> set[str]:
+    return set(getattr(model.config, "layer_types", None) or ())
