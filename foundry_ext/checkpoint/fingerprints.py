@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from xxhash import xxh128
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.parallel import local_shards
 from foundry_ext.parallel.local_shards import Box
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import squared_norm
 
 WeightPrints = dict[str, list[float]]  # by name, a projection of the weight and its norm

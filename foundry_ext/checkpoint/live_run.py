@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
-from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.parallel.ranks import Ranks
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"

@@ -20,7 +20,6 @@ from foundry_ext.checkpoint.load.changes import changed_fields
 from foundry_ext.checkpoint.load.legacy import is_from_0_1
 from foundry_ext.checkpoint.load.restore import forget_progress, refuse_changed_inputs, restore
 from foundry_ext.checkpoint.load.start import find_earlier, find_start
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save import space
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.schedule import SaveSchedule
@@ -32,6 +31,7 @@ from foundry_ext.checkpoint.storage.manifest import Manifest
 from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.parallel.failures import operation_timeout
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import EarlyStop, Runtime
 
 log = logging.getLogger(__name__)

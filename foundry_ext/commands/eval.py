@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from foundry_ext.checkpoint.live_run import base_model
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.commands import eval_data
 from foundry_ext.commands.model_arguments import EvalOptions
 from foundry_ext.commands.saved_model import SavedModel, open_model
@@ -26,6 +25,7 @@ from foundry_ext.evaluation.decoding import position_limit
 from foundry_ext.evaluation.likelihood import Likelihood
 from foundry_ext.evaluation.progress import with_progress
 from foundry_ext.files import write_atomically
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.start import start_runtime
 from foundry_ext.training.resolve import ResolvedRun

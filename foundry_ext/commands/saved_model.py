@@ -18,7 +18,6 @@ from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG
 from foundry_ext.checkpoint.load.legacy import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import is_remote
@@ -29,6 +28,7 @@ from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import find_devices
 from foundry_ext.spec import spec_for_model_type, train_specs
 from foundry_ext.training.resolve import ResolvedRun, resolve_run

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from foundry_ext.data import storage
+from foundry_ext import storage
 from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, make_key, permute
 from foundry_ext.data.tokens.corpus import Part

@@ -12,11 +12,11 @@ from torch import Tensor
 from torchmetrics.functional.text import rouge_score
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.evaluation.decoding import Decoder, Tokens, end_ids
 from foundry_ext.evaluation.progress import with_progress
 from foundry_ext.evaluation.text import decode, special_ids
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 
 _ROUGE = ("rouge1", "rouge2", "rougeL")

@@ -12,9 +12,9 @@ from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.data.sources.hub import without_download_counts
 from foundry_ext.errors import ConfigError, DataError, nearest_hint
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Runtime
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.errors import DataError
 from foundry_ext.evaluation.text import special_ids
 from foundry_ext.models.head import loss_from_logits
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")

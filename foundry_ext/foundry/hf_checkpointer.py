@@ -19,7 +19,7 @@ from foundry_ext.checkpoint.live_run import (
     model_class,
     plain_name,
 )
-from foundry_ext.checkpoint.ranks import Ranks
+from foundry_ext.parallel.ranks import Ranks
 
 
 class HFCheckpointer(HuggingFaceCheckpointer):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from composer import Callback, Evaluator, Logger, State
 from torchmetrics import MeanMetric
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.data.finetuning.rows import FinetuningRows
 from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation import answers
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import replace_file, run_dir_of

@@ -6,7 +6,6 @@ from torch import nn
 
 from foundry_ext.checkpoint.load.legacy import holds_legacy_run
 from foundry_ext.checkpoint.manager import Checkpoints
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import save_location
 from foundry_ext.config import RunConfig
 from foundry_ext.config.problems import Origins, Problems
@@ -14,6 +13,7 @@ from foundry_ext.config.reading import read_value
 from foundry_ext.data.batches import is_legacy
 from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.training.planner.model_summary import weightless_model
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import run_dir_of, with_run_name

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 from foundry_ext import train
 from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import exit_code, names_in, opened
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config

@@ -14,9 +14,9 @@ from foundry_ext import train
 from foundry_ext.checkpoint.export import hf_folder as exporting
 from foundry_ext.checkpoint.export.hf_folder import export, write_hf_folder
 from foundry_ext.checkpoint.export.weights import live_weights
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import contents, save_step, saved_tensors
 from tests.support.processes import run_ranks
 from tests.support.runs import tiny_config

@@ -16,7 +16,6 @@ from safetensors.torch import load_file
 from foundry_ext import ComposerHFLlama
 from foundry_ext.checkpoint.load.composer_format import open_file
 from foundry_ext.checkpoint.load.reader import read_box
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import StagingBuffers
 from foundry_ext.checkpoint.state_tree import NotPlainData, decode, drop_matching, encode, tensor_key
 from foundry_ext.checkpoint.storage.catalog import read_manifest
@@ -24,6 +23,7 @@ from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecor
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import Box
+from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import Payload, opened, save_step
 from tests.support.stand_ins import saved_model
 

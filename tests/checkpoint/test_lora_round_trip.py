@@ -12,9 +12,9 @@ from foundry_ext import train
 from foundry_ext.checkpoint.export import hf_folder
 from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.checkpoint.live_run import model_assets
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.parallel.ranks import Ranks
 from tests.support.runs import tiny_config
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.wrappers import build, plain_model

@@ -4,7 +4,6 @@ import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.snapshot import Snapshot
 from foundry_ext.checkpoint.save.writer import StagingBuffers
@@ -13,6 +12,7 @@ from foundry_ext.checkpoint.storage.catalog import locate
 from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
 from foundry_ext.checkpoint.storage.manifest import Manifest
 from foundry_ext.checkpoint.storage.stores import LocalStore
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.training.run import train
 from tests.support.runs import read_metrics
 

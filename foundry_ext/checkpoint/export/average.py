@@ -8,11 +8,11 @@ import torch
 
 from foundry_ext.checkpoint.export.weights import Weight, Weights, saved_weights
 from foundry_ext.checkpoint.load.reader import open_checkpoint
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, lineage, scan
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel.ranks import Ranks
 
 
 def last_checkpoints(last: Checkpoint, count: int, scratch: Path) -> list[Checkpoint]:

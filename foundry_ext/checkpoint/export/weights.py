@@ -10,9 +10,9 @@ from torch import nn
 
 from foundry_ext.checkpoint.live_run import ADDED, find_name, named_tensors, tied_names
 from foundry_ext.checkpoint.load.reader import SavedState, read_box
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import assign_boxes
 from foundry_ext.parallel.local_shards import Box, finish_pending_work, local_data
+from foundry_ext.parallel.ranks import Ranks
 
 
 @dataclass(frozen=True)

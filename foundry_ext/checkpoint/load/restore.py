@@ -18,9 +18,9 @@ from foundry_ext.checkpoint.live_run import find_name, names_by_tensor
 from foundry_ext.checkpoint.load.changes import model_changes, tokenizer_changes
 from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_box
 from foundry_ext.checkpoint.load.start import Start, refusal
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import fill, finish_pending_work
+from foundry_ext.parallel.ranks import Ranks
 
 Ties = list[list[str]]
 ShardState = Callable[[torch.optim.Optimizer], None]

@@ -12,7 +12,6 @@ from composer.utils import get_file
 from foundry_ext.checkpoint.load import composer_format, legacy
 from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path, moved_phases
 from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.state_tree import drop_matching
 from foundry_ext.checkpoint.storage.catalog import (
     Checkpoint,
@@ -34,6 +33,7 @@ from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

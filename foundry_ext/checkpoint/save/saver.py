@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.snapshot import Snapshot
 from foundry_ext.checkpoint.save.writer import tensor_index, write_shards
 from foundry_ext.checkpoint.state_tree import merge, tensor_key
@@ -18,6 +17,7 @@ from foundry_ext.checkpoint.storage.manifest import ASSETS, METADATA, STATE, Fil
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.errors import CheckpointError, TrainingError
+from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from composer.core import State
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.fingerprints import WeightPrints, weight_prints
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
 from foundry_ext.checkpoint.state_tree import NotPlainData, TreePath, drop_matching, encode
+from foundry_ext.parallel.ranks import Ranks
 
 
 @dataclass(frozen=True)

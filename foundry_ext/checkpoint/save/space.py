@@ -12,13 +12,13 @@ from composer.utils import dist
 
 from foundry_ext import quantities
 from foundry_ext.checkpoint import live_run
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import save_location
 from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.config import RunConfig
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import CheckpointError
 from foundry_ext.optim.base import state_bytes
+from foundry_ext.parallel.ranks import Ranks
 
 _KEPT_FOR_ROLLBACK = 2
 

@@ -16,12 +16,12 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
 from xxhash import xxh128
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.state_tree import TreePath, tensor_key
 from foundry_ext.checkpoint.storage.manifest import FileRecord
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel import local_shards
 from foundry_ext.parallel.local_shards import Box
+from foundry_ext.parallel.ranks import Ranks
 
 
 class Shard(NamedTuple):

@@ -10,7 +10,6 @@ import yaml
 from composer.core import Timestamp
 from composer.utils import format_name_with_dist, format_name_with_dist_and_time
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.manifest import (
     ASSETS,
     MANIFEST,
@@ -23,6 +22,7 @@ from foundry_ext.checkpoint.storage.manifest import (
 )
 from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, open_store
 from foundry_ext.errors import CheckpointError, nearest_hint
+from foundry_ext.parallel.ranks import Ranks
 
 _DEEPEST = 4  # how many folders down to look for checkpoints that another save_filename named
 

@@ -15,9 +15,9 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.stores import RemoteStore, Store
 from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

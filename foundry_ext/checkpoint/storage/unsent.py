@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.checkpoint.storage.catalog import join, scan
 from foundry_ext.checkpoint.storage.folder import RemoteFolder
 from foundry_ext.checkpoint.storage.manifest import FileRecord, Manifest
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError
+from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 

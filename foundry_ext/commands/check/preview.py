@@ -12,12 +12,12 @@ from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.finetuning.encoder import SCORED
 from foundry_ext.data.loaders import LoaderContext, build_objective, finetuning_source
 from foundry_ext.data.randomness import make_key
-from foundry_ext.data.storage import is_remote
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
 from foundry_ext.data.tokens.encoder import ID_BITS, DocumentEncoder
 from foundry_ext.errors import DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.storage import is_remote
 
 
 def decoded_example(

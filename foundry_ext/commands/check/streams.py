@@ -5,10 +5,10 @@ import warnings
 
 from transformers import PreTrainedTokenizerBase
 
+from foundry_ext import storage
 from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.loaders import TextLoaderOptions
-from foundry_ext.data import storage
 from foundry_ext.data.loaders import LoaderContext, build_examples
 from foundry_ext.data.schedule import RunLength, plan_streams
 from foundry_ext.data.sources.documents import Source

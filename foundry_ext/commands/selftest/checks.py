@@ -16,12 +16,12 @@ from composer.loggers import Logger
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.commands.selftest import reference
 from foundry_ext.commands.selftest.cases import LARGE_SIZES, LENGTH, LIMITS, VARIANTS, Case, hf_config
 from foundry_ext.config import parse_config
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.parallel.local_shards import finish_pending_work, wait_for_copies
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.training.fit import fit
 from foundry_ext.training.trainer import RuntimeTrainer
 

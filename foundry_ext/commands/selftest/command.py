@@ -17,7 +17,6 @@ import torch
 import transformers
 
 from foundry_ext import quantities
-from foundry_ext.checkpoint.ranks import Ranks
 from foundry_ext.commands.selftest.cases import Case, all_cases, usable_precisions
 from foundry_ext.commands.selftest.checks import COMMON_SETTINGS, Bench, Result
 from foundry_ext.config import parse_config
@@ -25,6 +24,7 @@ from foundry_ext.config.hardware import DEVICE_TYPE_OF
 from foundry_ext.config.placement import place_run
 from foundry_ext.errors import ConfigError, FoundryExtError
 from foundry_ext.ops import FailedTrial
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.parallel.xla import has_tpu
 

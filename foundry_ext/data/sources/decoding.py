@@ -14,8 +14,8 @@ import pyarrow
 import zstandard
 
 from foundry_ext.data.sources import documents
-from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError
+from foundry_ext.storage import File
 
 _BLOCK = 1 << 20  # characters
 # Not by suffix: browsers unpack a download and leave `.gz` on its name.

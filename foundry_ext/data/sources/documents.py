@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError, nearest_hint
+from foundry_ext.storage import File
 
 RECORD_LIMIT = 1 << 26  # characters in one record, which is held in memory whole
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")

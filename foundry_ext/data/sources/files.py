@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
+from foundry_ext import storage
 from foundry_ext.config.datasets import PYTHON_DOCS
-from foundry_ext.data import storage
 from foundry_ext.data.sources.decoding import read_text
 from foundry_ext.data.sources.documents import (
     Document,
@@ -28,8 +28,8 @@ from foundry_ext.data.sources.records import (
     json_records,
     parquet_records,
 )
-from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError
+from foundry_ext.storage import File
 
 Item = TypeVar("Item")
 

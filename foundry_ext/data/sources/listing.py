@@ -10,9 +10,9 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from foundry_ext.data import storage
-from foundry_ext.data.storage import File
+from foundry_ext import storage
 from foundry_ext.errors import DataError, nearest_hint
+from foundry_ext.storage import File
 
 _FORMAT_BY_SUFFIX = {
     **dict.fromkeys(("txt", "text", "md", "markdown"), "text"),

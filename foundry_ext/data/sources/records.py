@@ -16,8 +16,8 @@ from foundry_ext.data.sources import documents
 from foundry_ext.data.sources.decoding import compression_of, decompressed
 from foundry_ext.data.sources.documents import Fields, Record, same_name, too_long
 from foundry_ext.data.sources.listing import suffix_of
-from foundry_ext.data.storage import File
 from foundry_ext.errors import DataError
+from foundry_ext.storage import File
 
 # Files that were joined end to end have byte order marks between their records.
 _JSON_CONTENT = re.compile(r"[^\s\ufeff\x1e]")

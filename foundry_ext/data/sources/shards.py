@@ -18,8 +18,8 @@ from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.data.sources import documents
 from foundry_ext.data.sources.documents import Document, ReportProgress, Source, file_digest
-from foundry_ext.data.storage import File, describe
 from foundry_ext.errors import DataError
+from foundry_ext.storage import File, describe
 
 _FETCH_DEFAULTS = {
     "split": None,

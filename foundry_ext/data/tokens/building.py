@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from foundry_ext.data import storage
+from foundry_ext import storage
 from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.tokens.encoder import Encoder
 from foundry_ext.data.tokens.pieces import Piece

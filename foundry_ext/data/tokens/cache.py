@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from foundry_ext.data import storage
+from foundry_ext import storage
 from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.tokens import building
 from foundry_ext.data.tokens.building import Builder, digest_of, joined_digest, key_of, read_json, writing

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from xxhash import xxh3_64_digest, xxh3_64_intdigest
 
-from foundry_ext.data import storage
+from foundry_ext import storage
 from foundry_ext.errors import DataError
 
 _BLOCK, _SUM = 4096, 8

@@ -102,8 +102,8 @@ def _stop_triton_once_memory_is_laid_out():
 
 
 def _join_fake_group(ranks):
-    from foundry_ext.checkpoint.ranks import Ranks
     from foundry_ext.parallel.devices import CudaDevice
+    from foundry_ext.parallel.ranks import Ranks
 
     os.environ.update(WORLD_SIZE=str(ranks), RANK="0", LOCAL_RANK="0", LOCAL_WORLD_SIZE="8", NODE_RANK="0")
     CudaDevice.dist_backend = "fake"
