@@ -14,8 +14,8 @@ from omegaconf.grammar_visitor import GrammarVisitor
 
 from foundry_ext.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, Budget, bounded_copy
 from foundry_ext.config.problems import Key, Problems, dotted
-from foundry_ext.config.secret_patterns import is_secret
 from foundry_ext.errors import nearest_hint
+from foundry_ext.redaction import is_secret
 
 _NAME = re.compile(r"\$\{\s*(?:oc\.env:|oc\.select:)?[\s'\"]*([\w.\-\[\]]*)")  # the key or variable read
 _MOST_HINT_KEYS = 300

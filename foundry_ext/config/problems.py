@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass, field
 
-from foundry_ext.config.secret_patterns import HIDDEN, hide_in_text
 from foundry_ext.errors import ConfigError
+from foundry_ext.redaction import HIDDEN, hide_in_text
 
 Key = tuple[str | int, ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 from foundry_ext.config.interpolation import walk
 from foundry_ext.config.problems import Key
 from foundry_ext.config.schema import RunConfig
-from foundry_ext.config.secret_patterns import HIDDEN, hide_in_text, is_distinctive, is_secret
+from foundry_ext.redaction import HIDDEN, hide_in_text, is_distinctive, is_secret
 
 _HUB_LOGIN_KEYS = ("token", "use_auth_token")
 

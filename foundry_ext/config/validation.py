@@ -11,8 +11,8 @@ from pydantic_core import ErrorDetails
 
 from foundry_ext.config.interpolation import look_up, walk
 from foundry_ext.config.problems import Key, Problems, dotted
-from foundry_ext.config.secret_patterns import hide_in_text, is_secret
 from foundry_ext.errors import nearest_hint
+from foundry_ext.redaction import hide_in_text, is_secret
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
