@@ -40,9 +40,11 @@ def restored_specs():
 @pytest.fixture
 def no_network(monkeypatch):
     """Fails the test afterwards, since libraries swallow the errors of requests that they can do without."""
-    attempts = []
+    attempts, connect = [], socket.socket.connect
 
     def refuse(*arguments, **_):
+        if getattr(arguments[0], "family", None) == socket.AF_UNIX:  # processes talking to each other
+            return connect(*arguments)
         attempts.append(arguments)
         raise OSError("this test allows no network")
 

@@ -158,7 +158,7 @@ def _has_pallas() -> bool:
     if importlib.util.find_spec("jax") is None:
         warnings.warn(
             "The TPU's attention kernels need jax, so slower operations with the same results run. "
-            "Install it with: pip install jax==0.5.3 jaxlib==0.5.3",
+            "Install it with: python -m foundry_ext.install tpu",
             stacklevel=2,
         )
         return False

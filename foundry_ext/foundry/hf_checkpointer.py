@@ -59,7 +59,7 @@ class HFCheckpointer(HuggingFaceCheckpointer):
                 from peft import PeftType
 
                 adapter = copy.deepcopy(adapted.peft_config[adapted.active_adapter])
-                adapter.peft_type = PeftType(adapter.peft_type)  # PEFT 0.16 fails on the string.
+                adapter.peft_type = PeftType(adapter.peft_type)  # Foundry leaves a string here.
                 model = model_class(adapted)(model, adapter)
         tensors = {id(weight): weight.to(self.dtype).load() for weight in distinct(weights).values()}
         model.load_state_dict(

@@ -7,9 +7,8 @@ from accelerate import init_empty_weights
 from llmfoundry.utils.builders import build_composer_model
 from transformers.utils import is_flash_attn_2_available
 
-from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import ConfigError
-from foundry_ext.models import hub
+from foundry_ext.foundry import shims  # noqa: F401
 from foundry_ext.spec import BaseModelArgs
 
 _OUR_OPTIONS = ("revision", "flavor", "mimetic_init", "z_loss", "flash_attn", "adapt_vocab_for_denoising")
@@ -31,11 +30,9 @@ class FoundryModel:
                 stacklevel=2,
             )
             options["init_device"] = "cpu"
-        _drop_our_options(name, options)
+        _refuse_our_options(name, options)
         if name == "hf_causal_lm":
             options.setdefault("trust_remote_code", False)
-            if renamed := hub.misread_settings(ModelSection(options).options):
-                options["config_overrides"] = renamed | dict(options.get("config_overrides") or {})
         if not is_flash_attn_2_available() and (replaced := _do_without_flash_attn(name, options)):
             warnings.warn(
                 f"flash-attn needs a GPU and its package, so this run uses {replaced}.", stacklevel=2
@@ -44,16 +41,15 @@ class FoundryModel:
         return build_composer_model(name, options, args.tokenizer, master_weights_dtype=dtype)
 
 
-def _drop_our_options(name: str, options: dict[str, Any]) -> None:
+def _refuse_our_options(name: str, options: dict[str, Any]) -> None:
     """Foundry's `hf_causal_lm` would fail on them with a TypeError, and MPT would ignore them in silence."""
     if name not in ("hf_causal_lm", "mpt_causal_lm"):  # A plugin's model may have options of these names.
         return
-    if keys := ", ".join(f"model.{key}" for key in _OUR_OPTIONS if options.pop(key, None)):
-        problem = f"Foundry's {name} takes no {keys}."
-        if name == "hf_causal_lm":
-            raise ConfigError(f"{problem} Remove that, or use model.name: hf_decoder.")
-        # Not an error, since such YAMLs ran in earlier releases.
-        warnings.warn(f"{problem} The run goes on without that.", stacklevel=3)
+    given = [f"model.{key}" for key in _OUR_OPTIONS if options.pop(key, None)]
+    if given:
+        raise ConfigError(
+            f"Foundry's {name} takes no {', '.join(given)}. Remove that, or use model.name: hf_decoder."
+        )
 
 
 def _do_without_flash_attn(name: str, options: dict[str, Any]) -> str:

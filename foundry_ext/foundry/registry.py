@@ -14,6 +14,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.components import REGISTRIES
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.foundry import shims  # noqa: F401
 
 __all__ = ["log_dataset_uri"]
 

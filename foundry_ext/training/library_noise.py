@@ -9,13 +9,12 @@ import warnings
 _WARNINGS = (
     # Foundry's own use of these is deprecated; the user's config isn't at fault.
     ("pkg_resources is deprecated", ""),
-    ("The `use_auth_token` argument is deprecated", r"transformers\."),
+    # peft's note on quantised models. The torchao that fits torch 2.9 is older than it wants.
+    ("Found an incompatible version of torchao", r"peft\."),
     # An evaluation's last batch may be smaller than the others.
     (r"Cannot split (tensor|list) of length \d+ into batches", r"composer\."),
 )
 _LOG_RECORDS = {
-    # Transformers' advice to the authors of MPT, given each time that one is built.
-    "transformers.modeling_utils": "MPTForCausalLM has generative capabilities",
     # torch's advice to whoever compiles selective checkpointing, which is this package.
     "torch._higher_order_ops.wrap": "\nDetected that context_fn is passed",
 }
@@ -27,6 +26,8 @@ def quiet_libraries() -> None:
         warnings.filterwarnings("ignore", message=message, module=module)
     for name in _LOG_RECORDS:
         logging.getLogger(name).addFilter(_calls_for_action)
+    # XLA's C++ warnings. Its last release advises against its own partitioner at every compilation.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     if not sys.stderr.isatty():  # in a file, every redraw of a bar is another line
         for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
             os.environ.setdefault(variable, "1")

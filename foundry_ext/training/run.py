@@ -54,8 +54,13 @@ def _set_library_environment(config: RunConfig) -> None:
     if config.max_split_size_mb is not None:
         allocator.append(f"max_split_size_mb:{config.max_split_size_mb}")
     asked_for = {"expandable_segments", "max_split_size_mb"} & config.model_fields_set
-    if allocator and (asked_for or "PYTORCH_CUDA_ALLOC_CONF" not in os.environ):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = ",".join(allocator)
+    # torch 2.9's CUDA allocator reads only the older name, and torch warns unless the newer one is set too.
+    names = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+    users_own = os.environ.get(names[0]) or os.environ.get(names[1])
+    if users_own and not (allocator and asked_for):
+        allocator = [users_own]
+    if allocator:
+        os.environ.update(dict.fromkeys(names, ",".join(allocator)))
     if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch refuses cuBLAS without it
     if config.cuda_load_lazy:

@@ -5,6 +5,8 @@ import pickle
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.attention.select import (
@@ -110,14 +112,40 @@ def test_the_reported_backend_is_the_one_that_runs(family, flash_attn, operator,
     assert f"Attention backend: {reported} " in caplog.text
 
 
-def test_gemma_does_not_advise_against_an_exact_backend(caplog, monkeypatch):
-    _, model = model_pair("gemma2")
-    logger = logging.getLogger(type(model).__module__)
-    monkeypatch.setattr(logger, "handlers", [caplog.handler])
-    logger.warning_once.cache_clear()
-    logits_of(model.train(), {"input_ids": random_tokens(1, LENGTH)})
-    logger.warning("something else")
-    assert set(caplog.messages) == {"something else"}
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("llama", {"is_causal": False}),
+        ("llama", {"sliding_window": 3}),  # a key that Llama doesn't read
+    ],
+)
+def test_the_mask_is_the_one_that_transformers_asks_for(family, changes):
+    plain, adapted = model_pair(family, **changes)
+    tokens, mask = random_tokens(2, LENGTH), (torch.arange(LENGTH) < torch.tensor([[LENGTH], [12]])).long()
+    ours = logits_of(adapted, {"input_ids": tokens, "attention_mask": mask})
+    theirs = plain(tokens, attention_mask=mask).logits
+    torch.testing.assert_close(ours[mask == 1], theirs[mask == 1], rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mistral", "t5", "umt5"])
+def test_no_tensor_has_a_value_for_every_score(family):
+    length, shapes = 300, set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            shapes.update(each.shape for each in tree_leaves(result) if isinstance(each, torch.Tensor))
+            return result
+
+    _, model = model_pair(family)
+    tokens = random_tokens(2, length)
+    inputs = {"attention_mask": (tokens > 5).long()}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens
+    with Watch():
+        model(tokens, use_cache=False, **inputs).logits.sum().backward()
+    assert max(shape.count(length) for shape in shapes) == 1
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -154,7 +182,7 @@ def test_a_model_built_from_the_configured_config_is_exact_without_adapting():
     model = build_model(config).double()
     model.load_state_dict(plain.state_dict())
     tokens = random_tokens(2, LENGTH)
-    torch.testing.assert_close(model(tokens).logits, plain(tokens).logits)
+    torch.testing.assert_close(model(tokens).logits, plain(tokens).logits, rtol=0, atol=TOLERANCE)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma2", "t5"])
@@ -164,7 +192,7 @@ def test_a_saved_model_loads_in_plain_transformers(family, tmp_path):
     plain.save_pretrained(tmp_path / "theirs")
     for name in ("config.json", "model.safetensors"):
         assert (tmp_path / "ours" / name).read_bytes() == (tmp_path / "theirs" / name).read_bytes()
-    assert transformers.AutoConfig.from_pretrained(tmp_path / "ours")._attn_implementation == "eager"
+    assert transformers.AutoConfig.from_pretrained(tmp_path / "ours")._attn_implementation is None
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

@@ -63,20 +63,19 @@ def test_documents_are_apart_under_flex_attention(family):
 
 
 @pytest.mark.parametrize("flash_attn", ["auto", "disabled"])
-def test_documents_are_apart_in_a_decoder_that_predates_the_attention_registry(flash_attn):
+def test_documents_are_apart_in_another_decoder(flash_attn):
     plain, model = model_pair("stablelm", flash_attn)
     assert_documents_are_apart(model, plain)
 
 
 def test_flash_attention_gets_its_boundaries_as_positions():
-    from transformers.modeling_flash_attention_utils import prepare_fa2_from_position_ids
+    from transformers.modeling_flash_attention_utils import prepare_fa_kwargs_from_position_ids
 
     _, model = model_pair("llama", "disabled")
     model.config._attn_implementation = "flash_attention_2"  # selecting it needs a GPU
     inputs = attention_inputs(model, packed_batch())
     assert "attention_mask" not in inputs
-    states = torch.zeros(*SEQUENCE_ID.shape, 1, 1)
-    boundaries = prepare_fa2_from_position_ids(states, states, states, inputs["position_ids"])[4][0]
+    boundaries = prepare_fa_kwargs_from_position_ids(inputs["position_ids"])[0][0]
     assert boundaries.tolist() == [0, 3, 4, 12, 14, 18, 21, 24, 27, 31, 36, 48]
 
 
@@ -93,13 +92,16 @@ def test_hundreds_of_documents_stay_apart_in_bfloat16():
 def test_a_batch_without_documents_keeps_its_own_mask_and_positions():
     _, model = model_pair("llama")
     batch = {"input_ids": random_tokens(1, 3), "labels": random_tokens(1, 3)}
-    assert attention_inputs(model, batch) == {}
+    assert [each.numel() for each in attention_inputs(model, batch).values()] == [0]
     own = {"attention_mask": torch.ones(1, 3), "position_ids": torch.tensor([[4, 5, 6]])}
     assert attention_inputs(model, {**batch, **own}) == own
 
 
-@pytest.mark.parametrize("family", ["bloom", "mamba"])
-def test_a_model_that_cannot_mask_documents_is_refused(family):
-    _, model = model_pair(family)
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [("bloom", {}), ("mamba", {}), ("lfm2", {"layer_types": ["conv", "full_attention"]})],
+)
+def test_a_model_that_cannot_mask_documents_is_refused(family, changes):
+    _, model = model_pair(family, **changes)
     with pytest.raises(ConfigError, match="mask_documents"):
         attention_inputs(model, packed_batch())

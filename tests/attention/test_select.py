@@ -42,7 +42,7 @@ def gpu(monkeypatch):
         ("llama", {}, "sdpa"),
         ("gemma", {}, "sdpa"),
         ("gemma2", {}, "blockwise"),
-        ("gemma2", {"attn_logit_softcapping": None}, "sdpa"),
+        ("gemma2", {"attn_logit_softcapping": None}, "blockwise"),
         ("gemma3_text", {}, "sdpa"),
         ("qwen2", {}, "sdpa"),
         ("t5", {}, "blockwise"),
@@ -83,17 +83,14 @@ def test_anything_else_is_refused(setting):
         chosen(tiny_hf_config("llama"), setting)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "setting", "loss"),
-    [
-        ("gemma2", {}, "sdpa", "soft-cap"),
-        ("gemma2", {}, "flash_attention_2", "sliding window"),
-        ("llama", {"attention_dropout": 0.1}, "flex_attention", "dropout"),
-    ],
-)
-def test_an_inexact_choice_is_honoured_with_a_warning(family, changes, setting, loss, gpu):
-    with pytest.warns(UserWarning, match=loss):
-        assert chosen(tiny_hf_config(family, **changes), setting) == setting
+def test_sdpa_for_a_soft_capped_model_is_honoured_with_a_warning():
+    with pytest.warns(UserWarning, match="soft-cap"):
+        assert chosen(tiny_hf_config("gemma2"), "sdpa") == "sdpa"
+
+
+def test_flex_attention_gives_way_where_it_would_lose_dropout(gpu):
+    with pytest.warns(UserWarning, match="no dropout.*Using sdpa"):
+        assert chosen(tiny_hf_config("llama", attention_dropout=0.1), "flex_attention") == "sdpa"
 
 
 def test_losing_dropout_is_no_loss_to_a_model_that_is_not_trained(gpu):
@@ -107,7 +104,7 @@ def test_losing_dropout_is_no_loss_to_a_model_that_is_not_trained(gpu):
         ("llama", "fa2", "CUDA", "sdpa"),
         ("llama", "flex_attention", "CUDA", "sdpa"),
         ("gemma2", "fa2", "CUDA", "blockwise"),
-        ("t5", "sdpa", "for t5 models", "blockwise"),
+        ("bloom", "sdpa", "for bloom models", "eager"),
     ],
 )
 def test_an_unavailable_choice_warns_and_falls_back(family, setting, reason, backend, monkeypatch):
@@ -124,7 +121,7 @@ def test_fa2_names_the_missing_package(gpu, monkeypatch):
 
 def test_internlm2_keeps_the_setting_in_its_own_attribute(caplog):
     config = InternLM2Config()
-    assert chosen(config, "sdpa") == "eager"
+    assert chosen(config, "sdpa") is None
     assert config.attn_implementation == "sdpa"
     with caplog.at_level(logging.INFO, "foundry_ext"):
         print_attn_implementation(config)

@@ -1,7 +1,9 @@
 import pytest
 import torch
 
+from foundry_ext.attention.blockwise import LayerMask
 from foundry_ext.attention.select import adapt_attention
+from foundry_ext.attention.t5 import bias_by_offset
 from tests.support.attention import assert_same_gradients, model_pair, random_tokens, summed_loss
 
 TOLERANCE = 5e-6  # transformers takes softmax and norms in float32 even for a float64 model
@@ -29,7 +31,6 @@ def loss_of(model, batch, **options):
 @pytest.mark.parametrize("masks", [(), ("attention_mask",), ("attention_mask", "decoder_attention_mask")])
 def test_loss_and_all_gradients_match_eager(family, masks):
     plain, adapted = model_pair(family)
-    assert type(adapted.decoder.block[1].layer[1].EncDecAttention).__name__.startswith("Blockwise")
     batch = {name: value for name, value in t5_batch().items() if name in masks or "ids" in name}
     losses = loss_of(adapted, batch), loss_of(plain, batch)
     sum(losses).backward()
@@ -52,16 +53,8 @@ def test_a_fully_padded_row_is_finite_under_autocast():
 
 
 @every_family
-@pytest.mark.parametrize("option", ["decoder_head_mask", "cross_attn_head_mask", "output_attentions"])
-def test_options_that_need_the_attention_weights_match_eager(family, option):
-    plain, adapted = model_pair(family)
-    options = {option: option == "output_attentions" or torch.tensor([[1.0, 0, 1, 0.5], [0, 1, 1, 1]])}
-    losses = [loss_of(model, t5_batch(), **options) for model in (adapted, plain)]
-    torch.testing.assert_close(*losses, rtol=1e-7, atol=0)
-
-
-def test_umt5_gives_its_attention_weights_when_asked():
-    theirs, ours = (model(**t5_batch(), output_attentions=True) for model in model_pair("umt5"))
+def test_attention_weights_can_still_be_asked_for(family):
+    theirs, ours = (model(**t5_batch(), output_attentions=True) for model in model_pair(family))
     for kind in ("encoder_attentions", "decoder_attentions", "cross_attentions"):
         torch.testing.assert_close(ours[kind], theirs[kind])
 
@@ -82,11 +75,10 @@ def test_blocks_hand_on_a_bias_without_a_batch_dimension():
     adapt_attention(adapted)
     first, second = adapted.encoder.block
     assert len(first._forward_pre_hooks) == 1
-    hidden, bias = first(torch.randn(3, INPUTS, 32, dtype=torch.float64))
+    mask = LayerMask(False, None, None, None)
+    hidden, bias, _ = first(torch.randn(3, INPUTS, 32, dtype=torch.float64), mask, None, None, None, None)
     assert bias.shape == (4, 2 * INPUTS - 1)
-    assert second(hidden, position_bias=bias)[1] is bias
-    with pytest.raises(ValueError, match="first block"):
-        second(hidden)
+    assert second(hidden, mask, bias, None, None, None)[1] is bias
 
 
 def test_layers_given_half_of_the_heads_sum_to_the_whole():
@@ -104,6 +96,7 @@ def test_layers_given_half_of_the_heads_sum_to_the_whole():
             (layer.relative_attention_bias, 1),
         ]:
             module.weight.data = module.weight.data.chunk(2, dim)[rank]
-        total = total + layer(hidden)[0]
-    expected = plain.encoder.block[0].layer[0].SelfAttention(hidden, cache_position=torch.arange(INPUTS))[0]
+        bias = bias_by_offset(layer, INPUTS, hidden.device)
+        total = total + layer(hidden, LayerMask(False, None, None, None), position_bias=bias)[0]
+    expected = plain.encoder.block[0].layer[0].SelfAttention(hidden)[0]
     torch.testing.assert_close(total, expected, rtol=0, atol=1e-6)

@@ -49,9 +49,12 @@ def check_models():
         if model.config.is_encoder_decoder:
             inputs = {"attention_mask": real, "decoder_input_ids": tokens}
         else:
-            inputs = attention_inputs(
-                model, {"attention_mask": real, "sequence_id": documents if packed else None}
-            )
+            batch = {
+                "input_ids": tokens,
+                "attention_mask": real,
+                "sequence_id": documents if packed else None,
+            }
+            inputs = attention_inputs(model, batch)
         model.zero_grad()
         (model(tokens, use_cache=False, **inputs).logits.sin() * real[..., None]).sum().backward()
 
@@ -62,8 +65,8 @@ def check_models():
         ("gemma2", "disabled", True),
     ]
     for family, flash_attn, packed in cases:
-        plain, model = model_pair(family, flash_attn, torch.float32, tie_word_embeddings=False)
-        model.to(torch_xla.device())
+        plain, model = model_pair(family, flash_attn, torch.float32)
+        model.to(torch_xla.device()).tie_weights()  # moving to XLA makes a parameter for each name
         for seed in range(2):
             metrics.clear_all()
             step(model, packed, seed, lambda tensor: place(tensor, ROWS))

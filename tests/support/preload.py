@@ -7,9 +7,7 @@ import matplotlib.figure  # noqa: F401
 import torch.distributed.checkpoint
 import torch.distributed.pipelining  # noqa: F401
 from composer.utils.collect_env import get_composer_env_dict
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, T5ForConditionalGeneration  # noqa: F401
+from transformers import LlamaForCausalLM, T5ForConditionalGeneration  # noqa: F401
 
-# Composer pays for these in every process: it imports all causal models, and asks for the CPU's name.
-list(MODEL_FOR_CAUSAL_LM_MAPPING.values())
-get_composer_env_dict()
+get_composer_env_dict()  # Composer would ask for the CPU's name in every process
 gc.freeze()

@@ -25,7 +25,7 @@ SMALL_MPT = ["model.d_model=32", "model.n_heads=2", "model.n_layers=2", "model.v
     [
         ("hf_t5", "t5", ComposerHFT5.__name__),
         ("hf_causal_lm", "llama", ComposerHFLlama.__name__),
-        ("hf_causal_lm", "qwen2", "ComposerHFCausalLM"),
+        ("hf_causal_lm", "qwen2", "ComposerHFDecoder"),
         ("mpt_causal_lm", "llama", "ComposerMPTCausalLM"),
     ],
 )
@@ -58,5 +58,12 @@ def test_foundrys_models_name_an_option_that_only_ours_take(tmp_path, key, value
     with pytest.raises(ConfigError, match=f"takes no model.{key}.* hf_decoder"):
         train(tiny_config("llama", tmp_path, model=qwen2 | {"pretrained": False, key: value}))
     mpt = {"name": "mpt_causal_lm", "d_model": 32, "n_heads": 2, "n_layers": 1, "vocab_size": 384}
-    with pytest.warns(UserWarning, match=f"takes no model.{key}"):
-        train(tiny_config("llama", tmp_path, model=mpt | {key: value}, max_duration="1ba")).close()
+    with pytest.raises(ConfigError, match=f"takes no model.{key}"):
+        train(tiny_config("llama", tmp_path, model=mpt | {key: value}, max_duration="1ba"))
+
+
+def test_from_scratch_hf_causal_lm_is_foundrys_own(tmp_path):
+    qwen2 = {"name": "hf_causal_lm", "pretrained_model_name_or_path": str(saved_model(tmp_path, "qwen2"))}
+    trainer = train(tiny_config("llama", tmp_path, model=qwen2 | {"pretrained": False}, max_duration="1ba"))
+    assert type(trainer.state.model).__name__ == "ComposerHFCausalLM"
+    assert abs(step_metrics(tmp_path / "run", "loss")[0] - math.log(359)) < 1.5

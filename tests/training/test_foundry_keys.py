@@ -242,7 +242,7 @@ def test_the_console(tmp_path, capsys, monkeypatch):
 @shows("max_split_size_mb", "expandable_segments", "cuda_load_lazy", "python_log_level")
 @shows("dist_timeout", "spin_dataloaders")
 def test_keys_that_are_handed_to_the_libraries(tmp_path, monkeypatch):
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "CUDA_MODULE_LOADING"):
+    for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_MODULE_LOADING"):
         monkeypatch.setenv(name, "restored afterwards")
     for library in ("foundry_ext", "llmfoundry", "streaming", "composer"):
         logger = logging.getLogger(library)
@@ -254,7 +254,7 @@ def test_keys_that_are_handed_to_the_libraries(tmp_path, monkeypatch):
 
     cuda = {"max_split_size_mb": 64, "expandable_segments": False, "cuda_load_lazy": True}
     run(tmp_path, python_log_level="error", dist_timeout=77, spin_dataloaders=False, **cuda)
-    assert os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
+    assert os.environ["PYTORCH_ALLOC_CONF"] == os.environ["PYTORCH_CUDA_ALLOC_CONF"] == "max_split_size_mb:64"
     assert os.environ["CUDA_MODULE_LOADING"] == "LAZY"
     assert logging.getLogger("llmfoundry").level == logging.ERROR
     assert (handed["dist_timeout"], handed["spin_dataloaders"]) == (77, False)

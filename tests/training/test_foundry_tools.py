@@ -32,7 +32,7 @@ def test_mlflow_gets_the_curve_and_the_settings_but_no_secret(tmp_path, monkeypa
     import mlflow
 
     monkeypatch.chdir(tmp_path)
-    uri = (tmp_path / "mlruns").as_uri()
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
     loggers = {"mlflow": {"tracking_uri": uri, "experiment_name": "trial", "log_system_metrics": False}}
     train(tiny_config("llama", tmp_path, loggers=loggers, model__use_auth_token="made-up-secret")).close()
 

@@ -1,5 +1,6 @@
 """JAX's splash attention: any length, with soft-caps, windows, documents and grouped keys."""
 
+import inspect
 from typing import Any
 
 import jax
@@ -37,9 +38,12 @@ def backward(
 ) -> tuple[Array, ...]:
     kernel = _kernel(options, query, key, save_residuals=False)
 
-    def for_row(grad: Array, *saved: Any) -> Any:
+    # From jax 0.7.1 on, the saved values have a place for attention sinks.
+    sinks = (None,) if "sinks" in inspect.signature(splash._splash_attention_fwd).parameters else ()
+
+    def for_row(grad: Array, *row: Any) -> Any:
         # The public way, jax.vjp, would run the forward kernel again.
-        saved = (*saved, kernel.dq_mask_info, kernel.dkv_mask_info)
+        saved = (*row[:4], *sinks, *row[4:], kernel.dq_mask_info, kernel.dkv_mask_info)
         return splash._splash_attention_bwd(res=saved, do=grad, **kernel.kwargs)[3:6]
 
     states, segments = (query, key, value), _segments(query, key, key_mask, documents)
