@@ -20,7 +20,7 @@ from composer.core import Callback, State
 from composer.loggers import Logger
 
 from foundry_ext import apply_to_train_specs, train
-from foundry_ext.checkpoint.manager import Checkpoints
+from foundry_ext.checkpoint.checkpointer import Checkpointer
 from foundry_ext.checkpoint.storage.manifest import MANIFEST, Manifest
 
 STEPS = 12
@@ -36,7 +36,7 @@ class Timer(Callback):
         self.peak_megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
     def batch_end(self, state: State, logger: Logger) -> None:
-        next(each for each in state.callbacks if isinstance(each, Checkpoints))._saver.wait()
+        next(each for each in state.callbacks if isinstance(each, Checkpointer)).saver.wait()
         self.ends.append(time.process_time())
 
 

@@ -20,7 +20,7 @@ from composer.loggers import Logger
 from llmfoundry import registry
 
 from foundry_ext import train
-from foundry_ext.checkpoint.manager import Checkpoints
+from foundry_ext.checkpoint.checkpointer import Checkpointer
 
 KINDS = ("none", "ours", "Composer")
 WARM_UP = 2
@@ -39,14 +39,14 @@ class SaveTimer(Callback):
         number, steps_into_window = divmod(int(state.timestamp.batch) - WARM_UP, self._window)
         if number < 0 or steps_into_window:
             return
-        ours = next(callback for callback in state.callbacks if isinstance(callback, Checkpoints))
-        ours._saver.wait()  # A save that outlasts its window is charged to it.
+        ours = next(callback for callback in state.callbacks if isinstance(callback, Checkpointer))
+        ours.saver.wait()  # A save that outlasts its window is charged to it.
         if self._open is not None:
             self.windows[self._open[0]].append(time.perf_counter() - self._open[1])
         os.sync()  # Composer leaves its file in the page cache; writing that out is charged to nobody.
         kind, start = KINDS[number % len(KINDS)], time.perf_counter()
         if kind == "ours":
-            ours._save(state)
+            ours.save(state)
         elif kind == "Composer":
             self._stock._save_checkpoint(state, logger)
         self.blocked[kind].append(time.perf_counter() - start)

@@ -1,4 +1,5 @@
 """Save a run so that it can continue on any hardware, and export it for transformers.
 
-Imports point one way: `manager` and `export` use `save` and `load`, which use `storage`.
+A run uses `checkpointer`, `resume` and `preemption`. They and `export` build on `save` and `load`, which
+build on `storage`.
 """

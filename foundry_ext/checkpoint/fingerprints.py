@@ -12,7 +12,7 @@ from foundry_ext.parallel.local_shards import Box
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import squared_norm
 
-WeightPrints = dict[str, list[float]]  # by name, a projection of the weight and its norm
+WeightFingerprints = dict[str, list[float]]  # by name, a projection of the weight and its norm
 
 _ROWS_AT_ONCE = 4096
 # As a share of a weight's norm. Rounding differs between layouts and machines by a hundredth of this.
@@ -39,6 +39,13 @@ def data_fingerprint(loader: Any) -> str | None:
     return digest.hexdigest()
 
 
+def has_data_fingerprint(loader: Any, saved: str) -> bool:
+    """Our own loader also knows the fingerprints of earlier releases."""
+    if hasattr(loader, "has_fingerprint"):
+        return loader.has_fingerprint(saved)
+    return data_fingerprint(loader) == saved
+
+
 def _leaves(array: Any) -> Iterator[bytes]:
     """An Arrow array's content, however it lies in memory."""
     if hasattr(array, "value_lengths"):
@@ -53,7 +60,7 @@ def _leaves(array: Any) -> Iterator[bytes]:
 
 
 @torch.no_grad()
-def weight_prints(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> WeightPrints:
+def weight_fingerprints(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> WeightFingerprints:
     """Sums over each rank's shards, so they are the same on every layout. Every rank gets all of them."""
     local_shards.finish_pending_work(tensors.values())
     own = {
@@ -79,7 +86,7 @@ def _project(data: torch.Tensor, box: Box) -> tuple[float, float]:
     return float(values), float(squares)
 
 
-def changed_weights(saved: WeightPrints, live: WeightPrints) -> list[str]:
+def changed_weights(saved: WeightFingerprints, live: WeightFingerprints) -> list[str]:
     def is_same(before: list[float], after: list[float]) -> bool:
         return all(abs(old - new) <= _TOLERANCE * before[1] for old, new in zip(before, after, strict=True))
 

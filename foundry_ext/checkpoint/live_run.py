@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from composer.core import State
+from composer.core import Serializable, State
 from composer.models import HuggingFaceModel
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.utils.data import DataLoader
 from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
@@ -113,6 +114,28 @@ def config_for_inference(config: Any) -> Any:
     return config
 
 
+def components(state: State) -> dict[str, dict[str, Serializable]]:
+    """What has a `state_dict` beside the model and the optimizer, by kind and by name in a checkpoint."""
+    kinds = {
+        "scaler": [state.scaler] if state.scaler else [],
+        "algorithms": state.algorithms,
+        "callbacks": state.callbacks,
+    }
+    named: dict[str, dict[str, Serializable]] = {kind: {} for kind in kinds}
+    for kind, members in kinds.items():
+        for member in reversed(members):  # Composer, which names them by class alone, keeps the last.
+            name = type(member).__qualname__
+            while name in named[kind]:
+                name += "+"
+            named[kind][name] = member
+    return named
+
+
 def train_loader(state: State) -> Any:
     """The training DataLoader, from inside torch_xla's prefetching wrapper if need be."""
     return getattr(state.train_dataloader, "_loader", state.train_dataloader)
+
+
+def is_streaming(loader: object) -> bool:
+    """Whether the loader reads a dataset of the `streaming` library, as Foundry's do."""
+    return isinstance(loader, DataLoader) and hasattr(loader.dataset, "shards")

@@ -19,6 +19,8 @@ from composer.core import Time
 from foundry_ext.checkpoint.live_run import plain_name
 
 TreePath = tuple[str, ...]
+# Saved in the tree from release 0.2.0 on, so that a migration can tell which corrections a run has had.
+REVISION = 2
 _TAG = "$"
 
 
@@ -144,6 +146,13 @@ def drop_matching(state: dict[str, Any], globs: Iterable[str]) -> list[str]:
         state.clear()
         state.update(kept)
     return [glob for glob in patterns if glob not in matched]
+
+
+def is_matched(part: str, globs: Iterable[str]) -> bool:
+    """Whether `drop_matching` would remove a part such as `state/callbacks/Counter`."""
+    path = tuple(part.split("/")[1:])
+    spellings = [each for depth in range(len(path)) for each in _spellings(path[: depth + 1])]
+    return any(fnmatchcase(spelling, glob.rstrip("/")) for glob in globs for spelling in spellings)
 
 
 def _spellings(path: TreePath) -> list[str]:

@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG
-from foundry_ext.checkpoint.load.legacy import migrated_assets
+from foundry_ext.checkpoint.load.migrations import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint

@@ -9,7 +9,8 @@ from composer.utils import dist, reproducibility
 
 from foundry_ext import foundry
 from foundry_ext.attention.select import print_attn_implementation
-from foundry_ext.checkpoint.manager import Checkpoints
+from foundry_ext.checkpoint.checkpointer import Checkpointer
+from foundry_ext.checkpoint.preemption import Preemption
 from foundry_ext.config.hardware import peak_flops
 from foundry_ext.config.layout import check_layout
 from foundry_ext.config.sections import LoaderSection
@@ -40,13 +41,18 @@ _KEYS_THAT_COMPOSER_TAKES = (
 
 
 def build_trainer(
-    run: ResolvedRun, runtime: Runtime, spikes: Callback, metrics_file: Callback, checkpoints: Checkpoints
+    run: ResolvedRun,
+    runtime: Runtime,
+    spikes: Callback,
+    metrics_file: Callback,
+    checkpointer: Checkpointer,
+    preemption: Preemption,
 ) -> RuntimeTrainer:
     config, spec = run.config, run.spec
     reproducibility.seed_all(config.seed)
     model, parameters = _build_model(run, runtime)
     if isinstance(model, HuggingFaceModelWithZLoss):
-        model.weights.skip(checkpoints.overwritten(model))
+        model.weights.skip(checkpointer.start.overwritten(model))
     logged = components.logged_config(config, run.placement, parameters)
     callbacks, exporters = components.build_callbacks(config, logged, runtime.device_type)
     if spec.build_metrics_processor_fn is not None:
@@ -78,7 +84,8 @@ def build_trainer(
             *callbacks,
             metrics_file,
             _progress(run, runtime, parameters, train_loader),
-            checkpoints,
+            checkpointer,
+            preemption,
             *exporters,
         ],
         loggers=components.build_all("logger", config.loggers),
@@ -137,7 +144,6 @@ def _build_loader(
         max_seq_len=run.config.max_seq_len,
         max_duration=run.config.max_duration,
         epoch_batches=run.config.train_subset_num_batches,
-        legacy=run.has_legacy_data,
         is_encoder_decoder=_is_encoder_decoder(model),
         pin_memory=runtime.device_type == "cuda",
     )

@@ -10,11 +10,14 @@ from typing import Any
 
 from composer.models import HuggingFaceModel
 
+from foundry_ext.checkpoint.checkpointer import Checkpointer
 from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
-from foundry_ext.checkpoint.manager import Checkpoints
+from foundry_ext.checkpoint.preemption import Preemption
+from foundry_ext.checkpoint.resume import resume, roll_back
 from foundry_ext.config import RunConfig
+from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.parallel.start import find_devices, start_runtime
-from foundry_ext.training import components, legacy, run_folder
+from foundry_ext.training import components, run_folder
 from foundry_ext.training.assembly import build_trainer
 from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
@@ -37,39 +40,39 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
     if spec_functions:
         run.spec = dataclasses.replace(run.spec, **spec_functions)  # type: ignore[arg-type]
     runtime = start_runtime(config, run.placement)
-    config = run.config = run_folder.with_run_name(legacy.with_stored_names(config))
+    config = run.config = run_folder.with_run_name(config)
     run_dir = run_folder.run_dir_of(config)
     with contextlib.ExitStack() as stack:
         stack.enter_context(runtime.supervise())
         stack.enter_context(runtime.tuned())
         stack.enter_context(runtime.determinism())
-        checkpoints = Checkpoints(config, run_dir, runtime)
-        stack.callback(checkpoints.release)
-        runtime.config = checkpoints.config  # which the export reads
-        legacy.keep_as_begun(run, checkpoints)
+        checkpointer = stack.enter_context(Checkpointer(config, run_dir, runtime))
+        preemption = stack.enter_context(Preemption(checkpointer, runtime))
+        runtime.config = checkpointer.config  # which the export reads
+        if checkpointer.start.has_legacy_sentinels:
+            run.tokenizer.init_kwargs[LEGACY_SENTINELS] = True
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         size_microbatch(run, runtime)
         spikes = LossSpikes(config.loss_spikes)
-        trainer = build_trainer(run, runtime, spikes, metrics_file, checkpoints)
-        checkpoints.restore(trainer)
+        trainer = build_trainer(run, runtime, spikes, metrics_file, checkpointer, preemption)
+        resume(trainer, checkpointer)
         spikes.watch(trainer)
-        if not checkpoints.continues:  # The steps before load_path may have had other data.
+        if not checkpointer.start.continues:  # The steps before load_path may have had other data.
             spikes.forget()
-        checkpoints.check_space(trainer.state)
         if runtime.is_main:
             run_folder.write_config(config, run_dir)
         if config.only_composer_checkpoint:
-            checkpoints.save_now(trainer.state)
+            checkpointer.save_now(trainer.state)
         elif config.only_hf_checkpoint:
             components.hf_checkpointers(trainer.state.callbacks)[0]._save_checkpoint(
                 trainer.state, trainer.logger, upload_to_save_folder=True, register_to_mlflow=True
             )
         else:
-            metrics_file.rewind(checkpoints.resume_step)
+            metrics_file.rewind(checkpointer.start.step)
             if config.loss_spikes == "rollback":
-                checkpoints.save_now(trainer.state)  # unless it has just been loaded
+                checkpointer.save_now(trainer.state)  # unless it has just been loaded
             while rollback := _train(trainer, config.eval_first):
-                _roll_back(rollback, trainer, spikes, checkpoints, metrics_file)
+                _roll_back(rollback, trainer, spikes, checkpointer, metrics_file)
             if exports:
                 _write_results(trainer, run_dir)
     return trainer
@@ -99,14 +102,14 @@ def _roll_back(
     rollback: RollBack,
     trainer: RuntimeTrainer,
     spikes: LossSpikes,
-    checkpoints: Checkpoints,
+    checkpointer: Checkpointer,
     metrics_file: run_folder.MetricsFile,
 ) -> None:
     decided = spikes.rollbacks
     spikes.forget()
-    step = checkpoints.go_back(trainer, rollback.first, rollback.last)
+    step = roll_back(trainer, checkpointer, rollback.first, rollback.last)
     spikes.rollbacks = decided
-    checkpoints.save_now(trainer.state)  # From here on a resume takes this way too.
+    checkpointer.save_now(trainer.state)  # From here on a resume takes this way too.
     metrics_file.rewind(step)
     steps = f"{max(rollback.first, step + 1)} to {rollback.last}"
     warnings.warn(f"{rollback} back to step {step}, to go on without steps {steps}.", stacklevel=1)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -36,8 +36,6 @@ class ResolvedRun:
     config: RunConfig
     spec: TrainSpec
     find_devices: Callable[[RunConfig], Devices]
-    has_legacy_data: bool = False  # whether it began under 0.1.0, and goes on with that release's batches
-    legacy_config: dict[str, Any] = field(default_factory=dict)  # overrides that such a run keeps
 
     @cached_property
     def placement(self) -> Placement:
@@ -60,10 +58,6 @@ class ResolvedRun:
         flavor = self.config.model.options.flavor
         args = BaseModelArgs() if flavor is None else copy.deepcopy(find_flavor(flavor, self.spec.config))
         args.update_from_config(self.config, tokenizer)
-        if self.legacy_config:
-            args.options["config_overrides"] = (
-                args.options.get("config_overrides") or {}
-            ) | self.legacy_config
         return args
 
     def split_limits(self, model: Any) -> SplitLimits:

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from foundry_ext import train
 from foundry_ext.checkpoint.export.hf_folder import export
-from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
+from foundry_ext.checkpoint.fingerprints import changed_weights, weight_fingerprints
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import exit_code, names_in, opened
@@ -115,8 +115,8 @@ def test_a_base_from_load_path_is_still_saved_once_that_key_is_dropped(copied, t
 def test_reordered_weights_differ_and_rounded_ones_do_not():
     weight = torch.randn(300, 200, generator=torch.Generator().manual_seed(0))
     others = {"rows": weight.flip(0), "columns": weight.flip(1), "rounded": weight * (1 + 2e-7)}
-    before = weight_prints(dict.fromkeys(others, weight), Ranks())
-    assert changed_weights(before, weight_prints(others, Ranks())) == ["rows", "columns"]
+    before = weight_fingerprints(dict.fromkeys(others, weight), Ranks())
+    assert changed_weights(before, weight_fingerprints(others, Ranks())) == ["rows", "columns"]
 
 
 def refusal(config):

@@ -13,7 +13,7 @@ import torch
 import yaml
 
 from foundry_ext import train
-from foundry_ext.checkpoint.signals import StopRequest
+from foundry_ext.checkpoint.preemption import StopRequest
 from foundry_ext.checkpoint.storage.lock import lock_folder
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError, TrainingError

@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from foundry_ext import train
+from foundry_ext.checkpoint.checkpointer import Checkpointer
 from foundry_ext.checkpoint.export.hf_folder import export
-from foundry_ext.checkpoint.manager import Checkpoints
 from tests.support.checkpoints import exit_codes, opened, saved_tensors
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
@@ -47,11 +47,11 @@ def xla_facts(each):
     pairs = [
         (spec(own["exp_avg"]), spec(weight)) for weight, own in trainer.state.optimizers[0].state.items()
     ]
-    checkpoints = next(callback for callback in trainer.state.callbacks if isinstance(callback, Checkpoints))
+    checkpoints = next(callback for callback in trainer.state.callbacks if isinstance(callback, Checkpointer))
     metrics.clear_all()
     checkpoints.batch_checkpoint(trainer.state, trainer.logger)
     reads_in_a_step = count("TransferFromDeviceTime")
-    checkpoints._snapshots.take(trainer.state)
+    checkpoints.snapshots.take(trainer.state)
     return {
         "sharded": all(moment == weight for moment, weight in pairs) and "devices" in str(pairs),
         "reads in a step": reads_in_a_step,

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from foundry_ext import attention, cli
+from foundry_ext.checkpoint.resume import resume
 from foundry_ext.commands.selftest import command
 from foundry_ext.commands.selftest.cases import all_cases
 from foundry_ext.config.hardware import Devices
 from foundry_ext.ops.attention import gpu
 from foundry_ext.parallel.distributed import DistributedRuntime
 from foundry_ext.parallel.runtime import Runtime
-from foundry_ext.training.fit import Checkpoints
 from tests.support.processes import run_ranks
 
 pytestmark = pytest.mark.slow
@@ -84,13 +84,11 @@ def test_lines_that_only_a_gpu_is_given_pass_here_too(monkeypatch):
 
 
 def test_a_resume_that_loses_the_optimizers_state_fails():
-    restore = Checkpoints.restore
-
-    def faulty(self, trainer):
-        restore(self, trainer)
+    def faulty(trainer, checkpointer):
+        resume(trainer, checkpointer)
         trainer.state.optimizers[0].state.clear()
 
-    with mock.patch.object(Checkpoints, "restore", faulty):
+    with mock.patch("foundry_ext.training.fit.resume", faulty):
         status, table = selftest("resume", "llama")
     assert status == 1 and "FAILED  steps 3 and 4 differ" in table
 

@@ -149,25 +149,3 @@ def plugin(name="plugin", **changes):
     }
     model = {"name": "released_granite", "flavor": "tiny", "z_loss": 1e-3}
     return config(name, model, text(), **settings | changes)
-
-
-WRAPPER_MEMBERS = (
-    "from_model_args",
-    "loss",
-    "transform_model",
-    "initial_weight",
-    "hidden_states",
-    "targets",
-    "flops_by_part",
-    "to",
-)
-ENTRY_POINTS = {
-    "console_scripts": {"foundry-ext": "foundry_ext.cli:main"},
-    "llmfoundry_models": {
-        "ext_hf_t5": "foundry_ext.models.t5:ComposerHFT5",
-        "hf_llama": "foundry_ext.models.llama:ComposerHFLlama",
-        "hf_gemma": "foundry_ext.models.gemma:ComposerHFGemma",
-    },
-    "llmfoundry_dataloaders": {"text_denoising": "foundry_ext.data.loaders:build_text_denoising_dataloader"},
-}
-COMMANDS = ("train", "check", "prepare", "export", "report", "list", "to-fsdp2")

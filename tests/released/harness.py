@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import inspect
 import json
 import shutil
 from pathlib import Path
@@ -97,15 +96,3 @@ def exported_weights(folder):
     )
     weights = kind.from_pretrained(folder).state_dict()
     return {name: weight.double().abs().sum().item() for name, weight in weights.items()}
-
-
-def parameters(function):
-    """Name, kind and default of each. The default is None where there is none, and "..." if not plain."""
-
-    def shown(default):
-        if default is inspect.Parameter.empty:
-            return None
-        return repr(default) if isinstance(default, bool | int | float | str | None) else "..."
-
-    found = inspect.signature(function).parameters.values()
-    return [[each.name, each.kind.name, shown(each.default)] for each in found]

@@ -6,12 +6,9 @@ Copy tests/released into a checkout of the release, and from that checkout's roo
 """
 
 import contextlib
-import io
 import json
 import os
-import pkgutil
 import random
-import re
 import shutil
 import signal
 import tempfile
@@ -99,28 +96,6 @@ def record_loaders():
     shutil.copytree("cache", FROZEN / "cache", ignore=shutil.ignore_patterns("seen", "*.lock"))
 
 
-def record_surface():
-    paths = [f"foundry_ext:{name}" for name in foundry_ext.__all__ if name != "ModelProtocol"]
-    paths += [f"foundry_ext:HuggingFaceModelWithZLoss.{name}" for name in cases.WRAPPER_MEMBERS]
-    paths += [f"foundry_ext:BaseModelArgs.{name}" for name in ("update_from_config", "get_nparams_and_flops")]
-    paths += ["foundry_ext:ModelProtocol.from_model_args"]
-    paths += [path for group in cases.ENTRY_POINTS.values() for path in group.values()]
-    flags = {}
-    for name in cases.COMMANDS:
-        with contextlib.redirect_stdout(io.StringIO()) as shown:
-            harness.command(name, "--help")
-        flags[name] = sorted(set(re.findall(r"--[\w-]+", shown.getvalue())))
-    surface = {
-        "names": foundry_ext.__all__,
-        "signatures": {path: harness.parameters(pkgutil.resolve_name(path)) for path in paths},
-        "flags": flags,
-        "flavors": {
-            name: list(foundry_ext.get_train_spec(name).config) for name in ("hf_t5", "hf_llama", "hf_gemma")
-        },
-    }
-    expect("surface", surface)
-
-
 def main():
     assert Path(foundry_ext.__file__).parents[1] == Path.cwd(), "This is not the checkout's foundry_ext."
     FROZEN.mkdir()
@@ -131,7 +106,6 @@ def main():
         record_runs()
         foundry_ext.train(cases.plugin())
         expect("plugin", harness.metrics("runs/plugin"))
-        record_surface()
 
 
 if __name__ == "__main__":

@@ -111,4 +111,4 @@ class CountSteps(Callback):
 
 
 def wait_for_saves(state):
-    next(each for each in state.callbacks if type(each).__name__ == "Checkpoints")._saver.wait()
+    next(each for each in state.callbacks if type(each).__name__ == "Checkpointer").saver.wait()

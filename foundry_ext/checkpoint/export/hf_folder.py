@@ -25,7 +25,7 @@ from foundry_ext.checkpoint.live_run import (
     model_assets,
     model_class,
 )
-from foundry_ext.checkpoint.load.legacy import migrated_assets
+from foundry_ext.checkpoint.load.migrations import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
 from foundry_ext.checkpoint.storage.stores import is_remote

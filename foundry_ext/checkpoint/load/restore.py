@@ -13,11 +13,11 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from foundry_ext.checkpoint import live_run
-from foundry_ext.checkpoint.fingerprints import changed_weights, weight_prints
 from foundry_ext.checkpoint.live_run import find_name, names_by_tensor
-from foundry_ext.checkpoint.load.changes import model_changes, tokenizer_changes
 from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_box
-from foundry_ext.checkpoint.load.start import Start, refusal
+from foundry_ext.checkpoint.load.start import Start
+from foundry_ext.checkpoint.state_tree import is_matched
+from foundry_ext.config import RunConfig
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import fill, finish_pending_work
 from foundry_ext.parallel.ranks import Ranks
@@ -26,28 +26,23 @@ Ties = list[list[str]]
 ShardState = Callable[[torch.optim.Optimizer], None]
 
 
-def refuse_changed_inputs(start: Start, state: State, data_fingerprint: str | None, ranks: Ranks) -> None:
-    """For a run that continues: the config may be the same while the files that it names are not."""
-    saved = start.saved
-    assert saved is not None
-    known = saved.state.get("data_fingerprint")
+class Unrestorable(CheckpointError):
+    """Some state can't be loaded, and the config doesn't ask to leave it out.
 
-    def compare_assets() -> list[str]:
-        live = live_run.model_assets(state.model)
-        # Where the tokens themselves are compared, a chat template matters only through them.
-        is_streamed = hasattr(getattr(live_run.train_loader(state), "dataset", None), "shards")
-        with_template = known is None or is_streamed
-        return model_changes(start.assets, live) + tokenizer_changes(start.assets, live, with_template)
+    Args:
+        reason: What is wrong, as a clause.
+        globs: What `load_ignore_keys` needs in order to go on without it.
+    """
 
-    changes = ranks.on_first(compare_assets)
-    if not changes and known not in (None, data_fingerprint):
-        changes.append(start.data_moved or "the data in train_loader.dataset has changed")
-    if base := saved.state.get("base_weights"):
-        tensors = {name: each for name, each in live_run.named_tensors(state.model).items() if name in base}
-        if names := changed_weights(base, weight_prints(tensors, ranks)):
-            changes.append(f"the base model's weights have changed ({_first_few(names)})")
-    if changes:
-        raise refusal(saved.uri, changes)
+    def __init__(self, reason: str, globs: list[str]) -> None:
+        super().__init__(reason, globs)
+        self.reason, self.globs = reason, globs
+
+    def __str__(self) -> str:
+        return (
+            f"The checkpoint can't be loaded whole, because {self.reason}. To go on without that state, add "
+            f"{', '.join(self.globs)} to load_ignore_keys. To start at step 0, set load_weights_only: true."
+        )
 
 
 def forget_progress(state: State) -> None:
@@ -63,9 +58,17 @@ def forget_progress(state: State) -> None:
             loader.dataset.next_epoch = 0
 
 
-def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_state: ShardState) -> None:
+def restore(start: Start, trainer: Trainer, config: RunConfig, ranks: Ranks, shard_state: ShardState) -> None:
+    """Load `start.saved` on every rank. `shard_state` lays the optimizer's new tensors out on the devices."""
     saved, state = start.saved, trainer.state
     assert saved is not None
+    if start.continues or not config.load_weights_only:
+        # load_ignore_keys is for load_path, and says nothing about the run's own checkpoints.
+        left_out = [
+            *(config.save_ignore_keys or []),
+            *([] if start.continues else config.load_ignore_keys or []),
+        ]
+        _check_parts(saved, state.optimizers[0], left_out)
     live = live_run.named_tensors(state.model)
     ties = live_run.tied_names(live, ranks)
     # A checkpoint of a LoRA run may hold only the adapter, and any may lack a subclass's frozen teacher.
@@ -76,16 +79,25 @@ def restore(start: Start, trainer: Trainer, ranks: Ranks, strict: bool, shard_st
         for name, tensor in live.items()
         if (adapted or name.startswith(live_run.ADDED)) and not tensor.requires_grad
     }
-    _check_weights(saved, live, ties, ranks, strict, start.ignored_weights | frozen)
+    _check_weights(saved, live, ties, ranks, config.load_strict_model_weights, start.ignored_weights | frozen)
 
     def load() -> None:
         _restore_weights(saved, live, ties)
-        if saved.state.keys() & {"optimizers", "timestamp"}:
-            _restore_optimizer(saved, state.optimizers[0], live, ties, shard_state)
+        _restore_optimizer(saved, state.optimizers[0], live, ties, shard_state)
         _restore_progress(saved, state, trainer.logger)
 
     ranks.each(load)
     state.load_path = saved.uri
+
+
+def _check_parts(saved: SavedState, optimizer: torch.optim.Optimizer, left_out: list[str]) -> None:
+    """Refuse a checkpoint that lacks the optimizer's state or a callback's, unless `left_out` names it."""
+    name, stored = type(optimizer).__qualname__, saved.state.get("optimizers", {})
+    if name not in stored and not is_matched(f"state/optimizers/{name}", left_out):
+        found = f"the state of {first_few(stored)}" if stored else "no optimizer's state"
+        raise Unrestorable(f"it has {found}, and the run has {name}", ["state/optimizers"])
+    if parts := [part for part in saved.state.get("unstorable", []) if not is_matched(part, left_out)]:
+        raise Unrestorable(f"{first_few(parts)} could not be saved", parts)
 
 
 def _check_weights(
@@ -101,7 +113,8 @@ def _check_weights(
     missing, misshapen = [], []
     for tensor, names in names_by_tensor(live).items():
         if (name := find_name(names, ties, weights)) is None:
-            missing += [names[0]] if set(names).isdisjoint(optional) else []
+            if set(names).isdisjoint(optional):
+                missing.append(names[0])
         elif weights[name].shape != tensor.shape:
             misshapen.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here")
     reports = ranks.gather((list(live), missing, misshapen))
@@ -110,13 +123,16 @@ def _check_weights(
     )
     if misshapen:
         raise CheckpointError(
-            f"{saved.uri} is of another model: {_first_few(misshapen)}. Use the same model settings, or "
+            f"{saved.uri} is of another model: {first_few(misshapen)}. Use the same model settings, or "
             "leave those weights out with load_ignore_keys, as in ['state/model/*lm_head*']."
         )
     unexpected = sorted(set(weights) - set(known).union(*ties))
     unexpected = [name for name in unexpected if not name.startswith(live_run.ADDED)]
-    faults = [f"lacks {_first_few(missing)}"] * bool(missing)
-    faults += [f"has {_first_few(unexpected)}, which the model doesn't"] * bool(unexpected)
+    faults = []
+    if missing:
+        faults.append(f"lacks {first_few(missing)}")
+    if unexpected:
+        faults.append(f"has {first_few(unexpected)}, which the model doesn't")
     if faults and strict:
         raise CheckpointError(
             f"{saved.uri} {' and '.join(faults)}. To load the rest, set load_strict_model_weights: false."
@@ -142,14 +158,7 @@ def _restore_optimizer(
     shard_state: ShardState,
 ) -> None:
     """The config's settings stay; the moments, the step counts and the schedule's progress are loaded."""
-    by_class = saved.state.get("optimizers", {})
-    own = by_class.get(type(optimizer).__qualname__)
-    if own is None:
-        found = f"the state of {_first_few(by_class)}" if by_class else "no optimizer state"
-        warnings.warn(
-            f"{saved.uri} has {found}, so {type(optimizer).__qualname__} starts anew.", stacklevel=2
-        )
-    own = own or {}
+    own = saved.state.get("optimizers", {}).get(type(optimizer).__qualname__, {})
     names = names_by_tensor(live)
     slots, weights = own.get("state", {}), saved.state.get("model", {})
     groups = {
@@ -198,10 +207,18 @@ def _restore_progress(saved: SavedState, state: State, logger: Logger) -> None:
         dataset.load_state_dict(_in_memory(position))
         state.dataset_resumption["train"] = True
 
-    _load_each([state.scaler] if state.scaler else [], saved.state.get("scaler", {}))
-    _load_each(state.algorithms, saved.state.get("algorithms", {}))
-    for callback in _load_each(state.callbacks, saved.state.get("callbacks", {})):
-        callback.after_load(state, logger)  # Composer fired this event before the state was loaded.
+    for kind, components in live_run.components(state).items():
+        for name, component in components.items():
+            if not (own := saved.state.get(kind, {}).get(name)):
+                continue
+            values = _in_memory(own)
+            try:
+                component.load_state_dict(values)
+            except Exception as error:  # A plugin's code may raise anything.
+                reason = f"{name} failed to load its state ({type(error).__name__}: {error})"
+                raise Unrestorable(reason, [f"state/{kind}/{name}"]) from error
+            if kind == "callbacks":
+                component.after_load(state, logger)  # Composer fired this event before the state was loaded.
 
 
 def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: SavedState) -> None:
@@ -237,17 +254,10 @@ def _allocate(
     return state, pairs
 
 
-def _load_each(owners: Iterable[Any], states: dict[str, Any]) -> list[Any]:
-    loaded = [owner for owner in owners if states.get(type(owner).__qualname__)]
-    for owner in loaded:
-        owner.load_state_dict(_in_memory(states[type(owner).__qualname__]))
-    return loaded
-
-
 def _in_memory(tree: Any) -> Any:
     return tree_map_only((StoredTensor, torch.Tensor), read_box, tree)
 
 
-def _first_few(items: Iterable[str]) -> str:
+def first_few(items: Iterable[str]) -> str:
     items = list(dict.fromkeys(items))
     return ", ".join(items[:3]) + (f" and {len(items) - 3} more" if len(items) > 3 else "")

@@ -1,18 +1,23 @@
 """Decide where a run starts: at its own newest checkpoint, at `load_path`, or at the beginning."""
 
+import json
 import logging
+import os
+import shlex
 import uuid
-import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from composer.utils import get_file
+from torch import Tensor, nn
 
-from foundry_ext.checkpoint.load import composer_format, legacy
-from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path, moved_phases
+from foundry_ext.checkpoint.live_run import named_tensors
+from foundry_ext.checkpoint.load import composer_format, migrations
+from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path
 from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
-from foundry_ext.checkpoint.state_tree import drop_matching
+from foundry_ext.checkpoint.state_tree import drop_matching, is_matched
 from foundry_ext.checkpoint.storage.catalog import (
     Checkpoint,
     expand,
@@ -37,26 +42,45 @@ from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
+# What Composer's own checkpoints hold. A glob in load_ignore_keys may name these, though ours lack some.
+_COMPOSER_PARTS = (
+    *("optimizers", "schedulers", "algorithms", "callbacks", "scaler", "timestamp", "dataset_state", "rng"),
+    *("train_metrics", "eval_metrics", "run_name", "rank_zero_seed", "integrations", "metadata"),
+)
+
 
 @dataclass
 class Start:
+    """Where a run starts. With no `saved`, that is the beginning."""
+
     run_id: str
     sequence: int  # the highest in the save folder
     saved: SavedState | None = None
+    step: int | None = None  # None if the run's progress isn't loaded
     continues: bool = False  # whether `saved` is this run's own
+    config: dict[str, Any] = field(default_factory=dict)  # that `saved` was trained with, if it is ours
     has_moved: bool = False  # whether it is in a save folder that the run has left
-    ignored_weights: set[str] = field(default_factory=set)
+    ignored_weights: set[str] = field(default_factory=set)  # by load_ignore_keys
     assets: dict[str, bytes] = field(default_factory=dict)  # of a run that continues, on the first rank
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
-    data_fingerprint: str | None = None  # of the data that the run goes on with, if it does
-    first_load_path: str | None = None  # that a run which continues began with
-    legacy_config: dict[str, Any] | None = None  # of a run that continues, if it began under 0.1.0
     has_legacy_sentinels: bool = False  # whether the weights have learnt those of 0.1.0
 
     @property
-    def step(self) -> int | None:
-        timestamp = self.saved.state.get("timestamp", {}).get("Timestamp", {}) if self.saved else {}
-        return timestamp.get("batch")
+    def first_load_path(self) -> str | None:
+        """The `load_path` that a run which continues began with."""
+        return self.config.get("load_path") if self.continues else None
+
+    def overwritten(self, model: nn.Module) -> list[Tensor]:
+        """The model's tensors that `resume` will fill from the run's own checkpoint."""
+        if not self.continues or self.saved is None:
+            return []
+        stored = self.saved.state.get("model", {})
+        return [tensor for name, tensor in named_tensors(model).items() if name in stored]
+
+    def set_saved(self, saved: SavedState, config: dict[str, Any]) -> None:
+        """Start from `saved`, which was trained with `config`."""
+        self.saved, self.config = saved, config
+        self.step = saved.state.get("timestamp", {}).get("Timestamp", {}).get("batch")
 
 
 def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Path, ranks: Ranks) -> Start:
@@ -65,7 +89,8 @@ def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Pa
     if resumes := _autoresume(config):
         left, left_unreadable = _left_behind(config, folder.store, entries, run_dir, scratch, ranks)
         run_ids = {entry.manifest.run_id for entry in entries}
-        unreadable = unreadable + left_unreadable * (not entries)
+        if not entries:
+            unreadable = unreadable + left_unreadable
         entries += [entry for entry in left if not run_ids or entry.manifest.run_id in run_ids]
     manifests = [*catalog.manifests.values(), *(entry.manifest for entry in entries)]
     sequence = max((manifest.sequence for manifest in manifests), default=0)
@@ -77,9 +102,9 @@ def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Pa
             damaged = candidates[: candidates.index(entry)]
             folder.damaged = {other.name for other in damaged if other.store is folder.store}
             start.has_moved = entry.store is not folder.store
-            return _continuing(entry, config, start, ranks)
+            return _continuing(entry, config, run_dir, start, ranks)
         if (store := _composer_latest(config, folder, scratch, ranks)) is not None:
-            start.saved = ranks.each(lambda: _open(store, config.load_trust_pickle))
+            start.set_saved(ranks.each(lambda: _open(store, config.load_trust_pickle)), {})
             return start
     if config.load_path:
         _load_path(config, expand(config.load_path, folder.settings.run_name), scratch, start, ranks)
@@ -102,13 +127,38 @@ def find_earlier(folder: SaveFolder, run_id: str, first: int, last: int, ranks: 
     candidates += [entry for entry in reversed(own) if first <= entry.manifest.step < last]
     if (entry := first_whole(candidates, [], ranks)) is None:
         raise CheckpointError(f"{folder.store.uri()} has no checkpoint to roll back to from step {last}.")
-    return Start(run_id, entry.manifest.sequence, ranks.each(lambda: open_checkpoint(entry)), continues=True)
+    start = Start(run_id, entry.manifest.sequence, continues=True)
+    start.set_saved(ranks.each(lambda: open_checkpoint(entry)), entry.manifest.config)
+    return start
 
 
-def refusal(uri: str, changes: list[str]) -> ConfigError:
+def refusal(
+    config: RunConfig,
+    run_dir: Path,
+    uri: str,
+    step: int | None,
+    changes: list[str],
+    left_out: Sequence[str] = (),
+) -> ConfigError:
+    """Says why a run can't continue, and how a new one goes on from its checkpoint at `uri`.
+
+    The changes may be the user's, or corrections since the release that saved it. `left_out` are globs of
+    the state that the new run can't load.
+    """
+    suffix = f"-from-{step}"
+    settings = {"run_name": f"{config.run_name}{suffix}", "run_dir": f"{os.path.abspath(run_dir)}{suffix}"}
+    if config.save_folder:
+        settings["save_folder"] = config.save_folder.rstrip("/") + suffix
+    settings["load_path"] = uri
+    if config.load_weights_only:  # This and the next were meant for the run's first load_path.
+        settings["load_weights_only"] = "false"
+    if config.load_ignore_keys or left_out:
+        settings["load_ignore_keys"] = json.dumps(list(left_out))
+    words = shlex.join(f"{key}={value}" for key, value in settings.items())
     return ConfigError(
-        f"This run can't continue from {uri}, because {'; '.join(changes)}. Undo that, or choose another "
-        "run_dir and save_folder; there, load_path starts from this checkpoint with the new settings."
+        f"This run can't continue from {uri}, because {'; '.join(changes)}. If you made that change, you "
+        "can undo it. To go on from that checkpoint in a new run folder, add this to the same command:\n"
+        f"  {hide_in_text(words)}"
     )
 
 
@@ -160,32 +210,25 @@ def _is_same(location: str, store: Store) -> bool:
     return location.rstrip("/") == hide_in_text(store.uri())
 
 
-def _continuing(entry: Checkpoint, config: RunConfig, start: Start, ranks: Ranks) -> Start:
+def _continuing(entry: Checkpoint, config: RunConfig, run_dir: Path, start: Start, ranks: Ranks) -> Start:
     if not entry.manifest.complete:
         raise ConfigError(
             f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
             "To start from its weights, name it as load_path and choose another run_dir and save_folder."
         )
+    saved = ranks.each(lambda: open_checkpoint(entry, config.load_trust_pickle))
     changes = breaking_changes(entry.manifest.config, config)
-    saved = ranks.each(lambda: _open(entry, config.load_trust_pickle))
-    if fingerprint := saved.state.get("data_fingerprint"):
-        moved = [changes.pop(key) for key in list(changes) if is_data_path(key)]
-        start.data_fingerprint, start.data_moved = fingerprint, "; ".join(moved) or None
+    if saved.state.get("data_fingerprint"):
+        start.data_moved = "; ".join(changes.pop(key) for key in list(changes) if is_data_path(key))
     if changes:
-        raise refusal(entry.uri, list(changes.values()))
-    if starts := moved_phases(entry.manifest.config, config):
-        warnings.warn(
-            f"The new max_duration moves the dataset's phases at {', '.join(starts)}. If the run is past an "
-            "old or a new start, its streams repeat or skip rows. A start in batches stays where it is.",
-            stacklevel=2,
-        )
+        left_out = ["state/optimizers"] if "optimizer.name" in changes else []
+        raise refusal(config, run_dir, entry.uri, entry.manifest.step, list(changes.values()), left_out)
     if config.load_path:
         log.info("The run has a checkpoint of its own, so load_path no longer applies.")
-    start.assets = ranks.each(lambda: entry.assets() if ranks.is_first else {})
-    start.first_load_path = entry.manifest.config.get("load_path")
-    start.legacy_config = legacy.legacy_config(saved.state)
-    start.has_legacy_sentinels = ranks.on_first(lambda: legacy.has_legacy_sentinels(entry))
-    start.run_id, start.saved, start.continues = entry.manifest.run_id, saved, True
+    start.assets = ranks.each(lambda: migrations.migrated_assets(entry) if ranks.is_first else {})
+    start.has_legacy_sentinels = ranks.on_first(lambda: migrations.has_legacy_sentinels(entry))
+    start.run_id, start.continues = entry.manifest.run_id, True
+    start.set_saved(saved, entry.manifest.config)
     return start
 
 
@@ -193,19 +236,21 @@ def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ra
     if location.startswith(("http://", "https://")):
         location = _download(location, scratch, ranks)
     source = locate(location, scratch, ranks)
-    start.saved = saved = ranks.each(lambda: _open(source, config.load_trust_pickle))
+    saved = ranks.each(lambda: _open(source, config.load_trust_pickle))
     weights = set(saved.state.get("model", {}))
     for glob in drop_matching(saved.state, config.load_ignore_keys or []):
-        warnings.warn(f"load_ignore_keys: {glob} matches nothing in {saved.uri}.", stacklevel=2)
+        parts = [*(f"state/{part}" for part in _COMPOSER_PARTS), *saved.state.get("unstorable", [])]
+        if not any(is_matched(part, [glob]) for part in parts):
+            raise ConfigError(
+                f"load_ignore_keys: {glob} matches nothing in {saved.uri}. Remove it, or name a part such as "
+                "state/optimizers or state/model/*lm_head*."
+            )
     start.ignored_weights = weights - set(saved.state.get("model", {}))
     if config.load_weights_only:
         saved.state = {"model": saved.state.get("model", {})}
     if isinstance(source, Checkpoint):
-        start.has_legacy_sentinels = ranks.on_first(lambda: legacy.has_legacy_sentinels(source))
-    if isinstance(source, Checkpoint) and start.step is not None:
-        changes = breaking_changes(source.manifest.config, config)
-        if not any(key.startswith("train_loader.dataset") for key in changes):
-            start.data_fingerprint = saved.state.get("data_fingerprint")
+        start.has_legacy_sentinels = ranks.on_first(lambda: migrations.has_legacy_sentinels(source))
+    start.set_saved(saved, source.manifest.config if isinstance(source, Checkpoint) else {})
 
 
 def _download(url: str, scratch: Path, ranks: Ranks) -> str:

@@ -4,8 +4,11 @@ import contextlib
 import errno
 import json
 import logging
+import shutil
 import threading
 from collections.abc import Callable, Iterator
+from concurrent import futures
+from concurrent.futures import Future
 from functools import partial, reduce
 
 from foundry_ext.checkpoint.save.snapshot import Snapshot
@@ -21,66 +24,88 @@ from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
 
+_MOST_UNSENT = 4  # Beyond this many saves that wait for their upload, training waits too.
+
 
 class BackgroundSaver:
-    """A save is first written to a disk. With `unsent`, it goes there and is then uploaded."""
+    """Writes each save to a disk, in a thread. With `unsent` it goes there, and is uploaded in its turn."""
 
     def __init__(self, folder: LocalFolder | RemoteFolder, unsent: Unsent | None = None) -> None:
         self._folder, self._unsent = folder, unsent
-        # One save may be written while the one before it is uploaded.
+        # One save may be written while another is uploaded.
         self._writing, self._uploading = Ranks(), Ranks(alone=unsent is None)
-        self._thread: threading.Thread | None = None
+        self._saves: list[Future[None]] = []  # oldest first
         self._written = threading.Event()
         self._written.set()
-        self.failure: BaseException | None = None
+        self._size = 0  # of the last save, over all ranks; known to the first
         self.last_uri: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return any(save.done() and save.exception() is not None for save in self._saves)
 
     def start(self, snapshot: Snapshot, manifest: Manifest) -> None:
         """The manifest's `files` are filled in as they are written."""
-        self._written = threading.Event()
-        arguments = (snapshot, manifest, self._written, self._thread)
-        self._thread = threading.Thread(None, self._run, "checkpoint", arguments, daemon=True)
-        self._thread.start()
+        self._saves = [save for save in self._saves if not save.done() or save.exception()]
+        earlier = self._saves[-1] if self._saves else None
+        self._written = written = threading.Event()
+        outcome: Future[None] = Future()
+        self._saves.append(outcome)
+
+        def run() -> None:
+            try:
+                self._save(snapshot, manifest, written, earlier)
+                outcome.set_result(None)
+            except BaseException as failure:
+                outcome.set_exception(failure)
+
+        # Not an executor's thread, for which Python would wait after a second Ctrl-C.
+        threading.Thread(target=run, name="checkpoint", daemon=True).start()
 
     def wait_until_written(self) -> None:
         """Return once the last snapshot's memory is free. Its upload may still be under way."""
         self._written.wait()
 
-    def wait(self) -> None:
-        """Return once the saves in progress are whole, or raise their error."""
-        if self._thread is not None:
-            self._thread.join()
-        failure, self.failure, self._thread = self.failure, None, None
-        if failure is not None:
-            raise failure
+    def wait_for_room(self) -> None:
+        """Return once another save can join those that wait for their upload."""
+        self.wait_until_written()
+        waiting = [save for save in self._saves if not save.done()]
+        if self._unsent is None or not waiting:
+            return
+        # Room for two, so that a stop can still be saved.
+        if shutil.disk_usage(self._unsent.store.root).free < 2 * self._size:
+            futures.wait(waiting)
+        elif len(waiting) >= _MOST_UNSENT:
+            futures.wait(waiting[:1])
 
-    def _run(
-        self,
-        snapshot: Snapshot,
-        manifest: Manifest,
-        written: threading.Event,
-        earlier: threading.Thread | None,
+    def wait(self) -> None:
+        """Return once the saves in progress are whole, or raise the first one's error."""
+        futures.wait(self._saves)
+        saves, self._saves = self._saves, []
+        for save in saves:
+            save.result()
+
+    def _save(
+        self, snapshot: Snapshot, manifest: Manifest, written: threading.Event, earlier: Future[None] | None
     ) -> None:
         folder, unsent = self._folder, self._unsent
         try:
-            try:
-                self._writing.each(lambda: _check_finite(snapshot, manifest.step))
-                if unsent is None:
-                    assert isinstance(folder, LocalFolder)
-                    name = self._save_locally(snapshot, manifest, folder)
-                else:
-                    begin = partial(start_partial, unsent.store, manifest.name.replace("/", "-"))
-                    local, own_files = self._write(snapshot, manifest, unsent.store, begin, unsent.remove)
-            finally:
-                written.set()
-                if earlier is not None:
-                    earlier.join()
-            if unsent is not None:
-                name = unsent.send(local, own_files, manifest, self._uploading)
-            self.last_uri = folder.store.uri(name)
-            log.info("Saved step %d as %s", manifest.step, self.last_uri)
-        except BaseException as failure:
-            self.failure = failure
+            self._writing.each(lambda: _check_finite(snapshot, manifest.step))
+            if unsent is None:
+                assert isinstance(folder, LocalFolder)
+                name = self._save_locally(snapshot, manifest, folder)
+            else:
+                begin = partial(start_partial, unsent.store, manifest.name.replace("/", "-"))
+                local, own_files = self._write(snapshot, manifest, unsent.store, begin, unsent.remove)
+            self._size = sum(record.size for record in manifest.files.values())
+        finally:
+            written.set()
+        if unsent is not None:
+            if earlier is not None:
+                earlier.result()  # If that failed, this save stays in unsent/ too.
+            name = unsent.send(local, own_files, manifest, self._uploading)
+        self.last_uri = folder.store.uri(name)
+        log.info("Saved step %d as %s", manifest.step, self.last_uri)
 
     def _save_locally(self, snapshot: Snapshot, manifest: Manifest, folder: LocalFolder) -> str:
         remove = folder.remove if self._writing.is_first else lambda name: None

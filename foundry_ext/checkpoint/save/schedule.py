@@ -9,6 +9,8 @@ from foundry_ext.config.values import split_time
 
 
 class SaveSchedule:
+    """Follows `save_interval`, and remembers which step was saved last."""
+
     def __init__(self, interval: str | int) -> None:
         self._ends_interval = create_interval_scheduler(interval)
         self._saved_at: tuple[int, int] | None = None
@@ -19,13 +21,15 @@ class SaveSchedule:
         self._since = time.monotonic()
         self.is_due = False
 
-    def advance(self, state: State, event: Event) -> bool:
-        """Update `is_due`, and return whether the run may save at this event."""
+    def advance(self, state: State, event: Event) -> None:
+        """Update `is_due`."""
         if not self._seconds:
             self.is_due |= self._ends_interval(state, event)
         else:
             self.is_due |= time.monotonic() - self._since >= self._seconds
-        # After an epoch's last batch the save waits for the epoch's end, and so for its evaluation.
+
+    def may_save(self, state: State, event: Event) -> bool:
+        """After an epoch's last batch a save waits for the epoch's end, and so for its evaluation."""
         ends_epoch = (
             state.dataloader_len is not None and state.timestamp.batch_in_epoch == state.dataloader_len
         )

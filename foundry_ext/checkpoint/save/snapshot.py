@@ -1,7 +1,6 @@
 """Copy what a checkpoint holds out of a live run, so that training can go on while it is written."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +8,11 @@ import torch
 from composer.core import State
 
 from foundry_ext.checkpoint import live_run
-from foundry_ext.checkpoint.fingerprints import WeightPrints, weight_prints
+from foundry_ext.checkpoint.fingerprints import weight_fingerprints
 from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
-from foundry_ext.checkpoint.state_tree import NotPlainData, TreePath, drop_matching, encode
+from foundry_ext.checkpoint.state_tree import REVISION, NotPlainData, TreePath, drop_matching, encode
+from foundry_ext.config import RunConfig
+from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.ranks import Ranks
 
 
@@ -23,51 +24,69 @@ class Snapshot:
     shards: list[Shard]
     must_be_finite: list[Shard]
     assets: dict[str, bytes]
+    refusal: CheckpointError | None = None  # set if some state that can't be stored is missing from it
 
 
-@dataclass
+def saves_adapter_only(config: RunConfig) -> bool:
+    """Weights from load_path exist nowhere else that a resumed run would look."""
+    return bool(config.model.options.should_save_peft_only and not config.load_path)
+
+
 class SnapshotTaker:
-    ranks: Ranks
-    weights_only: bool
-    adapter_only: bool  # leaves out the frozen weights of a model that has an adapter
-    ignore_keys: list[str]
+    """Takes the snapshots of one run, as its `save_*` settings ask. Call `prepare` first."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, config: RunConfig, ranks: Ranks) -> None:
+        self._config, self._ranks = config, ranks
+        self._ignore_keys = list(config.save_ignore_keys or [])
         self._buffers = StagingBuffers()
 
-    def prepare(
-        self, state: State, data_fingerprint: str | None, legacy_config: dict[str, Any] | None
-    ) -> None:
-        """Gather what never changes. Done ahead, it spares the first save a longer stall than the others."""
+    def prepare(self, state: State, data_fingerprint: str | None) -> None:
+        """Gather what never changes, so that no save stalls for it, and refuse state that can't be stored."""
         tensors = live_run.named_tensors(state.model)
-        self._assets = live_run.model_assets(state.model) if self.ranks.is_first else {}
-        self._trainable_only = self.adapter_only and live_run.has_adapter(state.model)
-        base: WeightPrints = {}
-        if self._trainable_only:
-            frozen = {name: tensor for name, tensor in tensors.items() if _is_frozen(tensor)}
-            base = weight_prints(frozen, self.ranks)
+        self._assets = live_run.model_assets(state.model) if self._ranks.is_first else {}
+        self._trainable_only = saves_adapter_only(self._config) and live_run.has_adapter(state.model)
+        frozen = {name: tensor for name, tensor in tensors.items() if _is_frozen(tensor)}
         self._constants = {
-            "tied": live_run.tied_names(tensors, self.ranks),
+            "revision": REVISION,
+            "tied": live_run.tied_names(tensors, self._ranks),
             "data_fingerprint": data_fingerprint,
-            "base_weights": base,
-            **({} if legacy_config is None else {"legacy_config": legacy_config}),
+            "base_weights": weight_fingerprints(frozen, self._ranks) if self._trainable_only else {},
         }
+        if not self._config.save_weights_only:
+            tree = _component_states(state)
+            drop_matching(tree, self._ignore_keys)
+            if faults := self._drop_unstorable(tree):
+                raise _refusal(faults)
 
     def take(self, state: State, is_mid_step: bool = False) -> Snapshot:
         """Of the last finished step. The last snapshot's memory is reused, so it must be written by now."""
-        tree = _collect(state, self.weights_only, self._trainable_only, is_mid_step)
+        tree = _collect(state, self._config.save_weights_only, self._trainable_only, is_mid_step)
         weights = list(tree["model"])
-        if self.ignore_keys:
-            unmatched = self.ranks.gather(drop_matching(tree, self.ignore_keys))  # differs between stages
-            for glob in sorted(set(self.ignore_keys).intersection(*unmatched)):
+        if self._ignore_keys:
+            unmatched = self._ranks.gather(drop_matching(tree, self._ignore_keys))  # differs between stages
+            for glob in sorted(set(self._ignore_keys).intersection(*unmatched)):
                 warnings.warn(f"save_ignore_keys: {glob} matches nothing.", stacklevel=2)
+        faults = self._drop_unstorable(tree)
+        tree["unstorable"] = sorted(faults)
         tree["ignored_weights"] = {name: True for name in weights if name not in tree.get("model", {})}
         tensors: dict[TreePath, torch.Tensor] = {}
         encoded = encode({**tree, **self._constants}, (), tensors)
-        shards = self._buffers.copy(tensors, self.ranks)
+        shards = self._buffers.copy(tensors, self._ranks)
         # Buffers and callbacks may hold infinities on purpose.
         trained = [s for s in shards if s.path[0] == "optimizers" or tensors[s.path].requires_grad]
-        return Snapshot(encoded, shards, trained, self._assets)
+        return Snapshot(encoded, shards, trained, self._assets, _refusal(faults) if faults else None)
+
+    def _drop_unstorable(self, tree: dict[str, Any]) -> dict[str, str]:
+        """Remove each component's state that only pickle could store on some rank. Returns why, by path."""
+        faults = {}
+        for kind in ("optimizers", "algorithms", "callbacks"):
+            for name, own in tree.get(kind, {}).items():
+                if fault := _fault(own, name):
+                    faults[f"state/{kind}/{name}"] = str(fault)
+        for theirs in self._ranks.gather(faults):
+            faults = faults | theirs
+        drop_matching(tree, faults)
+        return faults
 
     def free_memory(self) -> None:
         self._buffers = StagingBuffers()
@@ -94,10 +113,8 @@ def _collect(state: State, weights_only: bool, trainable_only: bool, is_mid_step
     return {
         "model": model,
         "optimizers": {type(each).__qualname__: _optimizer_state(each, names) for each in state.optimizers},
-        "schedulers": _states(state.schedulers),
-        "algorithms": _states(state.algorithms),
-        "callbacks": _states(state.callbacks),
-        "scaler": _states([state.scaler] if state.scaler else []),
+        "schedulers": {type(each).__qualname__: _storable(each.state_dict()) for each in state.schedulers},
+        **_component_states(state),
         "timestamp": {"Timestamp": state.timestamp.state_dict()},
         "dataset_state": {"train": _dataset_position(state, is_mid_step)},
         "skipped_steps": getattr(state, "skipped_steps", 0),
@@ -111,27 +128,29 @@ def _optimizer_state(optimizer: torch.optim.Optimizer, names: dict[torch.Tensor,
     for group in optimizer.param_groups:
         if members := [names[parameter] for parameter in group["params"]]:
             # By first member and not by position, as each pipeline stage has groups of its own.
-            plain = {key: own for key, own in group.items() if key != "params" and not _fault(own, key)}
-            groups[members[0]] = {**plain, "params": members}
+            groups[members[0]] = {**_storable({**group, "params": None}), "params": members}
     slots = {names[parameter]: dict(own) for parameter, own in optimizer.state.items() if own}
-    return {"state": _if_plain(type(optimizer).__qualname__, slots), "param_groups": groups}
+    return {"state": slots, "param_groups": groups}
 
 
-def _states(owners: Iterable[Any]) -> dict[str, Any]:
-    states = {type(owner).__qualname__: owner.state_dict() for owner in owners}
-    return {name: own for name, own in states.items() if own and _if_plain(name, own)}
+def _component_states(state: State) -> dict[str, Any]:
+    tree = {}
+    for kind, components in live_run.components(state).items():
+        states = {name: component.state_dict() for name, component in components.items()}
+        tree[kind] = {name: own for name, own in states.items() if own}
+    return tree
 
 
-def _if_plain(name: str, state: dict[str, Any]) -> dict[str, Any]:
-    """One object that can't be stored must not cost the whole checkpoint."""
-    if fault := _fault(state, name):
-        warnings.warn(
-            f"Checkpoints leave out the state of {name}, because {fault} and they hold no pickled objects. "
-            "Keep that state in numbers, strings, lists, dicts and tensors.",
-            stacklevel=2,
-        )
-        return {}
-    return state
+def _storable(settings: dict[str, Any]) -> dict[str, Any]:
+    """Without objects such as functions, which the config makes again."""
+    return {key: value for key, value in settings.items() if not _fault(value, key)}
+
+
+def _refusal(faults: dict[str, str]) -> CheckpointError:
+    return CheckpointError(
+        f"Checkpoints hold no pickled objects, and {'; '.join(faults.values())}. Keep that state in numbers, "
+        f"strings, lists, dicts and tensors, or add {', '.join(faults)} to save_ignore_keys."
+    )
 
 
 def _fault(value: Any, name: str) -> NotPlainData | None:

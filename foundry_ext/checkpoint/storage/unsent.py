@@ -48,7 +48,7 @@ class Unsent:
         leftovers = [path.name for path in self.store.root.glob("*.partial-*")]
         found = ranks.gather(ranks.each(lambda: scan(self.store).manifests))
         waiting = {local: manifest for theirs in found for local, manifest in theirs.items()}
-        for local, manifest in sorted(waiting.items(), key=lambda item: item[1].sequence, reverse=True):
+        for local, manifest in sorted(waiting.items(), key=lambda item: item[1].sequence):
             if ranks.on_first(lambda: self._is_overtaken(manifest)):  # noqa: B023
                 continue
             held = ranks.gather(ranks.each(lambda: self._whole_files(local, manifest)))  # noqa: B023

@@ -1,14 +1,12 @@
 """What a run that began under release 0.1.0 keeps, though a new run would do otherwise."""
 
 import json
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from foundry_ext.checkpoint.storage.catalog import Checkpoint, newest_run, scan
+from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import STATE, DamagedCheckpoint
-from foundry_ext.checkpoint.storage.stores import open_store
+from foundry_ext.data.batches import SeekableLoader
 from foundry_ext.models.sentinels import LEGACY_SENTINELS, has_other_legacy_sentinels
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -19,22 +17,15 @@ def is_from_0_1(state: Mapping[str, Any]) -> bool:
     return "base_weights" not in state
 
 
-def legacy_config(state: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The fields of transformers' config that the run keeps, or None if it began under a later release."""
-    return {} if is_from_0_1(state) else state.get("legacy_config")
-
-
-def holds_legacy_run(location: str, run_name: str | None) -> bool:
-    """Whether the save folder's newest checkpoint of that name is of a run that began under 0.1.0."""
-    with tempfile.TemporaryDirectory() as scratch:
-        store = open_store(location, Path(scratch))
-        named = [
-            each
-            for each in scan(store).checkpoints(store)
-            if each.manifest.config.get("run_name") == run_name
-        ]
-        states = filter(None, map(_state, newest_run(named)))
-        return (state := next(states, None)) is not None and legacy_config(state) is not None
+def corrections(state: Mapping[str, Any], config: Mapping[str, Any], loader: object) -> list[str]:
+    """What has changed for a run since its release, where comparing its files and tokens can't tell."""
+    dataset = config["train_loader"].get("dataset", {})
+    streams = (dataset.get("streams") or {}).values()
+    is_all_shards = bool(streams) and not any(stream.get("path") for stream in streams)
+    is_ours = isinstance(loader, SeekableLoader)
+    if "revision" not in state and is_ours and is_all_shards and not dataset.get("phases"):
+        return ["since release 0.2.0 streams of MDS shards are mixed in another order"]
+    return []
 
 
 def migrated_assets(entry: Checkpoint) -> dict[str, bytes]:
