@@ -40,7 +40,7 @@ setup(
     python_requires=">=3.11,<3.14",
     packages=[*find_packages(include=["foundry_ext*"]), "foundry_ext.yamls", "foundry_ext.yamls.recipes"],
     package_dir={"foundry_ext.yamls": "yamls"},
-    package_data={"foundry_ext": ["py.typed", "ops/**/*.cpp", "ops/*.h"], "": ["*.yaml"]},
+    package_data={"foundry_ext": ["py.typed", "uv.toml", "ops/**/*.cpp", "ops/*.h"], "": ["*.yaml"]},
     install_requires=[
         "mosaicml==0.32.1",  # we subclass private parts of its Trainer
         "torch>=2.7",
@@ -49,7 +49,7 @@ setup(
         "boto3>=1.36",
         "datasets>=5.2",
         "filelock>=3.16",
-        "huggingface_hub>=1.5",
+        "huggingface_hub>=2.4",
         "matplotlib>=3.7",
         "omegaconf>=2.4,<2.5",  # config/ uses its loader, which is internal
         "psutil",

@@ -51,4 +51,6 @@ def fetch() -> Path:
 
 
 if __name__ == "__main__":
-    print(next(filter(suits, (FETCHED, "python3.11", "python3", "python3.12")), None) or fetch())
+    print(
+        next(filter(suits, (FETCHED, "python3.11", "python3", "python3.12", "python3.13")), None) or fetch()
+    )
