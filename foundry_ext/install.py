@@ -6,6 +6,7 @@ but the standard library, so that it runs in a checkout before anything is insta
 
 import argparse
 import importlib.metadata
+import re
 import subprocess
 import sys
 import sysconfig
@@ -15,7 +16,7 @@ from pathlib import Path
 PACKAGE = Path(__file__).resolve().parent
 # Each is built for one version of torch.
 _TORCH_BUILDS = ("torch", "torchvision", "torch_xla")
-_FOLLOW_TORCH = ("torch", "triton==", "nvidia-", "jax")
+_FOLLOWS_TORCH = re.compile(r"(torch|torchao|torchvision|torch-xla|triton|nvidia-.*|jax|jaxlib)==")
 # Google's network cards have the same vendor, so the device's number decides.
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
@@ -39,7 +40,7 @@ def constraints(locked: list[str], torch: str | None, installed: dict[str, str])
     kept = installed if torch is None else {"torch": torch}
     if not kept or (torch is not None and f"torch=={torch}" in locked):
         return locked
-    lines = [line for line in locked if not line.startswith(_FOLLOW_TORCH) or line.startswith("torchmetrics")]
+    lines = [line for line in locked if not _FOLLOWS_TORCH.match(line)]
     lines += [f"{name}=={version}" for name, version in kept.items()]
     if "torch" in kept:  # torch_xla declares no need for torch, and imports only beside its own version
         major, minor = kept["torch"].split(".")[:2]
