@@ -19,8 +19,8 @@ class ComposerHFGemma(HuggingFaceModelWithZLoss):
     @classmethod
     def correct_config(cls, config: PretrainedConfig) -> None:
         # Gemma 1's published configs say gelu, though it was trained with the tanh form.
-        if getattr(config, "hidden_act", None) == "gelu":
-            config.hidden_act = getattr(config, "hidden_activation", None) or "gelu_pytorch_tanh"
+        if config.model_type == "gemma" and config.hidden_act == "gelu":
+            config.hidden_act = vars(config).get("hidden_activation") or "gelu_pytorch_tanh"
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         # Its norms multiply by 1 + weight.

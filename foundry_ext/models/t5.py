@@ -53,7 +53,11 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
             use_cache=False,
             return_dict=True,
         ).last_hidden_state
-        return hidden * self.config.d_model**-0.5 if self.config.tie_word_embeddings else hidden
+        return (
+            hidden * self.config.d_model**-0.5
+            if getattr(self.config, "scale_decoder_outputs", False)
+            else hidden
+        )
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config

@@ -16,6 +16,17 @@ def rows_needed(tokenizer: PreTrainedTokenizerBase, unused_tokens: Collection[st
     return rows
 
 
+def with_id_fields(config: PretrainedConfig) -> PretrainedConfig:
+    """Add the special tokens' fields that the family doesn't declare, in place."""
+    for name in _IDS:
+        is_needed = config.is_encoder_decoder or name != "decoder_start_token_id"
+        if is_needed and not hasattr(config, name):
+            # T5Gemma keeps them in its decoder's config, and starts the decoder with BOS.
+            decoder = vars(config).get("decoder")
+            setattr(config, name, getattr(decoder, name.replace("decoder_start", "bos"), None))
+    return config
+
+
 def take_ids(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """For a flavor, which knows no tokenizer."""
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id

@@ -89,6 +89,9 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
         else:
             weights = Weights()
+            if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+                # transformers calls every T5 tied, and would tie this one as soon as it is resized.
+                model.config.tie_word_embeddings = False
 
         is_causal = not model.config.is_encoder_decoder
         train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)

@@ -1,13 +1,13 @@
 import copy
-import json
 import logging
 
 import pytest
 import torch
 from transformers import AutoConfig, LlamaConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, rope_config_validation
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.configs import read_config
 from foundry_ext.models.overrides import ROPE_KEYS, apply_overrides
 from tests.support.wrappers import ARCHITECTURES, ONE_PER_FAMILY, build
 
@@ -33,7 +33,7 @@ def test_an_unknown_key_is_refused_with_the_nearest_name(architecture):
         ({"rope_scaling": 2}, "must be a mapping"),
         ({"hidden_size": "wide"}, "must be a number"),
         ({"tie_word_embeddings": "no"}, "true or false"),
-        ({"num_attention_heads": 3}, "multiple of num_key_value_heads"),
+        ({"num_key_value_heads": 3}, "multiple of num_key_value_heads"),
         ({"attn_implementation": "sdpa"}, "model.flash_attn"),
         ({"architectures": [object()]}, "not JSON serializable"),
     ],
@@ -57,7 +57,8 @@ def test_nested_mappings_merge():
 @pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name != "t5"])
 def test_rope_scaling_goes_from_null_to_a_mapping_and_back(architecture, tmp_path):
     def frequencies(wrapper):
-        return wrapper.model.model.rotary_emb.inv_freq
+        buffers = dict(wrapper.model.model.rotary_emb.named_buffers())
+        return buffers.get("full_attention_inv_freq", buffers.get("inv_freq"))
 
     unscaled = build(architecture)
     scaled = build(architecture, overrides={"rope_scaling": {"type": "linear", "factor": 4}})
@@ -71,27 +72,51 @@ def test_rope_scaling_goes_from_null_to_a_mapping_and_back(architecture, tmp_pat
         frequencies(build(architecture, overrides={"rope_scaling": None}, **saved)), frequencies(unscaled)
     )
     yarn = build(architecture, overrides={"rope_scaling": YARN}, **saved)
-    assert json.loads(yarn.config.to_json_string())["rope_scaling"] == YARN
+    rope = yarn.config.rope_parameters
+    assert rope.get("full_attention", rope).items() >= YARN.items()
 
 
 def test_our_table_of_rope_keys_is_the_librarys(monkeypatch):
-    from transformers import modeling_rope_utils
-
-    assert ROPE_KEYS.keys() == ROPE_INIT_FUNCTIONS.keys()
+    assert ROPE_KEYS.keys() == {"default", *ROPE_INIT_FUNCTIONS}
 
     class Checked(Exception):
         pass
 
-    def report_keys(rope_type, received, required, optional=frozenset(), ignore_keys=None):
-        raise Checked(required - {"rope_type"}, optional)
+    def report_keys(rope_type, received, required, optional_keys=(), ignore_keys=None):
+        raise Checked({*required, *optional_keys} - {"rope_type", "rope_theta", "partial_rotary_factor"})
 
-    monkeypatch.setattr(modeling_rope_utils, "_check_received_keys", report_keys)
+    config = LlamaConfig()
+    monkeypatch.setattr(LlamaConfig, "_check_received_keys", staticmethod(report_keys))
     for rope_type, (required, optional) in ROPE_KEYS.items():
-        config = LlamaConfig()
-        config.rope_scaling = {"rope_type": rope_type}
+        config.rope_parameters = {"rope_type": rope_type}
         with pytest.raises(Checked) as caught:
-            rope_config_validation(config)
-        assert caught.value.args == (set(required), set(optional))
+            config.validate_rope()
+        assert caught.value.args == ({*required, *optional},)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides"),
+    [
+        ("llama", {"rope_theta": 50, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}}),
+        ("gemma3_text", {"rope_theta": 50.0, "rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+        ("gemma3_text", {"rope_local_base_freq": 9.0, "sliding_window_pattern": 3, "num_hidden_layers": 7}),
+        ("gemma3_text", {"rope_parameters": {"sliding_attention": {"rope_theta": 9.0}}}),
+        ("gemma2", {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2}),
+        ("olmo3", {"rope_theta": 50.0}),
+        ("gpt_neox", {"rotary_pct": 0.5, "rotary_emb_base": 50.0}),
+    ],
+)
+def test_old_and_new_names_mean_what_they_mean_to_the_constructor(model_type, overrides):
+    config = apply_overrides(AutoConfig.for_model(model_type), overrides)
+    expected = AutoConfig.for_model(model_type, **copy.deepcopy(overrides))
+    assert config.rope_parameters == expected.rope_parameters
+    assert vars(config).get("layer_types") == vars(expected).get("layer_types")
+
+
+def test_a_whole_number_serves_for_a_float():
+    config = apply_overrides(AutoConfig.for_model("gemma3_text"), {"final_logit_softcapping": 30})
+    assert config.final_logit_softcapping == 30
 
 
 @pytest.mark.parametrize(
@@ -115,7 +140,7 @@ def test_our_table_of_rope_keys_is_the_librarys(monkeypatch):
 )
 def test_derived_fields_follow_their_source_and_are_reported(fields, overrides, expected, caplog):
     with caplog.at_level(logging.INFO, "foundry_ext"):
-        config = apply_overrides(AutoConfig.for_model(**fields), overrides)
+        config = apply_overrides(read_config(fields), overrides)
     assert {name: getattr(config, name) for name in expected} == expected
     assert all(name in caplog.text for name in expected)
 
@@ -134,13 +159,13 @@ def test_derived_fields_follow_their_source_and_are_reported(fields, overrides, 
     ],
 )
 def test_a_field_that_was_set_explicitly_stays(fields, overrides, kept):
-    config = apply_overrides(AutoConfig.for_model(**fields), overrides)
+    config = apply_overrides(read_config(fields), overrides)
     assert {name: getattr(config, name) for name in kept} == kept
 
 
 @pytest.mark.parametrize("model_type", ["t5", "llama", "gemma", "gemma2", "gemma3_text", "dbrx"])
 def test_an_override_changes_nothing_else(model_type):
-    config = AutoConfig.for_model(model_type, custom_field=[1, 2], pad_token_id=7)
+    config = read_config({"model_type": model_type, "custom_field": [1, 2], "pad_token_id": 7})
     before = copy.deepcopy(config.to_dict())
     assert apply_overrides(config, {"vocab_size": 99}).to_dict() == {**before, "vocab_size": 99}
     assert config.to_dict() == before

@@ -43,7 +43,8 @@ def test_gemma_1s_gelu_is_the_tanh_form(tmp_path):
     expected = torch.nn.functional.gelu(points, approximate="tanh")
     assert torch.equal(wrapper.model.model.layers[0].mlp.act_fn(points), expected)
     assert wrapper.config.hidden_act == "gelu_pytorch_tanh"
-    assert build("gemma1", **source, overrides={"hidden_act": "gelu"}).config.hidden_act == "gelu"
+    with pytest.raises(ConfigError, match="hidden_act: gelu has no effect"):  # no export could say so
+        build("gemma1", **source, overrides={"hidden_act": "gelu"})
 
 
 def test_mt5s_sentinels_are_found_and_none_is_added():
@@ -115,8 +116,8 @@ def test_use_flash_attention_2_wins_over_attn_implementation():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ({"head_dim": 7}, "heads that are 7 wide"),
-        ({"hidden_size": 36}, "heads that are 9 wide"),
+        ({"head_dim": 7}, "heads that are 7 wide|even rotary dimension"),
+        ({"hidden_size": 36}, "heads that are 9 wide|even rotary dimension"),
         ({"hidden_act": "swiglu"}, "can't build.*swiglu"),
         ({"intermediate_size": -1}, "can't build"),
         ({"torch_dtype": "int8"}, "must be float32"),
@@ -161,8 +162,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 def hub(tmp_path, monkeypatch):
     for seed, revision in enumerate(("main", "step-9")):
         saved(tmp_path / "hub" / revision, "llama", seed, {"max_new_tokens": 7 + seed}, rope_theta=50 + seed)
-    for module in ("foundry_ext.models.hub", "transformers.utils.hub"):
-        monkeypatch.setattr(f"{module}.TRANSFORMERS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     with serving(Hub, monkeypatch) as server:
         server.root, server.failures = tmp_path / "hub", {}
         yield server
@@ -174,7 +174,10 @@ def from_hub(**options):
 
 def test_revision_chooses_the_config_the_weights_and_the_generation_config(hub, tmp_path):
     wrapper = from_hub(revision="step-9")
-    assert (wrapper.config.rope_theta, wrapper.model.generation_config.max_new_tokens) == (51, 8)
+    assert (wrapper.config.rope_parameters["rope_theta"], wrapper.model.generation_config.max_new_tokens) == (
+        51,
+        8,
+    )
     assert_same_weights(wrapper.state_dict(), build("llama", seed=1).state_dict())
     with pytest.raises(ConfigError, match="no such revision"):
         from_hub(revision="step-10")
@@ -203,7 +206,7 @@ def test_offline_needs_only_the_cache_and_says_what_it_lacks(hub, monkeypatch):
     (hub.root / "main/generation_config.json").unlink()
     from_hub(pretrained=False)
     with monkeypatch.context() as offline:
-        offline.setattr("transformers.utils.hub._is_offline_mode", True)
+        offline.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         with pytest.raises(ConfigError, match="aren't all in the cache, and HF_HUB_OFFLINE"):
             from_hub()
     online = from_hub()

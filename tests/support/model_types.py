@@ -60,7 +60,7 @@ def saved_tiny(model_type, folder, seq2seq=False, **settings):
             if tensor.ndim == 3:
                 tensor.zero_()  # transformers leaves Llama 4's experts uninitialised
             tensor += 0 if is_table else 0.1 * noise
-    model.save_pretrained(folder, safe_serialization=False)
+    model.save_pretrained(folder)
     return folder
 
 

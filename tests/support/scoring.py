@@ -24,4 +24,4 @@ def evaluated(output, *words):
 def plain_model(folder):
     is_seq2seq = AutoConfig.from_pretrained(folder).is_encoder_decoder
     auto_class = AutoModelForSeq2SeqLM if is_seq2seq else AutoModelForCausalLM
-    return auto_class.from_pretrained(folder, attn_implementation="eager", torch_dtype=torch.float64).eval()
+    return auto_class.from_pretrained(folder, attn_implementation="eager", dtype=torch.float64).eval()

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from foundry_ext import ComposerHFGemma, ComposerHFLlama, ComposerHFT5
+from foundry_ext.models.configs import T5_TYPES
 from tests.support.tokenizers import tiny_tokenizer
 
 _DECODER = {
@@ -67,6 +68,8 @@ def plain_model(wrapper, dtype=torch.float64):
     config = copy.deepcopy(wrapper.config)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     plain = auto.from_config(config, attn_implementation="eager")
+    if config.model_type in T5_TYPES:  # transformers shares these only if it ties the head too
+        plain.encoder.embed_tokens.weight = plain.decoder.embed_tokens.weight = plain.shared.weight
     plain.load_state_dict(wrapper.model.state_dict())
     return plain.to(dtype)
 
