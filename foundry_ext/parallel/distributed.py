@@ -4,10 +4,11 @@ import datetime
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from composer.core import Batch
+from composer.models import ComposerModel
 from composer.utils.dist import initialize_dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
@@ -200,7 +201,7 @@ class DistributedRuntime(Runtime):
         dist.all_reduce(total)
         return total.sqrt()
 
-    def read_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
+    def global_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
         names = [list(totals)]
         if self._pipeline:  # Only the last stage has seen the loss.
             dist.broadcast_object_list(names, src=self.layout.devices - 1)
@@ -212,7 +213,7 @@ class DistributedRuntime(Runtime):
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._data.release()  # Weights that a callback gathered before the update are stale now.
 
-    def evaluate(self, model: Any, batch: Any) -> Any:
+    def evaluate(self, model: ComposerModel, batch: Batch) -> object:
         outputs = self._pipeline.evaluate(batch) if self._pipeline else super().evaluate(model, batch)
         self._data.release()
         return outputs

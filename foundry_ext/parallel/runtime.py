@@ -1,13 +1,16 @@
 """Everything that a run asks about devices and ranks. This base class is one process on one device."""
 
 import contextlib
+import functools
 import hashlib
 import importlib.util
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
+from composer.core import Batch
 from composer.devices import Device
+from composer.models import ComposerModel
 from composer.utils import dist, reproducibility
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -19,23 +22,27 @@ from foundry_ext.optim.shards import foreach_norms, has_foreach_kernels
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
 from foundry_ext.parallel.failures import ending_together
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.recompute import recompute_in_backward
 
 AUTOCAST_DTYPES = {"amp_bf16": torch.bfloat16, "amp_fp16": torch.float16, "amp_fp8": torch.bfloat16}
+
+Scalar = Tensor | float  # a tensor on XLA, where the device decides what the host can't wait for
+Outputs = TypeVar("Outputs")
 
 
 class Microbatches(Protocol):
     """This process's part of one training step."""
 
-    batches: Sequence[Any]  # still on the host
+    batches: Sequence[Batch]  # still on the host
 
-    def place(self, index: int) -> Any:
+    def place(self, index: int) -> Batch:
         """The microbatch on the device."""
 
-    def forward(self, index: int, call: Callable[[Any], Any]) -> Any:
+    def forward(self, index: int, call: Callable[[Batch], Outputs]) -> Outputs:
         """`call` on the placed microbatch, in the run's precision and between Composer's events."""
 
-    def score(self, index: int, outputs: Any) -> Tensor:
+    def score(self, index: int, outputs: object) -> Tensor:
         """Record the latest forward pass's loss terms, and return its loss weighted by its share.
 
         Summing its gradient over all microbatches and data ranks gives the step's gradient.
@@ -57,11 +64,16 @@ class EarlyStop(NamedTuple):
 
 
 class Runtime:
-    """One process on one CPU or GPU. Subclasses spread the same run over several devices."""
+    """One process on one CPU or GPU. Subclasses spread the same run over several devices.
+
+    Args:
+        config: The run's settings.
+        placement: Its device type, layout and precision.
+    """
 
     # Whether each process can work on a batch of its own, with no regard to the others.
     ranks_take_own_batches = True
-    # Whether steps end with `update_if`, in place of `read_totals`, the optimizer and `end_step`.
+    # Whether the host gains by reading a step's results only after it has started the next step.
     reads_late = False
     early_stop: EarlyStop | None = None
 
@@ -78,6 +90,11 @@ class Runtime:
         self.data_size = 1
         # Processes that hold the same activations must draw the same dropout, so they share a stream.
         self.random_stream = 0
+
+    @functools.cached_property
+    def ranks(self) -> Ranks:
+        """For the main thread's messages between processes. All ranks must first ask for it together."""
+        return Ranks()
 
     @property
     def is_main(self) -> bool:
@@ -113,9 +130,15 @@ class Runtime:
         return self.least_over_ranks(torch.cuda.get_device_properties(self.device).total_memory)
 
     def least_over_ranks(self, value: int) -> int:
-        least = torch.tensor(value, device=self.composer_device._device)
-        dist.all_reduce(least, reduce_operation="MIN")
-        return int(least)
+        return -self.max_over_ranks(-value)
+
+    def max_over_ranks(self, value: int) -> int:
+        """Over the devices' own network, which is quick enough for every step."""
+        if dist.get_world_size() == 1:
+            return value
+        highest = torch.tensor(value, device=self.composer_device._device)
+        dist.all_reduce(highest, reduce_operation="MAX")
+        return int(highest)
 
     def device_name(self) -> str:
         return torch.cuda.get_device_name() if self.device_type == "cuda" else "CPU"
@@ -192,11 +215,11 @@ class Runtime:
         """From the sizes of this process's microbatches, those over which each one's loss is a mean."""
         return sizes
 
-    def autocast(self) -> contextlib.AbstractContextManager[Any]:
+    def autocast(self) -> contextlib.AbstractContextManager[object]:
         dtype = AUTOCAST_DTYPES.get(self.precision)
         return torch.autocast(self.device_type, dtype=dtype) if dtype else contextlib.nullcontext()
 
-    def scalar(self, value: float) -> Tensor | float:
+    def scalar(self, value: float) -> Scalar:
         """A factor that may change at every step without causing a compilation."""
         return value
 
@@ -210,32 +233,46 @@ class Runtime:
         gradients = local_gradients(model)
         return squared_norms(gradients).sum().sqrt() if gradients else torch.zeros((), device=self.device)
 
-    def read_totals(self, totals: Mapping[str, Tensor], norm: Tensor) -> tuple[dict[str, float], float]:
-        """The recorded loss terms summed over the global batch, and the norm: the step's one device read."""
+    def global_totals(
+        self, totals: Mapping[str, Tensor], norm: Tensor
+    ) -> tuple[Mapping[str, Scalar], Scalar]:
+        """`totals` summed over the global batch, and `norm`, wherever the update is decided.
+
+        That is the host here, and this is the step's one read of the device.
+        """
         values = torch.stack([value.float().reshape(()) for value in (*totals.values(), norm)]).cpu().tolist()
         return dict(zip(totals, values[:-1], strict=True)), values[-1]
 
-    def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
-        if factor != 1.0 and (gradients := local_gradients(model)):
+    def scale_gradients(self, model: nn.Module, factor: Scalar) -> None:
+        gradients = local_gradients(model) if factor != 1.0 else []
+        if gradients:
             torch._foreach_mul_(gradients, factor)
+
+    def update_if(
+        self, accepted: Tensor | bool, prepare: Callable[[], None], optimizer: torch.optim.Optimizer
+    ) -> Callable[[], None]:
+        """Call `prepare` and step the optimizer, but keep the weights and its state unless `accepted`.
+
+        If it turns out not to be, call the result before the optimizer is next stepped or saved.
+        """
+        if accepted:
+            prepare()
+            optimizer.step()
+        self.end_step(optimizer)
+        return lambda: None
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Called after the optimizer's step, or in place of a skipped one."""
 
-    def update_if(
-        self, accepted: Tensor, optimizer: torch.optim.Optimizer, scalars: Sequence[Tensor]
-    ) -> Callable[[], tuple[bool, list[float]]]:
-        """Start an update that the device leaves out unless `accepted`, and don't wait for it.
-
-        The result fetches `accepted` and `scalars`. Call it before the optimizer is next stepped or saved.
-        """
-        raise NotImplementedError
+    def start_reading(self, values: Sequence[Scalar]) -> Callable[[], list[float]]:
+        """Have the device compute `values`, without waiting for it. The result waits, and returns them."""
+        return lambda: [float(value) for value in values]
 
     def read_rows(self, tensor: Tensor) -> Tensor:
         """A result for each row of a placed batch, on the host: the rows that this process loaded."""
         return tensor.cpu()
 
-    def evaluate(self, model: Any, batch: Any) -> Any:
+    def evaluate(self, model: ComposerModel, batch: Batch) -> object:
         """`model.eval_forward` for a placed batch. Metrics then add the result up over all ranks."""
         with self.autocast():
             return model.eval_forward(batch)

@@ -1,22 +1,26 @@
 """Composer's `gradient_clipping`, in a form that is right on every layout."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from composer.algorithms import GradientClipping
 from composer.core import Algorithm
 from torch import Tensor, nn
 
 from foundry_ext.errors import ConfigError
-from foundry_ext.parallel.runtime import Runtime, local_gradients
+from foundry_ext.parallel.runtime import Runtime, Scalar, local_gradients
 
 
 class Clipping:
-    """Clips by norm or value. The stock code sees only one pipeline stage, and fails on mixed meshes."""
+    """Clips by norm or value. The stock code sees only one pipeline stage, and fails on mixed meshes.
+
+    Args:
+        algorithms: The run's. Those that this doesn't replace are left in `other_algorithms`, for Composer.
+        runtime: Scales the gradients.
+    """
 
     def __init__(self, algorithms: Sequence[Algorithm], runtime: Runtime) -> None:
         self._runtime = runtime
-        self._stock: Any = None
+        self._stock: GradientClipping | None = None
         self.other_algorithms: list[Algorithm] = []
         for algorithm in algorithms:
             kind = algorithm.clipping_type if isinstance(algorithm, GradientClipping) else None
@@ -30,15 +34,14 @@ class Clipping:
                 )
             self.other_algorithms.append(algorithm)
 
-    def apply(self, model: nn.Module, norm: Tensor | float) -> None:
+    def apply(self, model: nn.Module, norm: Scalar) -> None:
         if self._stock is None:
             return
         threshold = float(self._stock.clipping_threshold)
         if self._stock.clipping_type == "norm":
             factor = threshold / (norm + 1e-6)
-            self._runtime.scale_gradients(
-                model, factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(1.0, factor)
-            )
+            factor = factor.clamp(max=1.0) if isinstance(factor, Tensor) else min(1.0, factor)
+            self._runtime.scale_gradients(model, factor)
         else:
             for gradient in local_gradients(model):
                 gradient.clamp_(-threshold, threshold)

@@ -1,19 +1,20 @@
 """What the user sees during a run: a header, then a bar on a terminal and plain lines elsewhere."""
 
+import contextlib
 import math
 import sys
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, SupportsFloat
 
-from composer import Event, Logger, State, TimeUnit
+from composer import Event, Logger, TimeUnit
 from composer.loggers import LoggerDestination
 from composer.utils import create_interval_scheduler, dist
 from tqdm import tqdm
 
 from foundry_ext import quantities
-from foundry_ext.training.late_reads import when_read
+from foundry_ext.training.state import RunState
 
 _STEPS_AVERAGED = 20
 _SECONDS_BETWEEN_LINES = 10
@@ -25,7 +26,7 @@ class _Step(NamedTuple):
     ended: float
     share_done: float
     seconds: float
-    tokens: int
+    tokens: float
     flops: float
 
 
@@ -33,7 +34,13 @@ class Progress(LoggerDestination):
     """Reads each step from `state.step_record` and `state.step_flops`. Only the first rank prints.
 
     It is a logger as well as a callback, so that evaluations and what other callbacks log reach the console.
-    `peak_flops` is that of all the run's devices together.
+
+    Args:
+        header: The lines to print before training, by title.
+        peak_flops: That of all the run's devices together, if it is known.
+        progress_bar: Whether a terminal gets a bar.
+        log_to_console: Whether plain lines are printed where there is no bar.
+        console_log_interval: How often. By default every ten seconds.
     """
 
     def __init__(
@@ -56,16 +63,16 @@ class Progress(LoggerDestination):
         self._steps_seen = 0
         self._last_line_at = -math.inf
         self._last_line_step = -1
-        self._logged: dict[str, Any] = {}
+        self._logged: dict[str, object] = {}
 
-    def init(self, state: State, logger: Logger) -> None:
+    def init(self, state: RunState, logger: Logger) -> None:
         if self not in logger.destinations:
             logger.destinations = (*logger.destinations, self)
         width = max(map(len, self._header), default=0)
         for name, text in self._header.items():
             self._print(f"{name:<{width}}  " + text.replace("\n", "\n" + " " * (width + 2)))
 
-    def fit_start(self, state: State, logger: Logger) -> None:
+    def fit_start(self, state: RunState, logger: Logger) -> None:
         self.close(state, logger)  # After a rollback, training starts a second time.
         self._steps.clear()
         if self._wants_bar:
@@ -79,40 +86,33 @@ class Progress(LoggerDestination):
                 desc="starting",
             )
 
-    def batch_end(self, state: State, logger: Logger) -> None:
-        when_read(state, lambda: self._add_step(state))
+    def batch_end(self, state: RunState, logger: Logger) -> None:
+        state.when_read(lambda: self._add_step(state))
 
-    def _add_step(self, state: State) -> None:
+    def _add_step(self, state: RunState) -> None:
         record = state.step_record
         # The first step includes compilation, and would spoil the rates of those after it.
         if self._steps_seen == 1:
             self._steps.clear()
         self._steps_seen += 1
-        self._steps.append(
-            _Step(
-                time.monotonic(),
-                _share_done(state),
-                record["step_seconds"],
-                record["tokens"],
-                state.step_flops,
-            )
-        )
+        seconds, tokens = float(record["step_seconds"]), float(record["tokens"])
+        self._steps.append(_Step(time.monotonic(), _share_done(state), seconds, tokens, state.step_flops))
         if self._bar is not None:
             self._bar.set_description_str(self._status(state), refresh=False)
             self._bar.update(self._steps[-1].share_done - self._bar.n)
 
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
+    def batch_checkpoint(self, state: RunState, logger: Logger) -> None:
         """Comes after every callback's batch_end, so their metrics belong to this step."""
-        when_read(state, lambda: self._print_line_if_due(state, Event.BATCH_CHECKPOINT))
+        state.when_read(lambda: self._print_line_if_due(state, Event.BATCH_CHECKPOINT))
 
-    def epoch_checkpoint(self, state: State, logger: Logger) -> None:
+    def epoch_checkpoint(self, state: RunState, logger: Logger) -> None:
         self._print_line_if_due(state, Event.EPOCH_CHECKPOINT)
 
-    def eval_before_all(self, state: State, logger: Logger) -> None:
+    def eval_before_all(self, state: RunState, logger: Logger) -> None:
         """A step's line goes above its evaluation."""
         self._print_line_if_due(state, Event.BATCH_CHECKPOINT)
 
-    def eval_end(self, state: State, logger: Logger) -> None:
+    def eval_end(self, state: RunState, logger: Logger) -> None:
         prefix = f"metrics/{state.dataloader_label}/"
         if f"{prefix}TokenAccuracy" in self._logged:  # Foundry's name for the same figure; loggers get both
             self._logged.pop(f"{prefix}MaskedAccuracy", None)
@@ -120,21 +120,21 @@ class Progress(LoggerDestination):
         if results:
             self._print(f"{state.dataloader_label} at step {int(state.timestamp.batch)}: {results}")
 
-    def fit_end(self, state: State, logger: Logger) -> None:
+    def fit_end(self, state: RunState, logger: Logger) -> None:
         self.close(state, logger)
 
-    def close(self, state: State, logger: Logger) -> None:
+    def close(self, state: RunState, logger: Logger) -> None:
         if self._bar is not None:
             self._bar.close()
             self._bar = None
 
-    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+    def log_metrics(self, metrics: Mapping[str, object], step: int | None = None) -> None:
         self._logged.update(
             {name: metrics[name] for name in metrics if not name.startswith(_ROUTINE_METRICS)}
         )
 
     def log_table(
-        self, columns: list[str], rows: list[list[Any]], name: str = "Table", step: int | None = None
+        self, columns: list[str], rows: list[list[object]], name: str = "Table", step: int | None = None
     ) -> None:
         self._print(f"{name}:")
         for row in rows:
@@ -142,7 +142,7 @@ class Progress(LoggerDestination):
                 "  " + "  ".join(f"{column} {cell!r}" for column, cell in zip(columns, row, strict=True))
             )
 
-    def _print_line_if_due(self, state: State, event: Event) -> None:
+    def _print_line_if_due(self, state: RunState, event: Event) -> None:
         step = int(state.timestamp.batch)
         if not self._wants_lines or not self._steps or step == self._last_line_step:
             return
@@ -158,13 +158,9 @@ class Progress(LoggerDestination):
             if others := self._take_logged(""):
                 self._print(f"  {others}")
 
-    def _status(self, state: State) -> str:
+    def _status(self, state: RunState) -> str:
         total = f"/{state.max_duration.value}" if state.max_duration.unit == TimeUnit.BATCH else ""
-        loss = state.step_record["loss"]
-        parts = [
-            f"step {int(state.timestamp.batch)}{total}",
-            f"loss {math.nan if loss is None else loss:.4f}",
-        ]
+        parts = [f"step {int(state.timestamp.batch)}{total}", f"loss {state.step_record['loss']:.4f}"]
         seconds = max(sum(step.seconds for step in self._steps), 1e-9)
         parts.append(f"{quantities.count(sum(step.tokens for step in self._steps) / seconds)} tokens/s")
         flop_rate = sum(step.flops for step in self._steps) / seconds
@@ -191,7 +187,7 @@ class Progress(LoggerDestination):
             sys.stdout.flush()
 
 
-def _share_done(state: State) -> float:
+def _share_done(state: RunState) -> float:
     """Composer's own figure counts whole epochs only, which would hold a one-epoch run at zero."""
     limit, now = state.max_duration, state.timestamp
     done = float(now.get(limit.unit).value)
@@ -200,8 +196,8 @@ def _share_done(state: State) -> float:
     return min(done / limit.value, 1.0)
 
 
-def _format(value: Any) -> str:
-    try:
-        return f"{float(value):.5g}"
-    except (TypeError, ValueError):
-        return str(value)
+def _format(value: object) -> str:
+    if isinstance(value, SupportsFloat):
+        with contextlib.suppress(TypeError, ValueError, RuntimeError):  # an array of several numbers
+            return f"{float(value):.5g}"
+    return str(value)

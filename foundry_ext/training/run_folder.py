@@ -17,7 +17,7 @@ from composer.utils import dist
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import TrainingError
 from foundry_ext.files import write_atomically
-from foundry_ext.training.late_reads import when_read
+from foundry_ext.training.state import Record, RunState
 
 _BLOCK_BYTES = 1 << 14
 _EVAL_NAMES = {
@@ -78,28 +78,28 @@ class MetricsFile(Callback):
             if file.read() not in (b"", b"\n"):
                 file.write(b"\n")
 
-    def batch_end(self, state: State, logger: Logger) -> None:
-        when_read(state, lambda: self._append(state.step_record))
+    def batch_end(self, state: RunState, logger: Logger) -> None:
+        state.when_read(lambda: self._append(state.step_record))
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step, label = int(state.timestamp.batch), state.dataloader_label
         if (step, label) in self._evaluated:
             return
         self._evaluated.add((step, label))
-        record: dict[str, Any] = {"step": step} if label == "eval" else {"step": step, "label": label}
+        record: Record = {"step": step} if label == "eval" else {"step": step, "label": label}
         for name in state.eval_metrics[label]:
             value, key = state.eval_metric_values[name], _EVAL_NAMES.get(name, f"eval_{name}")
             if key and getattr(value, "ndim", None) == 0:
                 record[key] = float(value)
         self._append(record)
 
-    def _append(self, record: Mapping[str, Any]) -> None:
+    def _append(self, record: Mapping[str, object]) -> None:
         if self._is_writer:
             with _writing(self._path), self._path.open("a", encoding="utf-8") as stream:
                 stream.write(_line(record))
 
 
-def _line(record: Mapping[str, Any]) -> str:
+def _line(record: Mapping[str, object]) -> str:
     # JSON has no NaN.
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
     return json.dumps(finite) + "\n"

@@ -10,29 +10,31 @@ import statistics
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
-from composer.core import Callback, State
+from composer.core import Callback
 from composer.loggers import Logger
 
 from foundry_ext.errors import TrainingError
-from foundry_ext.training.late_reads import when_read
-from foundry_ext.training.trainer import RuntimeTrainer
+from foundry_ext.training.state import RunState
 
 Figures = tuple[float, float]  # a loss and a gradient norm
+Rollback = tuple[
+    int, int, int
+]  # the step at which its spike began, and the first and last that it leaves out
 
 _HISTORY = 64
 _ENOUGH_HISTORY = 16
 _DEVIATIONS = 6
 _NORM_FACTOR = 20  # A healthy run's gradient norm can be ten times its level for a step.
 _LONGEST_SPIKE = 20  # in steps; what lasts longer is a new level
-_STEPS_BACK = (1, 8, 32)  # at each try, how many batches before the spike's first are stepped over too
-_SAME_SPIKE = 32  # One that comes within this many steps of the last shows that the rollback failed.
+_STEPS_BACK = (1, 8, 32)  # For each try, how many steps before the spike's first are left out too.
+_SAME_SPIKE = 32  # A spike within this many steps of a rollback's last shows that the rollback failed.
 
 
 class RollBack(Exception):
-    """Leaves `Trainer.fit`. The run is to go back to before `first`, and step over `first` to `last`."""
+    """Leaves `Trainer.fit`. The run is to go back to before `first`, and leave out `first` to `last`."""
 
     def __init__(self, first: int, last: int, reason: str) -> None:
         super().__init__(reason)
@@ -66,8 +68,18 @@ def _as_float32(value: float) -> float:
     return float(np.float32(min(value, 1e38)))
 
 
+class _Saved(TypedDict):
+    history: list[Figures]
+    streak: list[Figures]
+    rollbacks: list[Rollback]
+
+
 class LossSpikes(Callback):
-    """Goes before the callbacks that record or save a step. Call `watch` before training."""
+    """Judges each step, and sets the next one's limits. It goes before the callbacks that record or save.
+
+    Args:
+        mode: The run's `loss_spikes`: warn, skip or rollback.
+    """
 
     def __init__(self, mode: str) -> None:
         self._mode = mode
@@ -77,28 +89,24 @@ class LossSpikes(Callback):
     def forget(self) -> None:
         self._history: deque[Figures] = deque(maxlen=_HISTORY)  # of steps that were no spike
         self._streak: list[Figures] = []  # of the spike that is under way
-        # For each rollback: its spike's first step, and the first and last of those that are stepped over.
-        self.rollbacks: list[tuple[int, int, int]] = []
+        self.rollbacks: list[Rollback] = []
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _Saved:
         return {"history": list(self._history), "streak": self._streak, "rollbacks": self.rollbacks}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: _Saved) -> None:
         self._history = deque(state["history"], maxlen=_HISTORY)
         self._streak, self.rollbacks = list(state["streak"]), list(state["rollbacks"])
 
-    def watch(self, trainer: RuntimeTrainer) -> None:
-        self._trainer = trainer
+    def fit_start(self, state: RunState, logger: Logger) -> None:
+        self._set_limits(state, int(state.timestamp.batch) + 1)
 
-    def fit_start(self, state: State, logger: Logger) -> None:
-        self._set_limits(int(state.timestamp.batch) + 1)
+    def batch_end(self, state: RunState, logger: Logger) -> None:
+        state.when_read(lambda: self._judge(state))
 
-    def batch_end(self, state: State, logger: Logger) -> None:
-        when_read(state, lambda: self._judge(state.step_record))
-
-    def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        """The step has been recorded by now, and is neither evaluated nor saved."""
-        when_read(state, self._raise_verdict)
+    def batch_checkpoint(self, state: RunState, logger: Logger) -> None:
+        """By now the step is in metrics.jsonl, and it has not yet been evaluated or saved."""
+        state.when_read(self._raise_verdict)
 
     eval_before_all = batch_checkpoint
 
@@ -107,17 +115,21 @@ class LossSpikes(Callback):
         if verdict is not None:
             raise verdict
 
-    def _set_limits(self, step: int) -> None:
+    def _set_limits(self, state: RunState, step: int) -> None:
         self._limits = limits(self._history)
-        if self._mode != "warn":
-            self._trainer.update_limits = (-math.inf, -math.inf) if self._steps_over(step) else self._limits
+        if self._is_left_out(step):
+            state.update_limits = (-math.inf, -math.inf)
+        elif self._mode != "warn":
+            state.update_limits = self._limits
 
-    def _steps_over(self, step: int) -> bool:
+    def _is_left_out(self, step: int) -> bool:
         return self._mode == "rollback" and any(first <= step <= last for _, first, last in self.rollbacks)
 
-    def _judge(self, record: dict[str, Any]) -> None:
-        step, figures = record["step"], (record["loss"], record["grad_norm"])
-        if self._steps_over(step):
+    def _judge(self, state: RunState) -> None:
+        record = state.step_record
+        step = int(record["step"])
+        figures = (float(record["loss"]), float(record["grad_norm"]))
+        if self._is_left_out(step):
             record["spike"], self._streak = "rollback", []
         elif not all(map(math.isfinite, figures)):
             pass  # max_skipped_steps decides
@@ -125,22 +137,25 @@ class LossSpikes(Callback):
             self._history.append(figures)
             self._streak = []
         else:
-            record["spike"] = self._meet_spike(step, figures)
-        self._set_limits(step + 1)
+            record["spike"] = self._handle_spike(step, figures)
+        self._set_limits(state, step + 1)
 
-    def _meet_spike(self, step: int, figures: Figures) -> str:
+    def _handle_spike(self, step: int, figures: Figures) -> str:
         """Returns what was done about it."""
-        which = 0 if figures[0] >= self._limits[0] else 1
+        (loss, norm), (loss_limit, norm_limit) = figures, self._limits
+        is_in_loss = loss >= loss_limit
+        name, value, limit = ("loss", loss, loss_limit) if is_in_loss else ("gradient norm", norm, norm_limit)
         spike = (
-            f"Step {step} is a spike: its {('loss', 'gradient norm')[which]} is {figures[which]:.4g}, and "
-            f"the steps before it allow {self._limits[which]:.4g}."
+            f"Step {step} is a spike: its {name} is {value:.4g}, and the steps before it allow {limit:.4g}."
         )
         self._streak.append(figures)
         is_too_long = len(self._streak) > _LONGEST_SPIKE
-        # A gradient alone has done no harm yet: its update was left out.
-        if self._mode == "rollback" and which == 0:
-            # Bad batches that follow those stepped over are skipped as they come, with sound weights.
-            if is_too_long or not self._steps_over(step - len(self._streak)):
+        # A high loss may come from damaged weights. A high norm alone did no harm: its update was skipped.
+        if self._mode == "rollback" and is_in_loss:
+            # If the spike directly follows a rollback, no update has touched the restored weights. The data
+            # is then at fault, and skipping its batches is enough.
+            follows_rollback = self._is_left_out(step - len(self._streak))
+            if is_too_long or not follows_rollback:
                 self._verdict = self._plan_rollback(step, spike)
             return "rollback"
         if is_too_long:

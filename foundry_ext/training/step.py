@@ -1,135 +1,195 @@
-"""The forward and backward passes of one training step."""
+"""One training step: start the device's work, read its results, and record them."""
 
-from collections.abc import Callable, Mapping, Sequence
+import gc
+import math
+import time
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from composer.core import DataSpec, Engine, Event, State, get_precision_context
-from composer.utils import ensure_tuple
-from torch import Tensor
+from composer.core import DataSpec, Engine, Event
+from composer.loggers import Logger
 
+from foundry_ext.errors import TrainingError
 from foundry_ext.models.metrics import SUMMED_METRICS
-from foundry_ext.models.output import HeadOutput
-from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel.runtime import Runtime
-
-# Recorded beside the loss terms, so that the train metrics need no device read of their own.
-METRIC_SUMS = ("metric/cross_entropy", "metric/correct", "metric/count")
+from foundry_ext.training.device_step import METRIC_SUMS, DeviceStep, Update
+from foundry_ext.training.microbatches import StepMicrobatches
+from foundry_ext.training.state import Record, RunState
 
 
 @dataclass(frozen=True)
-class StepContext:
-    """What a step needs of the run."""
+class StepResult:
+    """What a step came to, over the global batch."""
 
-    state: State
+    number: int  # from 1
+    accepted: bool  # whether the optimizer took it
+    terms: dict[str, float]  # of the loss, with their `total`
+    metric_sums: list[float]  # as in METRIC_SUMS; empty for a model that doesn't give them
+    grad_norm: float
+    lr: float
+    tokens: int
+    flops: float
+    seconds: float
+
+    @property
+    def loss(self) -> float:
+        return self.terms["total"]
+
+    def record(self) -> Record:
+        """The step's line of metrics.jsonl."""
+        record: Record = {"step": self.number, "loss": self.loss, "cross_entropy": self.loss, "z_loss": 0.0}
+        if self.metric_sums:
+            cross_entropy, _, count = self.metric_sums
+            record["cross_entropy"] = cross_entropy / max(count, 1)
+        record |= {name: value for name, value in self.terms.items() if name != "total"}
+        record |= {"grad_norm": self.grad_norm, "lr": self.lr, "tokens": self.tokens}
+        record["step_seconds"] = self.seconds
+        if not self.accepted:
+            record["skipped"] = True
+        return record
+
+
+@dataclass(frozen=True)
+class StartedStep:
+    """A step that the device has been given. `result` waits for it, and is called once."""
+
+    update: Update
+    fetch: Callable[[], list[float]]  # the update's `accepted`, `grad_norm` and `totals`
+    number: int
+    lr: float
+    tokens: int
+    flops: float
+    host_seconds: float
+
+    @property
+    def has_metric_sums(self) -> bool:
+        return METRIC_SUMS[0] in self.update.totals
+
+    def result(self) -> StepResult:
+        start = time.perf_counter()
+        accepted, grad_norm, *values = self.fetch()
+        seconds = self.host_seconds + time.perf_counter() - start
+        if not accepted:
+            self.update.undo()
+        terms = dict(zip(self.update.totals, values, strict=True))
+        sums = [terms.pop(name) for name in METRIC_SUMS if name in terms]
+        return StepResult(
+            self.number, bool(accepted), terms, sums, grad_norm, self.lr, self.tokens, self.flops, seconds
+        )
+
+
+@dataclass
+class TrainStep:
+    """The host's part of a step.
+
+    Args:
+        state: Its `batch` is the one to train on, and it gets the step's figures.
+        engine: Runs Composer's events.
+        logger: Gets the step's figures.
+        runtime: The devices and ranks.
+        device_step: The device's part.
+        weighs_by_tokens: Whether a microbatch's share of the loss goes by label tokens, and not by rows.
+        max_skipped_steps: How many steps that are not finite the run may leave out.
+    """
+
+    state: RunState
     engine: Engine
+    logger: Logger
     runtime: Runtime
-    data: DataSpec
-    loss_fn: Callable[[Any, Any], Any]
+    device_step: DeviceStep
     weighs_by_tokens: bool
-    create_graph: bool
+    max_skipped_steps: int
 
+    def start(self, data: DataSpec, began: float) -> StartedStep:
+        """Train on `state.batch`, which `data`'s loader was asked for at `began`, a `perf_counter` time."""
+        state, runtime = self.state, self.runtime
+        number = int(state.timestamp.batch) + 1
+        self._reset(number)
+        self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
+        microbatches = self._forward_backward(number, data)
 
-class StepMicrobatches:
-    """This process's microbatches, each weighted by its share of the global batch's label tokens."""
+        # The previous step decides this one's limits. The device is busy with the passes meanwhile.
+        seconds = time.perf_counter() - began
+        state.read_step()
+        began = time.perf_counter()
 
-    def __init__(self, context: StepContext) -> None:
-        self._context, self._state, self._runtime = context, context.state, context.runtime
-        self._data = context.data
-        self._loss_scale = self._state.scaler.get_scale()
-        batch = self._state.batch
-        rows = self._state.device_train_microbatch_size * self._runtime.devices_per_slice
-        rows = min(rows, self._data.get_num_samples_in_batch(batch))
-        self.batches: Sequence[Any] = self._data.split_batch(batch, rows)
-        self.totals: dict[str, Tensor] = {}
+        lr = float(state.optimizers[0].param_groups[0]["lr"])
+        loss_limit, norm_limit = map(runtime.scalar, state.update_limits)
+        update = self.device_step.update(microbatches.totals, microbatches.loss_scale, loss_limit, norm_limit)
+        fetch = runtime.start_reading([update.accepted, update.grad_norm, *update.totals.values()])
+        seconds += time.perf_counter() - began
+        return StartedStep(update, fetch, number, lr, int(microbatches.tokens), microbatches.flops, seconds)
 
-        sizes = [self._size(microbatch) for microbatch in self.batches]
-        model = self._state.model
-        flops = model.flops_per_batch(batch) if hasattr(model, "flops_per_batch") else 0
-        local = [sum(sizes), self._data.get_num_tokens_in_batch(batch), flops]
-        whole, self.tokens, self.flops = self._runtime.sum_over_data(local)
-        self._shares = [size / max(whole, 1) for size in self._runtime.loss_sizes(sizes)]
+    def record(self, result: StepResult) -> None:
+        """Give a step's figures to the state, the metrics and the loggers."""
+        state = self.state
+        is_finite = math.isfinite(result.loss) and math.isfinite(result.grad_norm)
+        # In fp16 a gradient overflows by design, whenever the loss scale has grown too large.
+        is_overflow = state.scaler.is_enabled() and math.isfinite(result.loss)
+        if not is_finite and not is_overflow:
+            self._count_skipped_step(result)
 
-    def _size(self, batch: Any) -> int:
-        if not self._context.weighs_by_tokens:
-            return self._data.get_num_samples_in_batch(batch)
-        # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
-        if hasattr(self._state.model, "targets"):
-            return int((self._state.model.targets(batch) != IGNORE_INDEX).sum())
-        return self._data.get_num_tokens_in_batch(batch, token_type="loss_generating")
+        for metric in state.train_metrics.values():
+            if result.metric_sums and isinstance(metric, SUMMED_METRICS):
+                metric.reset()  # If this step was read late, so was the one that it still holds.
+                metric.sync_on_compute = metric._to_sync = False  # The sums are already global.
+                metric.add(*result.metric_sums)
+        state.step_record = result.record()
+        state.step_flops = result.flops
+        state.total_loss_dict = {f"loss/train/{name}": value for name, value in result.terms.items()}
+        self.logger.log_metrics(
+            {
+                **state.total_loss_dict,
+                "grad_norm": result.grad_norm,
+                "trainer/device_train_microbatch_size": state.device_train_microbatch_size,
+            }
+        )
 
-    def place(self, index: int) -> Any:
-        return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
+    def _reset(self, number: int) -> None:
+        self.runtime.seed_step(self.state.rank_zero_seed, number)
+        for metric in self.state.train_metrics.values():
+            metric.reset()
 
-    def run(self, index: int) -> None:
-        self._state.microbatch = (index, len(self.batches))
-        loss = self.score(index, self.forward(index, self._state.model))
-        self.backward(lambda: loss.backward(create_graph=self._context.create_graph))
-
-    def forward(self, index: int, call: Callable[[Any], Any]) -> Any:
-        state = self._state
-        state.batch = self.place(index)
-        self._context.engine.run_event(Event.BEFORE_FORWARD)
-        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
-            state.outputs = call(state.batch)
-        self._context.engine.run_event(Event.AFTER_FORWARD)
-        return state.outputs
-
-    def backward(self, call: Callable[[], None]) -> None:
-        self._context.engine.run_event(Event.BEFORE_BACKWARD)
-        call()
-        self._context.engine.run_event(Event.AFTER_BACKWARD)
-
-    def score(self, index: int, outputs: Any) -> Tensor:
-        state = self._state
+    def _forward_backward(self, number: int, data: DataSpec) -> StepMicrobatches:
+        """Under `auto`, a process on its own starts again with half the rows when it runs out of memory."""
+        state, runtime = self.state, self.runtime
         batch = state.batch
-        self._context.engine.run_event(Event.BEFORE_LOSS)
-        with get_precision_context(state.precision, state.precision_config), self._runtime.autocast():
-            state.loss = self._context.loss_fn(state.outputs, state.batch)
-        self._context.engine.run_event(Event.AFTER_LOSS)
+        while True:
+            state.optimizers[0].zero_grad(set_to_none=True)
+            microbatches = StepMicrobatches(state, runtime, self.device_step, data, self.weighs_by_tokens)
+            rows = state.device_train_microbatch_size
+            fewer = (rows + 1) // 2
+            try:
+                runtime.forward_backward(state.model, microbatches)
+                return microbatches
+            except torch.OutOfMemoryError as error:
+                if rows == 1 or not runtime.retries_smaller:
+                    remedy = f"Lower device_train_microbatch_size to {fewer}" if rows > 1 else "Shard more"
+                    raise TrainingError(
+                        f"Out of memory in step {number}, with microbatches of {rows}. "
+                        f"{remedy}, or set activation_checkpointing: true.\n{error}"
+                    ) from None
+            finally:
+                state.batch = batch
+            warnings.warn(
+                f"Step {number} ran out of memory, so microbatches now have {fewer} rows.", stacklevel=1
+            )
+            # Freed outside the handler, whose traceback holds the activations.
+            state.device_train_microbatch_size = fewer
+            state.outputs = state.loss = None
+            gc.collect()
+            self._reset(number)
 
-        terms, share = _loss_terms(state.loss), self._runtime.scalar(self._shares[index])
-        for name, term in terms.items():
-            self._add(name, term.detach() * share)
-        self._update_metrics(batch, outputs)
-        return terms["total"] * (share * self._loss_scale)
-
-    @torch.no_grad()
-    def _update_metrics(self, batch: Any, outputs: Any) -> None:
-        metrics = list((self._state.train_metrics or {}).values())
-        if isinstance(outputs, HeadOutput):
-            sums = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
-            for name, value in zip(METRIC_SUMS, sums, strict=True):
-                self._add(name, value)
-            metrics = [metric for metric in metrics if not isinstance(metric, SUMMED_METRICS)]
-        if metrics:
-            # Composer's eval_forward takes the labels out of the batch, and shifts them in place.
-            own = {**batch, "labels": batch["labels"].clone()} if _has_labels(batch) else batch
-            evaluated = self._state.model.eval_forward(own, outputs)
-            for metric in metrics:
-                self._state.model.update_metric(own, _on_metric_device(evaluated, metric), metric)
-
-    def _add(self, name: str, value: Tensor) -> None:
-        self.totals[name] = self.totals[name] + value if name in self.totals else value
-
-
-def _on_metric_device(outputs: Any, metric: Any) -> Any:
-    return outputs.to(metric.device) if isinstance(outputs, Tensor) else outputs
-
-
-def _has_labels(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and "labels" in batch
-
-
-def _loss_terms(loss: Any) -> dict[str, Tensor]:
-    """Any loss that Composer accepts, as scalars by name, with their `total`."""
-    if isinstance(loss, Tensor):
-        return {"total": loss.mean()}
-    named = (
-        loss.items()
-        if isinstance(loss, Mapping)
-        else ((f"loss{i}", term) for i, term in enumerate(ensure_tuple(loss)))
-    )
-    terms = {name: term.mean() for name, term in named}
-    return terms if "total" in terms else {"total": torch.stack(list(terms.values())).sum(), **terms}
+    def _count_skipped_step(self, result: StepResult) -> None:
+        state, allowed = self.state, self.max_skipped_steps
+        figures = f"loss {result.loss:.4g}, gradient norm {result.grad_norm:.4g}"
+        fault = f"Step {result.number} is not finite ({figures})"
+        if state.skipped_steps >= allowed:
+            raise TrainingError(
+                f"{fault}, so the run stops. The weights and checkpoints are untouched. Lower the "
+                f"learning rate, set model.z_loss, or raise max_skipped_steps ({allowed}) to skip such steps."
+            )
+        state.skipped_steps += 1
+        warnings.warn(f"{fault} and is skipped: {state.skipped_steps} of {allowed} allowed.", stacklevel=1)

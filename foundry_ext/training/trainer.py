@@ -1,29 +1,50 @@
-"""Composer's Trainer, with the step and everything about devices handed to a Runtime."""
+"""Composer's Trainer, with our step and a Runtime's devices. All that we override in it is in this file."""
 
 import datetime
-import gc
+import functools
 import itertools
+import logging
 import math
 import time
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
-from unittest.mock import patch
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from composer import Trainer
-from composer.core import Algorithm, Callback, Event, State, TrainerMode
-from composer.utils import dist
-from torch import Tensor
+from composer.core import Algorithm, Batch, Callback, Event, State, TrainerMode
+from composer.models import ComposerModel
+from composer.utils import collect_env, dist
+from torchmetrics import Metric
 
 from foundry_ext import foundry
-from foundry_ext.errors import TrainingError
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.clipping import Clipping
-from foundry_ext.training.late_reads import ReadInTime, RunState
-from foundry_ext.training.step import METRIC_SUMS, StepContext, StepMicrobatches
+from foundry_ext.training.device_step import DeviceStep, LossFunction, Update
+from foundry_ext.training.state import ReadBeforePause, RunState, accepts_late_steps
+from foundry_ext.training.step import StartedStep, TrainStep
+
+log = logging.getLogger(__name__)
+
+# What asking a loader for a batch came to. The ranks act on the highest.
+_LOADED, _ENDED, _FAILED = range(3)
+
+
+class LoaderFailed(Exception):
+    """Leaves `Trainer.fit` on every rank at once, when a loader has raised on any, so that they can save.
+
+    Args:
+        error: What this rank's loader raised, if anything.
+        is_mid_step: Whether it was the training loader, which has then begun on the next step's batch.
+    """
+
+    def __init__(self, error: Exception | None, is_mid_step: bool) -> None:
+        super().__init__(error or "Another rank's loader failed.")
+        self.error = error
+        self.is_mid_step = is_mid_step
+
+    def raise_own_error(self) -> None:
+        if self.error is not None:
+            raise self.error
 
 
 class _AlreadyParallel(State):
@@ -32,105 +53,117 @@ class _AlreadyParallel(State):
     fsdp_enabled = True
 
 
-class _EvaluatedByRuntime:
-    """Stands for the model in Composer's evaluation loop, which otherwise calls it directly."""
+class _EvaluatedModel:
+    """Stands for the model in Composer's evaluation loop, which would otherwise call it directly."""
 
-    def __init__(self, model: Any, runtime: Runtime) -> None:
-        self._model, self._runtime = model, runtime
+    def __init__(self, model: ComposerModel, device_step: DeviceStep) -> None:
+        self.eval_forward = device_step.evaluate
+        self._model = model
 
-    def eval_forward(self, batch: Any) -> Any:
-        return self._runtime.evaluate(self._model, batch)
-
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._model, name)
 
 
-@dataclass(frozen=True)
-class _Step:
-    """What the host knows of a step without asking the device."""
-
-    number: int
-    lr: float
-    tokens: int
-    flops: float
-
-
 class RuntimeTrainer(Trainer):
-    """Trains a model that `runtime` has already laid out.
+    """Trains a model that `runtime` has already laid out. Its `state` is a `RunState`.
 
-    After each step `state.step_record` holds its line of metrics.jsonl, and `state.step_flops` its FLOPs.
-    Where the runtime reads late, asking for the record waits for the device, and `when_read` doesn't.
+    Args:
+        runtime: The devices and ranks.
+        loss_fn: Gives the loss of a model's outputs and their batch.
+        algorithms: Composer's. We apply `GradientClipping` ourselves.
+        max_skipped_steps: How many steps that are not finite the run may leave out.
+        callbacks: Composer's, in the order that they are to run.
+        settings: The other arguments of Composer's Trainer.
     """
 
-    # An update is left out unless the step's loss and gradient norm are below these. A `when_read` call may
-    # set them for the next step.
-    update_limits = (math.inf, math.inf)
+    state: RunState
 
     def __init__(
         self,
         *,
         runtime: Runtime,
-        loss_fn: Callable[[Any, Any], Any],
+        loss_fn: LossFunction,
         algorithms: Sequence[Algorithm],
         max_skipped_steps: int,
         callbacks: Sequence[Callback] = (),
-        **settings: Any,
+        **settings: object,
     ) -> None:
         self.runtime = runtime
-        self._loss_fn = loss_fn
-        self._max_skipped_steps = max_skipped_steps
-        self._clipping = Clipping(algorithms, runtime)
-        self._waits_in_step = False
-        self._late_metrics: set[str] = set()
+        clipping = Clipping(algorithms, runtime)
         # Composer spends a second asking for the processor's name, and then logs only its own version.
-        with patch("composer.utils.collect_env.get_cpu_model", str):
+        get_cpu_model, collect_env.get_cpu_model = collect_env.get_cpu_model, str
+        try:
             super().__init__(
                 device=runtime.composer_device,
                 precision=runtime.composer_precision,
-                algorithms=self._clipping.other_algorithms,
-                callbacks=[ReadInTime(), *callbacks] if runtime.reads_late else list(callbacks),
+                algorithms=clipping.other_algorithms,
+                callbacks=[ReadBeforePause(), *callbacks] if runtime.reads_late else list(callbacks),
                 **settings,
             )
-        state = self.state
-        state.__class__ = RunState
-        state.skipped_steps, state.step_record, state.step_flops = 0, {}, 0
+        finally:
+            collect_env.get_cpu_model = get_cpu_model
+        state = RunState.adopt(self.state)
         state.scaler = torch.amp.GradScaler(runtime.device.type, enabled=runtime.precision == "amp_fp16")
-        self._original_model = _EvaluatedByRuntime(state.model, runtime)
-        state.train_metrics = self._ensure_metrics_device_and_dtype(state.train_metrics)
+        state.train_metrics = self._ensure_metrics_device_and_dtype(state.train_metrics or {})
         if hasattr(state.dataloader, "seek"):
             self.spin_dataloaders = False
 
-    def _wrap_model_for_distributed(self, model: Any, optimizers: Any) -> None:
-        self.state.__class__ = _AlreadyParallel
+        device_step = DeviceStep(state, self.engine, runtime, loss_fn, clipping, self._backwards_create_graph)
+        by_tokens = self.accumulate_train_batch_on_tokens
+        self.step = TrainStep(
+            state, self.engine, self.logger, runtime, device_step, by_tokens, max_skipped_steps
+        )
+        self._original_model = _EvaluatedModel(state.model, device_step)
+        if runtime.reads_late and runtime.is_main:
+            for name in self._parts_that_wait():
+                log.info(
+                    "The host waits for each step, since %s may read its figures. If it doesn't, give the "
+                    "class `accepts_late_steps = True`.",
+                    name,
+                )
+
+    # The step
+
+    def _train_batch(self, use_grad_scaling: bool) -> None:
+        """Returning no losses keeps Composer from reading and reducing them again."""
+        started = self.step.start(self._train_data_spec, self._asked_for_batch_at)
+        if use_grad_scaling:
+            self._tell_scaler(started.update)
+        self.state.unread.append(lambda: self.step.record(started.result()))
+        if not self._may_read_late(started):
+            self.state.read_step()
+        self.first_train_batch_complete = True
+
+    def _may_read_late(self, started: StartedStep) -> bool:
+        # The first step follows a compilation, and the user is waiting for a sign of life.
+        if not self.runtime.reads_late or not self.first_train_batch_complete or self._parts_that_wait():
+            return False
+        # A metric that isn't made from the step's sums would hold the next step's values by then.
+        metrics = self.state.train_metrics.values()
+        return all(started.has_metric_sums and isinstance(metric, SUMMED_METRICS) for metric in metrics)
+
+    def _parts_that_wait(self) -> list[str]:
+        parts = (*self.state.callbacks, *self.state.algorithms)
+        return [type(part).__name__ for part in parts if not accepts_late_steps(part)]
 
     def _use_closures(self) -> bool:
         return False
 
-    def _spin_dataloaders_to_cur_epoch(self) -> None:
-        if foundry.is_loaded():
-            from foundry_ext.foundry.loaders import resume_packing
+    def _tell_scaler(self, update: Update) -> None:
+        """GradScaler's own check for an overflow would see only this rank's gradients."""
+        scaler, device = self.state.scaler, self.runtime.device
+        scaler.scale(torch.zeros((), device=device))  # makes its state, which it does on first use
+        is_finite = math.isfinite(update.totals["total"]) and math.isfinite(update.grad_norm)
+        found = {device: torch.tensor(float(not is_finite), device=device)}
+        scaler._per_optimizer_states[id(self.state.optimizers[0])]["found_inf_per_device"] = found
 
-            if resume_packing(self.state):
-                return
-        super()._spin_dataloaders_to_cur_epoch()
+    def _compute_and_log_metrics(self, dataloader_label: str, metrics: dict[str, Metric]) -> None:
+        self.state.when_read(functools.partial(super()._compute_and_log_metrics, dataloader_label, metrics))
 
-    def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Any]:
-        batches = super()._iter_dataloader(trainer_mode)
-        if trainer_mode != TrainerMode.TRAIN:
-            yield from batches
-            return
-        loader, now = self.state.dataloader, self.state.timestamp
-        if now.batch_in_epoch > 0:
-            self.first_train_batch_complete = True  # or a resume at an epoch's end draws a warning
-        if hasattr(loader, "seek"):
-            loader.seek(int(now.epoch), int(now.sample_in_epoch))
-        skips_trained_batches = hasattr(loader, "seek") or "train" in self.state.dataset_resumption
-        if skips_trained_batches and self.state.dataloader_len is not None:
-            batches = itertools.islice(batches, max(int(self.state.dataloader_len - now.batch_in_epoch), 0))
-        self._step_start = time.perf_counter()
-        for batch in batches:
-            yield batch
-            self._step_start = time.perf_counter()
+    # The ranks
+
+    def _wrap_model_for_distributed(self, model: ComposerModel, optimizers: object) -> None:
+        self.state.__class__ = _AlreadyParallel
 
     def _accumulate_time_across_ranks(
         self, num_samples: float, num_tokens: int, batch_time: datetime.timedelta
@@ -142,180 +175,53 @@ class RuntimeTrainer(Trainer):
         copies = dist.get_world_size() // self.runtime.data_size
         return samples // copies, tokens // copies, batch_time
 
-    def _train_batch(self, use_grad_scaling: bool) -> None:
-        """One step. Returning no losses keeps Composer from reading and reducing them again."""
-        state, runtime, batch = self.state, self.runtime, self.state.batch
-        optimizer, step = state.optimizers[0], int(state.timestamp.batch) + 1
-        runtime.seed_step(state.rank_zero_seed, step)
-        for metric in state.train_metrics.values():
-            metric.reset()
-        self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
-        optimizer.zero_grad(set_to_none=True)
+    # The loaders
 
-        microbatches = self._forward_backward(step)
-        state.batch = batch
-        if use_grad_scaling:
-            runtime.scale_gradients(state.model, 1 / state.scaler.get_scale())
-        self._read_previous_step()
-        known = _Step(
-            step, float(optimizer.param_groups[0]["lr"]), int(microbatches.tokens), microbatches.flops
-        )
-        if runtime.reads_late:
-            self._update_and_read_later(known, microbatches.totals)
-        else:
-            self._read_and_update(known, microbatches.totals, use_grad_scaling)
-        self.first_train_batch_complete = True
+    def _spin_dataloaders_to_cur_epoch(self) -> None:
+        if foundry.is_loaded():
+            from foundry_ext.foundry.loaders import resume_packing
 
-    def _forward_backward(self, step: int) -> StepMicrobatches:
-        """Under `auto`, a process on its own starts again with half the rows when it runs out of memory."""
-        state, runtime, batch = self.state, self.runtime, self.state.batch
-        context = StepContext(
-            state,
-            self.engine,
-            runtime,
-            self._train_data_spec,
-            self._loss_fn,
-            self.accumulate_train_batch_on_tokens,
-            self._backwards_create_graph,
-        )
+            if resume_packing(self.state):
+                return
+        super()._spin_dataloaders_to_cur_epoch()
+
+    def _iter_dataloader(self, trainer_mode: TrainerMode) -> Iterator[Batch]:
+        """As Composer's, but it starts where the run stands, and a loader's error reaches every rank."""
+        is_training = trainer_mode == TrainerMode.TRAIN
+        batches = self._rest_of_epoch() if is_training else self._first_batches(skipped=0)
         while True:
-            microbatches, rows = StepMicrobatches(context), state.device_train_microbatch_size
+            if is_training:
+                self._asked_for_batch_at = time.perf_counter()
+                self.engine.run_event(Event.BEFORE_DATALOADER)
+            outcome, batch, error = _LOADED, None, None
             try:
-                runtime.forward_backward(state.model, microbatches)
-                return microbatches
-            except torch.OutOfMemoryError as error:
-                if rows == 1 or not runtime.retries_smaller:
-                    smaller = (
-                        f"Lower device_train_microbatch_size to {(rows + 1) // 2}"
-                        if rows > 1
-                        else "Shard more"
-                    )
-                    raise TrainingError(
-                        f"Out of memory in step {step}, with microbatches of {rows}. "
-                        f"{smaller}, or set activation_checkpointing: true.\n{error}"
-                    ) from None
-            rows = state.device_train_microbatch_size = (rows + 1) // 2
-            warnings.warn(
-                f"Step {step} ran out of memory, so microbatches now have {rows} rows.", stacklevel=1
-            )
-            # Outside the handler, whose traceback holds the activations.
-            state.batch, state.outputs, state.loss = batch, None, None
-            state.optimizers[0].zero_grad(set_to_none=True)
-            for metric in state.train_metrics.values():
-                metric.reset()
-            gc.collect()
-            runtime.seed_step(state.rank_zero_seed, step)
+                batch = next(batches)
+            except StopIteration:
+                outcome = _ENDED
+            except Exception as raised:
+                outcome, error = _FAILED, raised
+            outcome = self.runtime.max_over_ranks(outcome)
+            if outcome == _FAILED:
+                raise LoaderFailed(error, is_mid_step=is_training) from error
+            if outcome == _ENDED:
+                break
+            yield batch
+        if is_training:
+            self.engine.run_marker_only_event(Event.AFTER_DATALOADER)  # closes the profiler's span
 
-    def _read_previous_step(self) -> None:
-        """The device is busy with this step's passes meanwhile, so the wait counts as this step's time."""
-        self._waits_in_step = True
-        try:
-            self.state.read_step()
-        finally:
-            self._waits_in_step = False
+    def _rest_of_epoch(self) -> Iterator[Batch]:
+        loader, now = self.state.dataloader, self.state.timestamp
+        if now.batch_in_epoch > 0:
+            self.first_train_batch_complete = True  # or a resume at an epoch's end draws a warning
+        # Composer itself skips the trained batches of a loader that can neither seek nor restore its state.
+        starts_midway = "train" in self.state.dataset_resumption
+        if hasattr(loader, "seek"):
+            loader.seek(int(now.epoch), int(now.sample_in_epoch))
+            starts_midway = True
+        yield from self._first_batches(skipped=int(now.batch_in_epoch) if starts_midway else 0)
 
-    def _read_and_update(self, step: _Step, on_device: dict[str, Tensor], use_grad_scaling: bool) -> None:
-        model, runtime, optimizer = self.state.model, self.runtime, self.state.optimizers[0]
-        totals, norm = runtime.read_totals(on_device, runtime.gradient_norm(model))
-        loss, (loss_limit, norm_limit) = totals["total"], self.update_limits
-        is_finite = math.isfinite(loss) and math.isfinite(norm)
-        is_accepted = is_finite and loss < loss_limit and norm < norm_limit
-        if use_grad_scaling:
-            self._tell_scaler(optimizer, overflowed=not is_finite)
-        if is_accepted:
-            self._clipping.apply(model, norm)
-            self.engine.run_event(Event.AFTER_TRAIN_BATCH)
-            optimizer.step()
-        elif not is_finite and not (use_grad_scaling and math.isfinite(loss)):  # fp16 overflows by design
-            self._count_skipped_step(step.number, loss, norm)
-        runtime.end_step(optimizer)
-        self._record(step, totals, norm, time.perf_counter() - self._step_start, skipped=not is_accepted)
-
-    def _update_and_read_later(self, step: _Step, on_device: dict[str, Tensor]) -> None:
-        """The same decisions, made by the device. The host learns of them during the next step."""
-        state, runtime = self.state, self.runtime
-        loss, norm = on_device["total"], runtime.gradient_norm(state.model)
-        loss_limit, norm_limit = map(runtime.scalar, self.update_limits)
-        accepted = (loss > -math.inf) & (loss < loss_limit) & (norm < norm_limit)  # false for a NaN
-        self._clipping.apply(state.model, norm)
-        self.engine.run_event(Event.AFTER_TRAIN_BATCH)
-        fetch = runtime.update_if(accepted, state.optimizers[0], [*on_device.values(), norm])
-        names, seconds = list(on_device), time.perf_counter() - self._step_start
-
-        def read() -> None:
-            start = time.perf_counter()
-            is_accepted, (*values, norm) = fetch()
-            waited = 0.0 if self._waits_in_step else time.perf_counter() - start
-            totals = dict(zip(names, values, strict=True))
-            if not (math.isfinite(totals["total"]) and math.isfinite(norm)):
-                self._count_skipped_step(step.number, totals["total"], norm)
-            self._record(step, totals, norm, seconds + waited, skipped=not is_accepted)
-            self._compute_and_log_metrics("train", summed)
-
-        summed = self._summed_metrics() if METRIC_SUMS[0] in names else {}
-        self._late_metrics = set(summed)
-        state.unread = (read,)
-        if not self.first_train_batch_complete:
-            state.read_step()  # it follows a compilation, and the user is waiting for a sign of life
-
-    def _summed_metrics(self) -> dict[str, Any]:
-        metrics = self.state.train_metrics
-        return {name: metric for name, metric in metrics.items() if isinstance(metric, SUMMED_METRICS)}
-
-    def _compute_and_log_metrics(self, dataloader_label: str, metrics: dict[str, Any]) -> None:
-        if self.state.unread:
-            metrics = {name: metric for name, metric in metrics.items() if name not in self._late_metrics}
-        if metrics:
-            super()._compute_and_log_metrics(dataloader_label, metrics)
-
-    def _tell_scaler(self, optimizer: torch.optim.Optimizer, overflowed: bool) -> None:
-        """GradScaler's own check would see only this rank's gradients."""
-        scaler, device = self.state.scaler, self.runtime.device
-        scaler.scale(torch.zeros((), device=device))  # makes its state, which it does on first use
-        found = torch.tensor(float(overflowed), device=device)
-        scaler._per_optimizer_states[id(optimizer)]["found_inf_per_device"] = {device: found}
-
-    def _count_skipped_step(self, step: int, loss: float, norm: float) -> None:
-        allowed = self._max_skipped_steps
-        fault = f"Step {step} is not finite (loss {loss:.4g}, gradient norm {norm:.4g})"
-        if self.state.skipped_steps >= allowed:
-            raise TrainingError(
-                f"{fault}, so the run stops. The weights and checkpoints are untouched. Lower the "
-                f"learning rate, set model.z_loss, or raise max_skipped_steps ({allowed}) to skip such steps."
-            )
-        self.state.skipped_steps += 1
-        warnings.warn(
-            f"{fault} and is skipped: {self.state.skipped_steps} of {allowed} allowed.", stacklevel=1
-        )
-
-    def _record(
-        self, step: _Step, totals: dict[str, float], norm: float, seconds: float, skipped: bool
-    ) -> None:
-        state = self.state
-        if sums := [totals.pop(name) for name in METRIC_SUMS if name in totals]:
-            for metric in self._summed_metrics().values():
-                metric.reset()  # read late, it would still hold the step before
-                metric.sync_on_compute = metric._to_sync = False  # these sums are already global
-                metric.add(*sums)
-        state.total_loss_dict = {f"loss/train/{name}": value for name, value in totals.items()}
-        self.logger.log_metrics(
-            {
-                **state.total_loss_dict,
-                "grad_norm": norm,
-                "trainer/device_train_microbatch_size": state.device_train_microbatch_size,
-            }
-        )
-        loss = totals.pop("total")
-        state.step_flops = step.flops
-        state.step_record = {
-            "step": step.number,
-            "loss": loss,
-            "cross_entropy": sums[0] / max(sums[2], 1) if sums else loss,
-            "z_loss": 0.0,
-            **totals,
-            "grad_norm": norm,
-            "lr": step.lr,
-            "tokens": step.tokens,
-            "step_seconds": seconds,
-            **({"skipped": True} if skipped else {}),
-        }
+    def _first_batches(self, skipped: int) -> Iterator[Batch]:
+        """The loader's batches, up to the epoch's length less the `skipped` that it starts after."""
+        loader: Iterable[Batch] = self.state.dataloader
+        length = self.state.dataloader_len
+        yield from itertools.islice(loader, None if length is None else max(int(length) - skipped, 0))

@@ -66,6 +66,8 @@ VARIANTS = {
 
 
 class XlaObserver(FirstGradients):
+    accepts_late_steps = True
+
     def __init__(self):
         self.compilations, self.reads, self.unread, self.shardings = [], [], [], {}
 

@@ -7,7 +7,6 @@ import torch
 from composer.core import Callback
 
 from foundry_ext.errors import TrainingError
-from foundry_ext.training.late_reads import when_read
 from tests.support.observing import train_with
 from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, tiny_config
@@ -20,7 +19,7 @@ class Faults(Callback):
     """Spoils the gradient in steps 1, 3 and 7, and sets a limit that step 5's loss exceeds."""
 
     def __init__(self):
-        self.asked = []
+        self.seen = {}
 
     def after_backward(self, state, logger):
         factor = {1: math.nan, 3: math.inf, 7: math.nan}.get(int(state.timestamp.batch) + 1, 1.0)
@@ -29,15 +28,15 @@ class Faults(Callback):
 
     def batch_end(self, state, logger):
         self.state, step = state, int(state.timestamp.batch)
-        when_read(state, lambda: self.set_limits((1.0 if step == 4 else math.inf, math.inf)))
+        limits = (1.0 if step == 4 else math.inf, math.inf)
+        state.when_read(lambda: setattr(state, "update_limits", limits))
+        self.seen[step] = [
+            state.step_record.get("step"),
+            state.train_metric_values.get("LanguageCrossEntropy"),
+        ]
+        self.accepts_late_steps = step != 5
         if step == 6:
-            self.asked = [state.step_record["step"], state.train_metric_values["LanguageCrossEntropy"].item()]
             self.before_last = self.weights()
-
-    def set_limits(self, limits):
-        from foundry_ext.training.trainer import RuntimeTrainer
-
-        RuntimeTrainer.update_limits = limits
 
     def weights(self):
         return {name: value.detach().cpu().clone() for name, value in self.state.model.named_parameters()}
@@ -58,11 +57,11 @@ def faulty_run(folder, device):
     with pytest.raises(TrainingError, match="Step 7 is not finite"):
         train_with(tiny_config("llama", folder, max_duration="9ba", **settings), **hooks)
     steps = {int(state["step"]) for state in faults.state.optimizers[0].state.values()}
-    return faults.asked, faults.before_last, faults.weights(), steps
+    return faults.seen, faults.before_last, faults.weights(), steps
 
 
 def test_skipped_steps_leave_weights_moments_and_counts_as_on_a_cpu(tmp_path):
-    ((asked, before_last, weights, steps),) = run_ranks(faulty_run, 1, tmp_path / "xla", "xla")
+    ((seen, before_last, weights, steps),) = run_ranks(faulty_run, 1, tmp_path / "xla", "xla")
     ((_, _, expected, _),) = run_ranks(faulty_run, 1, tmp_path / "cpu", "cpu")
     assert steps == {3}
     assert_same_weights(weights, before_last)
@@ -71,4 +70,6 @@ def test_skipped_steps_leave_weights_moments_and_counts_as_on_a_cpu(tmp_path):
     assert [record["step"] for record in records if record.get("skipped")] == [1, 3, 5]
     for record, cpu_record in zip(records, cpu_records, strict=True):
         assert record == pytest.approx({**cpu_record, "step_seconds": record["step_seconds"]}, abs=1e-4)
-    assert asked == pytest.approx([6, records[5]["cross_entropy"]])
+    # A callback that accepts late steps sees the one before. Any other sees the step that has just ended.
+    assert seen[5] == pytest.approx([4, records[3]["cross_entropy"]])
+    assert seen[6] == pytest.approx([6, records[5]["cross_entropy"]])

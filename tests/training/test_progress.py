@@ -19,6 +19,7 @@ def play(monkeypatch, stream, seconds, peak_flops=None, max_duration="100ba", **
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: clock.now))
     state = SimpleNamespace(max_duration=Time.from_timestring(max_duration), timestamp=Timestamp(), **more)
+    state.when_read = lambda call: call()
     logger = SimpleNamespace(destinations=())
     shown = Progress({"Model": "tiny", "Devices": "CPU"}, peak_flops)
     shown.init(state, logger)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.failures import operation_timeout
 from foundry_ext.parallel.recompute import recompute_in_backward
-from foundry_ext.parallel.runtime import Microbatches, Runtime, local_gradients, step_seed
+from foundry_ext.parallel.runtime import Microbatches, Runtime, Scalar, local_gradients, step_seed
 from foundry_ext.parallel.xla import attached_generation, has_tpu, libtpu_init_args
 from foundry_ext.parallel.xla import sharding as xla_sharding
 from foundry_ext.parallel.xla.hosts import check_host_batches, join_hosts
@@ -202,27 +202,33 @@ class XlaRuntime(Runtime):
         self.run_traced()
         return norm
 
-    def scale_gradients(self, model: nn.Module, factor: Tensor | float) -> None:
+    def global_totals(
+        self, totals: Mapping[str, Tensor], norm: Tensor
+    ) -> tuple[Mapping[str, Tensor], Tensor]:
+        return totals, norm  # One program has seen the global batch, and the device decides the update.
+
+    def scale_gradients(self, model: nn.Module, factor: Scalar) -> None:
         on_device = factor if isinstance(factor, Tensor) else self.scalar(factor)
         for gradient in local_gradients(model):
             gradient.copy_(gradient * on_device)  # quicker to trace than mul_
 
     def update_if(
-        self, accepted: Tensor, optimizer: torch.optim.Optimizer, scalars: Sequence[Tensor]
-    ) -> Callable[[], tuple[bool, list[float]]]:
-        undo = step_where(accepted, optimizer)
+        self, accepted: Tensor | bool, prepare: Callable[[], None], optimizer: torch.optim.Optimizer
+    ) -> Callable[[], None]:
+        prepare()
+        restore_host_state = step_where(torch.as_tensor(accepted, device=self.device), optimizer)
         if not self._state_is_sharded:
             self.shard_optimizer_state(optimizer)
-        results = _run([accepted, *scalars])
 
-        def fetch() -> tuple[bool, list[float]]:
-            is_accepted, *values = results.cpu().tolist()
-            if not is_accepted:
-                undo()
-                self._state_is_sharded = False  # a first step's state is made anew
-            return bool(is_accepted), values
+        def undo() -> None:
+            restore_host_state()
+            self._state_is_sharded = False  # If this was the first step, the next one makes the state anew.
 
-        return fetch
+        return undo
+
+    def start_reading(self, values: Sequence[Scalar]) -> Callable[[], list[float]]:
+        results = _run([torch.as_tensor(value, device=self.device) for value in values])
+        return lambda: results.cpu().tolist()
 
     def read_rows(self, tensor: Tensor) -> Tensor:
         # Reading a sharded tensor compiles a program to gather it, every time.
