@@ -16,6 +16,7 @@ from foundry_ext.config.placement import Placement
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
 from foundry_ext.training import registry
+from foundry_ext.training.direction import set_default_direction
 
 
 def logged_config(config: RunConfig, placement: Placement, parameters: int) -> dict[str, Any]:
@@ -60,6 +61,8 @@ def build_callbacks(
             callbacks.append(GenerateWithAnyModel(**settings))
         else:
             callbacks.append(_build("callback", name, settings, logged))
+        if settings.get("comp") is None:
+            set_default_direction(callbacks[-1])
     exporters = hf_checkpointers(callbacks)
     if config.only_hf_checkpoint and len(exporters) != 1:
         raise ConfigError("only_hf_checkpoint needs the hf_checkpointer callback. Add it under callbacks.")

@@ -6,7 +6,6 @@ import logging
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from composer.models import HuggingFaceModel
 
@@ -24,14 +23,22 @@ from foundry_ext.training.library_noise import quiet_libraries
 from foundry_ext.training.planner.microbatch import size_microbatch
 from foundry_ext.training.resolve import resolve_run
 from foundry_ext.training.spikes import LossSpikes, RollBack
-from foundry_ext.training.trainer import RuntimeTrainer
+from foundry_ext.training.trainer import LoaderFailed, RuntimeTrainer
 
 log = logging.getLogger(__name__)
 
 
 @forgiving_console()
-def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[..., Any]) -> RuntimeTrainer:
-    """`spec_functions` replace the TrainSpec's for this run. `exports` means the model and the report."""
+def fit(
+    config: RunConfig, *, exports: bool = True, **spec_functions: Callable[..., object]
+) -> RuntimeTrainer:
+    """Start the run or continue it, and return its Trainer once it has ended.
+
+    Args:
+        config: The run's settings.
+        exports: Whether to write the final model and the report.
+        spec_functions: Replace the TrainSpec's functions of the same names, for this run.
+    """
     quiet_libraries()
     if config.python_log_level is not None:
         for library in ("foundry_ext", "llmfoundry", "streaming"):  # the Trainer sets Composer's
@@ -56,7 +63,6 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
         spikes = LossSpikes(config.loss_spikes)
         trainer = build_trainer(run, runtime, spikes, metrics_file, checkpointer, preemption)
         resume(trainer, checkpointer)
-        spikes.watch(trainer)
         if not checkpointer.start.continues:  # The steps before load_path may have had other data.
             spikes.forget()
         if runtime.is_main:
@@ -71,14 +77,14 @@ def fit(config: RunConfig, *, exports: bool = True, **spec_functions: Callable[.
             metrics_file.rewind(checkpointer.start.step)
             if config.loss_spikes == "rollback":
                 checkpointer.save_now(trainer.state)  # unless it has just been loaded
-            while rollback := _train(trainer, config.eval_first):
+            while rollback := _train(trainer, checkpointer, config.eval_first):
                 _roll_back(rollback, trainer, spikes, checkpointer, metrics_file)
             if exports:
                 _write_results(trainer, run_dir)
     return trainer
 
 
-def _train(trainer: RuntimeTrainer, eval_first: bool) -> RollBack | None:
+def _train(trainer: RuntimeTrainer, checkpointer: Checkpointer, eval_first: bool) -> RollBack | None:
     """Train to the end, or until a spike calls for a rollback."""
     state = trainer.state
     step = int(state.timestamp.batch)
@@ -86,16 +92,24 @@ def _train(trainer: RuntimeTrainer, eval_first: bool) -> RollBack | None:
         if trainer.runtime.is_main:
             log.info("This run is finished, at step %d. Raise max_duration to train on.", step)
         return None
-    if eval_first and step == 0:
-        if state.evaluators:
-            trainer.eval()
-        else:
-            warnings.warn("eval_first has nothing to evaluate: add an eval_loader.", stacklevel=1)
     try:
+        if eval_first and step == 0:
+            if state.evaluators:
+                trainer.eval()
+            else:
+                warnings.warn("eval_first has nothing to evaluate: add an eval_loader.", stacklevel=1)
         trainer.fit()
+        return None
     except RollBack as rollback:
         return rollback.with_traceback(None)  # Its frames hold the loader's workers.
-    return None
+    except LoaderFailed as raised:
+        failure = raised
+    if state.timestamp.batch > 0:
+        checkpointer.save_now(state, is_mid_step=failure.is_mid_step)
+        if trainer.runtime.is_main and checkpointer.folder.accepts_saves:
+            log.error("A loader failed after step %d, which is saved.", int(state.timestamp.batch))
+    trainer.runtime.ranks.each(failure.raise_own_error)
+    raise failure  # not reached, since some rank has an error
 
 
 def _roll_back(
@@ -109,7 +123,7 @@ def _roll_back(
     spikes.forget()
     step = roll_back(trainer, checkpointer, rollback.first, rollback.last)
     spikes.rollbacks = decided
-    checkpointer.save_now(trainer.state)  # From here on a resume takes this way too.
+    checkpointer.save_now(trainer.state)  # so that a resume leaves out the same steps
     metrics_file.rewind(step)
     steps = f"{max(rollback.first, step + 1)} to {rollback.last}"
     warnings.warn(f"{rollback} back to step {step}, to go on without steps {steps}.", stacklevel=1)

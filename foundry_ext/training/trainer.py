@@ -202,6 +202,7 @@ class RuntimeTrainer(Trainer):
                 outcome, error = _FAILED, raised
             outcome = self.runtime.max_over_ranks(outcome)
             if outcome == _FAILED:
+                self.state.read_step()  # If that step calls for a rollback, it must not be saved.
                 raise LoaderFailed(error, is_mid_step=is_training) from error
             if outcome == _ENDED:
                 break
