@@ -5,10 +5,11 @@ import logging
 import os
 import warnings
 from pathlib import Path
-from typing import Any
 
 from foundry_ext.commands.yaml_editing import edit_yaml
 from foundry_ext.config.convert import convert
+from foundry_ext.config.fsdp import OUR_NAMES
+from foundry_ext.config.keys import Block
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_mapping, read_text
 from foundry_ext.errors import ConfigError
@@ -21,8 +22,7 @@ _RENAMED_KEYS = {
     "fsdp_sharding_strategy": "fsdp_reshard_after_forward",
     "fsdp_config": "parallelism",
     "sharding_strategy": "reshard_after_forward",
-    "data_parallel_shard_degree": "shard",
-    "data_parallel_replicate_degree": "replicate",
+    **OUR_NAMES,
 }
 
 
@@ -48,7 +48,7 @@ def convert_file(config_file: str, output_file: str | None, overwrite: bool) -> 
         warnings.warn(note, stacklevel=2)
 
 
-def _edited(text: str, original: dict[str, Any], converted: dict[str, Any], source: Path) -> str:
+def _edited(text: str, original: Block, converted: Block, source: Path) -> str:
     try:
         json.loads(text)
     except ValueError:

@@ -1,91 +1,75 @@
-"""Change some keys in a YAML file's text, and leave every other character as it is.
+"""Change some keys in a YAML file's text, and keep its comments and order."""
 
-A round-trip library would indent the whole file anew, and lose the comments that follow a deleted key.
-"""
-
+import io
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-import yaml
+from ruamel.yaml import YAML, CommentedMap, YAMLError
+from ruamel.yaml.util import load_yaml_guess_indent
 
-from foundry_ext.config.problems import Origins, Problems
+from foundry_ext.config.keys import Block
+from foundry_ext.config.problems import Problems
 from foundry_ext.config.reading import read_mapping
 from foundry_ext.errors import ConfigError
 
-Edit = tuple[int, int, str]  # the start and end of a stretch of text, and its replacement
+# ruamel deletes the comments that follow a key along with it. So such a key only gets this prefix, and is
+# cut from the text afterwards.
+_DELETED = "DELETED-"
+_DELETED_ENTRY = re.compile(rf"^ *{_DELETED}\S+:( null)?\n|{_DELETED}\S+:( null)? *", re.MULTILINE)
 
-_COMMENT = re.compile(r"(?:^|\s)(#.*?)\r?$", re.MULTILINE)
 
-
-def edit_yaml(
-    text: str, old: Mapping[Any, Any], new: Mapping[Any, Any], renames: Mapping[str, str]
-) -> str | None:
+def edit_yaml(text: str, old: Block, new: Block, renames: Mapping[str, str]) -> str | None:
     """`text`, which holds `old`, changed to hold `new`; None if aliases prevent that.
 
-    Every comment is kept. A key that `renames` maps to a new one is renamed on its own line.
+    A key that `renames` maps to a new one passes its place and its comment on to it.
     """
-    newline = "\r\n" if "\r\n" in text else "\n"
-    edited = text if text.endswith("\n") else text + newline
+    body = text.replace("\r\n", "\n")
+    start = re.search(r"^---.*\n", body, re.MULTILINE)  # ruamel would drop the comments above this line
+    header = body[: start.end()] if start else ""
+    yaml = YAML()
+    yaml.preserve_quotes, yaml.width = True, 2**30
+    yaml.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    output = io.StringIO()
     try:
-        # libyaml's positions don't count characters, so this takes the Python loader.
-        root: Any = yaml.compose(edited, yaml.SafeLoader)
-        edits = sorted(_edits(edited, root, old, new, renames), key=lambda edit: edit[:2])
-        for start, end, replacement in reversed(edits):
-            edited = edited[:start] + replacement.replace("\n", newline) + edited[end:]
-        return edited if read_mapping(edited, Problems(Origins())) == new else None
-    except (yaml.YAMLError, ConfigError):
+        root, list_indent, dash_offset = load_yaml_guess_indent(body.removeprefix(header), yaml=yaml)
+        blocks = [
+            each for each in root.values() if isinstance(each, CommentedMap) and not each.fa.flow_style()
+        ]
+        yaml.indent(mapping=blocks[0].lc.col if blocks else 2, sequence=list_indent, offset=dash_offset)
+        _edit(root, old, new, renames)
+        yaml.dump(root, output)
+        edited = header + _DELETED_ENTRY.sub("", output.getvalue())
+        if read_mapping(edited, Problems()) != new:
+            return None
+    except (YAMLError, ConfigError):
         return None
+    return edited.replace("\n", "\r\n") if "\r\n" in text else edited
 
 
-def _edits(
-    text: str, node: yaml.Node, old: Mapping[Any, Any], new: Mapping[Any, Any], renames: Mapping[str, str]
-) -> Iterator[Edit]:
-    indent = " " * node.value[0][0].start_mark.column
-    entries = {key.value: (key, value) for key, value in node.value if key.value in old}
-    new_names = {name: name for name in entries if name in new}
-    new_names |= {
-        name: new_name
-        for name, new_name in renames.items()
-        if name in entries and name not in new and new_name in new and new_name not in new_names.values()
-    }
-
-    ends = {}
-    for name, (key, value) in entries.items():
-        start, end = _line_start(text, key), text.index("\n", _end(value) - 1) + 1
-        if name not in new_names:
-            yield start, end, "".join(f"{indent}{comment}\n" for comment in _COMMENT.findall(text[start:end]))
+def _edit(block: CommentedMap, old: Block, new: Block, renames: Mapping[str, str]) -> None:
+    for position, (name, value) in enumerate(list(block.non_merged_items())):
+        if name in new:
+            new_name = name
+        elif renames.get(name) in new and renames[name] not in block:
+            new_name = renames[name]
+        elif block.fa.flow_style():
+            del block[name]
             continue
-        new_name = new_names[name]
-        ends[new_name] = end
-        if new_name != name:
-            yield key.start_mark.index, key.end_mark.index, new_name
-        if old[name] == new[new_name]:
-            continue
-        if isinstance(value, yaml.MappingNode) and not value.flow_style and new[new_name]:
-            yield from _edits(text, value, old[name], new[new_name], renames)
         else:
-            yield key.end_mark.index, _end(value), f": {_dump([new[new_name]], flow=True).strip()[1:-1]}"
-
-    position = _line_start(text, node.value[0][0])
-    for name, value in new.items():
-        if name in ends:
-            position = ends[name]
-        elif name not in old:
-            lines = _dump({name: value}, flow=False).splitlines(keepends=True)
-            yield position, position, "".join(indent + line for line in lines)
-
-
-def _line_start(text: str, node: yaml.Node) -> int:
-    return text.rfind("\n", 0, node.start_mark.index) + 1
-
-
-def _end(node: yaml.Node) -> int:
-    """Where the node's last value ends. A block's own end lies beyond the comments that follow it."""
-    if isinstance(node, yaml.ScalarNode) or getattr(node, "flow_style", False):
-        return node.end_mark.index
-    return _end(node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
-
-
-def _dump(value: Any, flow: bool) -> str:
-    return yaml.safe_dump(value, default_flow_style=flow, sort_keys=False, width=2**30)
+            new_name = f"{_DELETED}{name}"
+        if new_name != name:
+            block.insert(position, new_name, block.pop(name))
+            if name in block.ca.items:
+                block.ca.items[new_name] = block.ca.items.pop(name)
+        wanted = new.get(new_name)
+        if isinstance(value, CommentedMap) and (wanted or not value.fa.flow_style()):
+            _edit(value, old.get(name, {}), wanted or {}, renames)
+        elif wanted != old.get(name):
+            block[new_name] = wanted
+    # The comments that follow a block belong to its last key, so new keys go above the first changed one.
+    first_changed = next((position for position, name in enumerate(block) if name not in old), 0)
+    added = [name for name in new if name not in block]
+    for position, name in enumerate(added, start=first_changed):
+        block.insert(position, name, new[name])

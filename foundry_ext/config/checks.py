@@ -17,7 +17,7 @@ from foundry_ext.config.components import (
 )
 from foundry_ext.config.datasets import DatasetOptions, FinetuningDataset, Strict
 from foundry_ext.config.flavors import FLAVORS
-from foundry_ext.config.interpolation import look_up, walk
+from foundry_ext.config.keys import look_up, walk
 from foundry_ext.config.loaders import loader_schema
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.problems import Origins, Problems

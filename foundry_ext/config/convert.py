@@ -4,19 +4,17 @@ import copy
 import logging
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from foundry_ext.config import RunConfig
 from foundry_ext.config.fsdp import (
-    LEGACY_BLOCKS,
+    FOUNDRY_BLOCKS,
     RESHARDING_STRATEGIES,
     STRATEGIES,
     strategy_name,
     translate,
-    with_translation,
 )
-from foundry_ext.config.interpolation import walk
-from foundry_ext.config.problems import Origins, Problems
+from foundry_ext.config.keys import Block, walk
+from foundry_ext.config.problems import Problems
 from foundry_ext.config.validation import choices
 from foundry_ext.errors import nearest_hint
 
@@ -52,19 +50,23 @@ _UNSUPPORTED_STRATEGIES = {
 }
 
 
-def convert_config_to_fsdp2(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A converted copy of the config. What is dropped or changes its meaning is reported as a warning.
+def convert_config_to_fsdp2(config: Mapping[str, object]) -> Block:
+    """Convert a config from FSDP1. What is dropped or changes its meaning is reported as a warning.
 
-    An Accelerate config moves to `fsdp_version: 2`. In a Foundry config, `fsdp_config` and `tp_config`
-    become `parallelism` and `activation_checkpointing`.
+    Args:
+        config: An Accelerate config, which moves to `fsdp_version: 2`, or a Foundry config, whose
+            `fsdp_config` and `tp_config` become `parallelism` and `activation_checkpointing`.
+
+    Returns:
+        A converted copy.
     """
-    converted, notes = convert(config, Problems(Origins()))
+    converted, notes = convert(config, Problems())
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return converted
 
 
-def convert(config: Mapping[str, Any], problems: Problems) -> tuple[dict[str, Any], list[str]]:
+def convert(config: Mapping[str, object], problems: Problems) -> tuple[Block, list[str]]:
     """The converted copy, and what the user has to be told about it."""
     values = copy.deepcopy(dict(config))
     block = values.get("fsdp_config")
@@ -74,7 +76,7 @@ def convert(config: Mapping[str, Any], problems: Problems) -> tuple[dict[str, An
     elif not isinstance(block, Mapping):
         problems.add(("fsdp_config",), "expected a block of `key: value` lines.")
     elif _is_foundry_config(values):
-        values = _convert_foundry(values, notes, problems)
+        notes = _convert_foundry(values, problems)
     elif str(block.get("fsdp_version", block.get("version"))) == "2":
         log.info("fsdp_config is already at version 2, so nothing was changed.")
     else:
@@ -83,7 +85,7 @@ def convert(config: Mapping[str, Any], problems: Problems) -> tuple[dict[str, An
     return values, notes
 
 
-def _is_foundry_config(values: Mapping[str, Any]) -> bool:
+def _is_foundry_config(values: Block) -> bool:
     if "distributed_type" in values or "compute_environment" in values:
         return False
     if any(name in RunConfig.model_fields and name != "fsdp_config" for name in values):
@@ -92,26 +94,22 @@ def _is_foundry_config(values: Mapping[str, Any]) -> bool:
     return "sharding_strategy" in names and not any(name.startswith("fsdp_") for name in names)
 
 
-def _convert_foundry(values: dict[str, Any], notes: list[str], problems: Problems) -> dict[str, Any]:
+def _convert_foundry(values: Block, problems: Problems) -> list[str]:
     for key, value in walk(values):
-        if isinstance(value, str) and any(f"${{{block}" in value for block in LEGACY_BLOCKS):
+        if isinstance(value, str) and any(f"${{{block}" in value for block in FOUNDRY_BLOCKS):
             problems.add(key, "refers to a block that will be replaced. Write the value itself.")
-    translation = translate(values, problems)
-    notes += translation.notes
-    converted = with_translation(values, translation)
-    if "parallelism" not in converted:
-        translation.settings["parallelism", "shard"] = -1  # the default, written out for the reader
-        converted = with_translation(values, translation)
-    return converted
+    notes = translate(values, problems)
+    values.setdefault("parallelism", {"shard": -1})  # the default, written out for the reader
+    return notes
 
 
-def _convert_accelerate(block: Mapping[str, Any], notes: list[str], problems: Problems) -> dict[str, Any]:
+def _convert_accelerate(block: Mapping[str, object], notes: list[str], problems: Problems) -> Block:
     names = {key: str(key).removeprefix("fsdp_") for key in block}
     deciding = next(
         (key for name in _STRATEGY_KEYS for key in block if names[key] == name and block[key] is not None),
         None,
     )
-    converted: dict[str, Any] = {}
+    converted: Block = {}
     dropped = []
     for key, value in block.items():
         name = names[key]
@@ -143,7 +141,7 @@ def _convert_accelerate(block: Mapping[str, Any], notes: list[str], problems: Pr
     return {**converted, "fsdp_version": 2}
 
 
-def _reshards(key: str, value: Any, notes: list[str], problems: Problems) -> bool:
+def _reshards(key: str, value: object, notes: list[str], problems: Problems) -> bool:
     strategy = strategy_name(value)
     if strategy in _UNSUPPORTED_STRATEGIES:
         notes.append(f"{key} was {strategy}. {_UNSUPPORTED_STRATEGIES[strategy]}")

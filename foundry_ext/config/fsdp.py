@@ -1,30 +1,29 @@
 """Translate Foundry's `fsdp_config` and `tp_config`, and Accelerate's spelling, into our layout keys."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
 
 from pydantic import TypeAdapter
 
-from foundry_ext.config.problems import Key, Problems, dotted
+from foundry_ext.config.keys import Block, Key, dotted
+from foundry_ext.config.problems import Problems
 from foundry_ext.config.validation import choices
 from foundry_ext.config.values import CountOrAll
 
+FOUNDRY_BLOCKS = ("fsdp_config", "tp_config")
 # In Accelerate's order: its configs number them from 1.
 STRATEGIES = ("FULL_SHARD", "SHARD_GRAD_OP", "NO_SHARD", "HYBRID_SHARD", "HYBRID_SHARD_ZERO2")
 RESHARDING_STRATEGIES = ("FULL_SHARD", "HYBRID_SHARD")
 
-_FLAGS: dict[str, Key] = {
-    "activation_checkpointing": ("activation_checkpointing",),
-    "xla_fsdp_grad_ckpt": ("activation_checkpointing",),
-    "cpu_offload": ("parallelism", "cpu_offload"),
-    "offload_params": ("parallelism", "cpu_offload"),
-    "reshard_after_forward": ("parallelism", "reshard_after_forward"),
-}
-_SIZES: dict[str, Key] = {
-    "data_parallel_shard_degree": ("parallelism", "shard"),
-    "data_parallel_replicate_degree": ("parallelism", "replicate"),
-    "tensor_parallel_degree": ("parallelism", "tensor"),
+# Our name for each key. All but `activation_checkpointing` are under `parallelism`.
+OUR_NAMES = {
+    "activation_checkpointing": "activation_checkpointing",
+    "xla_fsdp_grad_ckpt": "activation_checkpointing",
+    "cpu_offload": "cpu_offload",
+    "offload_params": "cpu_offload",
+    "reshard_after_forward": "reshard_after_forward",
+    "data_parallel_shard_degree": "shard",
+    "data_parallel_replicate_degree": "replicate",
+    "tensor_parallel_degree": "tensor",
 }
 _UNUSED_KEYS_BY_REASON = {
     "FSDP2 prefetches by itself": (
@@ -39,137 +38,94 @@ _UNUSED_KEYS_BY_REASON = {
     ),
     "`model.init_device` decides who reads the weights": "sync_module_states cpu_ram_efficient_loading",
     "`device` chooses XLA": "xla xla_fsdp_v2",
+    "each model family has its own plan": "strategy layer_plan",
     "not in FSDP2": (
         "activation_checkpointing_reentrant activation_cpu_offload process_group te_checkpoint_wrapper "
         "te_shard_fp8_weight use_orig_params verbose"
     ),
 }
-_WHY_UNUSED = {
-    "fsdp_config": {
-        name: reason for reason, names in _UNUSED_KEYS_BY_REASON.items() for name in names.split()
-    },
-    "tp_config": dict.fromkeys(("strategy", "layer_plan"), "each model family has its own plan"),
-}
-_TRANSLATED = {
-    "fsdp_config": {*_FLAGS, *_SIZES, "sharding_strategy", "version"} - {"tensor_parallel_degree"},
-    "tp_config": {"tensor_parallel_degree"},
-}
-LEGACY_BLOCKS = tuple(_TRANSLATED)
+_WHY_UNUSED = {name: reason for reason, names in _UNUSED_KEYS_BY_REASON.items() for name in names.split()}
+_TP_KEYS = {"tensor_parallel_degree", "strategy", "layer_plan"}
+_FSDP_KEYS = {*OUR_NAMES, *_WHY_UNUSED, "sharding_strategy", "version"} - _TP_KEYS
+
+Settings = dict[str, tuple[Key, object]]  # by our name, the key that was written and its value
 
 
-@dataclass
-class Translation:
-    """Our keys with their values, and what the user has to be told."""
-
-    settings: dict[Key, Any] = field(default_factory=dict)
-    sources: dict[Key, Key] = field(default_factory=dict)  # the old key behind each of ours
-    notes: list[str] = field(default_factory=list)
-
-
-def strategy_name(value: Any) -> str | None:
+def strategy_name(value: object) -> str | None:
     """The FSDP1 strategy that `value` spells, in any letter case or as Accelerate's number."""
     text = str(value).strip().upper().lstrip("_")
     numbered = {str(number): name for number, name in enumerate(STRATEGIES, start=1)}
     return text if text in STRATEGIES else numbered.get(text)
 
 
-def translate(values: Mapping[str, Any], problems: Problems) -> Translation:
-    """What the old blocks in `values` mean. Where `values` sets one of our keys too, that one wins."""
-    translation = Translation()
+def translate(values: Block, problems: Problems) -> list[str]:
+    """Replace the two blocks in `values` by our keys, and return what the user has to be told."""
+    notes: list[str] = []
+    settings = _read_blocks(values, notes, problems)
+    layout = values.get("parallelism") or {}
+    if not isinstance(layout, Mapping):
+        return notes  # the schema reports it
+    layout = dict(layout)
+    if "sharding_strategy" in settings:
+        _apply_strategy(settings, layout, notes)
+    for name, (source, value) in settings.items():
+        block, prefix = (values, "") if name == "activation_checkpointing" else (layout, "parallelism.")
+        if block.setdefault(name, value) != value:
+            notes.append(f"{prefix}{name} is set, so {dotted(source)} is not used for it.")
+    if layout:
+        values["parallelism"] = layout
+    return notes
+
+
+def _read_blocks(values: Block, notes: list[str], problems: Problems) -> Settings:
+    settings: Settings = {}
     unused: dict[str, list[str]] = {}
-    strategy = None
-    for block in LEGACY_BLOCKS:
-        settings = values.get(block) or {}
-        if not isinstance(settings, Mapping):
-            problems.add((block,), "expected a block of `key: value` lines.")
+    for block_name, known in zip(FOUNDRY_BLOCKS, (_FSDP_KEYS, _TP_KEYS), strict=True):
+        block = values.pop(block_name, None) or {}
+        if not isinstance(block, Mapping):
+            problems.add((block_name,), "expected a block of `key: value` lines.")
             continue
-        for written, value in settings.items():
-            key, name = (block, written), str(written).removeprefix("fsdp_")
-            if name in _WHY_UNUSED[block]:
-                unused.setdefault(_WHY_UNUSED[block][name], []).append(dotted(key))
-            elif name not in _TRANSLATED[block]:
+        for written, value in block.items():
+            key, name = (block_name, written), str(written).removeprefix("fsdp_")
+            if name not in known:
                 prefix = "fsdp_" if name != written else ""
-                known = [prefix + other for other in (*_TRANSLATED[block], *_WHY_UNUSED[block])]
-                problems.add(key, f"unknown key.{choices(written, known)}")
+                problems.add(key, f"unknown key.{choices(written, (prefix + other for other in known))}")
+            elif name in _WHY_UNUSED:
+                unused.setdefault(_WHY_UNUSED[name], []).append(dotted(key))
             elif value is None or name == "version":
                 continue
-            elif name == "sharding_strategy" or (name == "reshard_after_forward" and strategy_name(value)):
-                strategy = (key, strategy_name(value))
-                if strategy[1] is None:
-                    problems.add(key, f"unknown strategy {value!r}.{choices(value, STRATEGIES)}")
+            elif name in ("sharding_strategy", "reshard_after_forward") and strategy_name(value):
+                settings["sharding_strategy"] = key, strategy_name(value)
+            elif name == "sharding_strategy":
+                problems.add(key, f"unknown strategy {value!r}.{choices(value, STRATEGIES)}")
+            elif "${" in str(value):  # to-fsdp2 carries a reference over as it is
+                settings[OUR_NAMES[name]] = key, value
             else:
-                _translate_value(key, name, value, translation, problems)
-    if strategy and strategy[1]:
-        _translate_strategy(strategy[0], strategy[1], values, translation)
-    _prefer_explicit_keys(values, translation)
+                is_size = name.endswith("_degree")
+                kind, expected = (CountOrAll, "1 or more, or -1") if is_size else (bool, "true or false")
+                try:
+                    settings[OUR_NAMES[name]] = key, TypeAdapter(kind).validate_python(value)
+                except ValueError:
+                    problems.add(key, f"expected {expected}, not {value!r}.")
     if unused:
         listed = "".join(f"\n  {', '.join(keys)}: {reason}" for reason, keys in unused.items())
-        translation.notes.append(f"These keys have no meaning here and are not used:{listed}")
-    return translation
+        notes.append(f"These keys have no meaning here and are not used:{listed}")
+    return settings
 
 
-def with_translation(values: Mapping[str, Any], translation: Translation) -> dict[str, Any]:
-    """A copy of `values` with our keys standing where the first of the old blocks stood."""
-    ours: dict[str, Any] = {}
-    layout = {key[1]: value for key, value in translation.settings.items() if len(key) > 1}
-    written = values.get("parallelism") or {}
-    if layout and isinstance(written, Mapping):
-        ours["parallelism"] = {**written, **layout}
-    ours.update({str(key[0]): value for key, value in translation.settings.items() if len(key) == 1})
-
-    result: dict[str, Any] = {}
-    for name, value in values.items():
-        if name in LEGACY_BLOCKS:
-            result.update({new: ours[new] for new in ours if new not in values})
-        else:
-            result[name] = ours.get(name, value)
-    return result
-
-
-def _translate_value(key: Key, name: str, value: Any, translation: Translation, problems: Problems) -> None:
-    is_flag = name in _FLAGS
-    target = _FLAGS[name] if is_flag else _SIZES[name]
-    try:
-        if "${" not in str(value):  # to-fsdp2 carries a reference over as it is
-            value = TypeAdapter(bool if is_flag else CountOrAll).validate_python(value)
-    except ValueError:
-        problems.add(key, f"expected {'true or false' if is_flag else '1 or more, or -1'}, not {value!r}.")
-    if not problems.covers(key):
-        translation.settings[target] = value
-        translation.sources[target] = key
-
-
-def _translate_strategy(key: Key, name: str, values: Mapping[str, Any], translation: Translation) -> None:
-    implied: dict[str, Any] = {}
-    ours = values.get("parallelism")
-    sizes = {
-        **{target[-1]: size for target, size in translation.settings.items() if target in _SIZES.values()},
-        **(ours if isinstance(ours, Mapping) else {}),
-    }
-    if name == "NO_SHARD":
-        translation.settings.pop(("parallelism", "shard"), None)
-        translation.settings.pop(("parallelism", "replicate"), None)
-        implied = {"replicate": -1, "shard": 1}
-    else:
-        implied["reshard_after_forward"] = name in RESHARDING_STRATEGIES
-    if name.startswith("HYBRID") and "replicate" not in sizes:
+def _apply_strategy(settings: Settings, layout: Block, notes: list[str]) -> None:
+    """Replace `sharding_strategy` in `settings` by what it implies. `layout` is the user's `parallelism`."""
+    key, strategy = settings.pop("sharding_strategy")
+    if strategy == "NO_SHARD":
+        settings.update(replicate=(key, -1), shard=(key, 1))
+        return
+    settings.setdefault("reshard_after_forward", (key, strategy in RESHARDING_STRATEGIES))
+    sizes = {name: value for name, (_, value) in settings.items()} | layout
+    if str(strategy).startswith("HYBRID") and "replicate" not in sizes:
         if sizes.get("shard", -1) != -1:
-            implied["replicate"] = -1
+            settings["replicate"] = key, -1
         else:
-            translation.notes.append(
-                f"{dotted(key)} is {name}, but no group size is given, so the model is sharded over all "
+            notes.append(
+                f"{dotted(key)} is {strategy}, but no group size is given, so the model is sharded over all "
                 "devices. Set parallelism.shard to the devices of one node and parallelism.replicate to -1."
             )
-    for axis, value in implied.items():
-        translation.settings.setdefault(("parallelism", axis), value)
-        translation.sources.setdefault(("parallelism", axis), key)
-
-
-def _prefer_explicit_keys(values: Mapping[str, Any], translation: Translation) -> None:
-    for target, value in list(translation.settings.items()):
-        block: Any = values.get(str(target[0])) if len(target) > 1 else values
-        if isinstance(block, Mapping) and target[-1] in block:
-            del translation.settings[target]
-            if block[target[-1]] != value:
-                source = dotted(translation.sources[target])
-                translation.notes.append(f"{dotted(target)} is set, so {source} is not used for it.")

@@ -1,46 +1,29 @@
 """Resolve `${...}` with OmegaConf, as Foundry does, but key by key so that every failure is reported."""
 
+import copy
 import functools
+import operator
+import os
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from itertools import accumulate, islice
+from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
-from unittest.mock import patch
 
-from omegaconf import Container, OmegaConf, ValueNode, grammar_parser
+from omegaconf import MissingMandatoryValue, OmegaConf
 from omegaconf.errors import GrammarParseError, InterpolationToMissingValueError, OmegaConfBaseException
-from omegaconf.grammar_visitor import GrammarVisitor
 
-from foundry_ext.config.limits import MAX_DEPTH, MAX_VALUES, TOO_DEEP, TOO_LARGE, Budget, bounded_copy
-from foundry_ext.config.problems import Key, Problems, dotted
-from foundry_ext.errors import nearest_hint
-from foundry_ext.redaction import is_secret
+from foundry_ext.config.keys import Block, Key, dotted, look_up, put, split_key, walk
+from foundry_ext.config.limits import MAX_REFERENCES, Budget, bounded_copy
+from foundry_ext.config.problems import Problems
+from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.redaction import HIDDEN, is_secret
 
-_NAME = re.compile(r"\$\{\s*(?:oc\.env:|oc\.select:)?[\s'\"]*([\w.\-\[\]]*)")  # the key or variable read
+_MISSING = "???"
 _MOST_HINT_KEYS = 300
-
-
-def split_key(text: str) -> Key:
-    """`a.b[0].c` or `a.b.0.c` as a key."""
-    return tuple(int(part) if part.isdecimal() else part for part in re.split(r"[.\[\]]", text) if part)
-
-
-def walk(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    """Every value below `value` and the value itself, each with its key."""
-    yield key, value
-    if isinstance(value, dict | list):
-        for name, child in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from walk(child, (*key, name))
-
-
-def look_up(values: Any, key: Key, default: Any = None) -> Any:
-    for name in key:
-        in_list = isinstance(values, list) and isinstance(name, int) and name < len(values)
-        if not in_list and not (isinstance(values, dict) and name in values):
-            return default
-        values = values[name]
-    return values
+_SHORTEST_SECRET = 8
+_NESTED = re.compile(r"\$\{[^}]*(?<!\\)\$\{")
+_ENVIRONMENT = re.compile(r"oc\.env:[\s'\"]*(\w+)['\"]?")
+OmegaConf.register_resolver("foundry_ext.hidden", lambda *_: HIDDEN, replace=True)
 
 
 def escape(value: Any) -> Any:
@@ -52,157 +35,125 @@ def escape(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def resolve(values: dict[Any, Any], problems: Problems) -> None:
-    """Replace each `${...}` in place. One that fails is reported, and becomes `???`."""
-    resolver = _Resolver(values, problems)
-    templates = [key for key, text in walk(values) if isinstance(text, str) and resolver.check(key, text)]
-    if not templates:
+def resolve(values: Block, problems: Problems) -> None:
+    """Replace each `${...}` in place. One that fails is reported, and becomes `???`.
+
+    To learn which values took in a secret, a copy whose secrets are hidden is resolved too, and compared.
+    """
+    written = bounded_copy(values, Budget(problems))
+    _Resolver(values, problems).resolve()
+    masked = _mask_secrets(written, values)
+    if masked == written:
         return
-    tree = OmegaConf.create(values, flags={"allow_objects": True})
-    with resolver.watching():
-        for key in templates:
-            parent = functools.reduce(lambda block, name: block[name], key[:-1], tree)
-            look_up(values, key[:-1])[key[-1]] = resolver.expand(parent, key)
-    resolver.finish()
+    _Resolver(masked, Problems()).resolve()
+    for key, value in walk(values):
+        masked_text = str(look_up(masked, key, _MISSING)).replace(_MISSING, HIDDEN)
+        if type(value) in (str, int) and HIDDEN in masked_text:
+            problems.origins.secrets[key] = (str(value), masked_text)
+
+
+def _mask_secrets(written: Block, resolved: Block) -> Block:
+    """A copy of `written` that hides secret keys, secret environment variables, and what those keys read."""
+    masked = copy.deepcopy(written)
+    hidden_variables = {name for name, value in os.environ.items() if is_secret(name, value)}
+    for key, template in walk(written):
+        value = look_up(resolved, key)
+        if type(value) not in (str, int) or not (any(map(is_secret, key)) or is_secret(key[-1], value)):
+            continue
+        put(masked, key, HIDDEN)
+        if len(str(value)) >= _SHORTEST_SECRET:  # a shorter one may be a word such as `true` or `none`
+            hidden_variables.update(_ENVIRONMENT.findall(str(template)))
+            for source in map(split_key, re.findall(r"\$\{(variables\.[\w.\-]+)\}", str(template))):
+                if isinstance(look_up(masked, source), str):
+                    put(masked, source, HIDDEN)
+
+    def hide(lookup: re.Match[str]) -> str:
+        return f"foundry_ext.hidden:{lookup[1]}" if lookup[1] in hidden_variables else lookup[0]
+
+    for key, text in walk(masked):
+        if isinstance(text, str):
+            put(masked, key, _ENVIRONMENT.sub(hide, text))
+    return masked
 
 
 class _Resolver:
-    """Watches OmegaConf evaluate each `${...}`: counts it, and notes what it read and why it failed."""
+    """Has OmegaConf evaluate each template (a text with `${...}`) once, and within the size limits.
 
-    def __init__(self, values: dict[Any, Any], problems: Problems) -> None:
-        self._parse = functools.cache(grammar_parser.parse)
+    OmegaConf evaluates a template anew each time that it is read, so a few lines can take forever. In the
+    tree that it sees, each template is therefore a call to `_evaluate`, which leaves the value in its place.
+    """
+
+    def __init__(self, values: Block, problems: Problems) -> None:
         self._values, self._problems = values, problems
-        self._result, self._work = Budget(problems), Budget(problems)
-        bounded_copy(values, self._result)  # overrides and Python mappings are not yet counted
-        self._written = 0  # how many `${` the config holds
-        self._key: Key = ()
-        self._failed = ""  # the innermost `${...}` that raised
-        self._reads: list[tuple[Key, str, str]] = []  # the key being resolved, a `${...}`, its value
-        self._consequences: dict[Key, str] = {}  # failures that another key's failure should explain
+        self._budget = Budget(problems)
+        self._fatal_error: ConfigError | None = None
+        self._evaluated: set[int] = set()
+        self._templates: list[tuple[Key, str]] = []
+        for key, text in walk(values):
+            if text == _MISSING:
+                problems.add(key, f"has no value yet (???). Set it in the file, or pass {dotted(key)}=VALUE.")
+            elif isinstance(text, str) and "${" in text:
+                if text.count("${") > MAX_REFERENCES:
+                    raise problems.error(key, f"passes the limit of {MAX_REFERENCES} ${{...}} in one value.")
+                put(values, key, f"${{foundry_ext.evaluate:{len(self._templates)}}}")
+                self._templates.append((key, text))
+        self._tree = OmegaConf.create(values if self._templates else {}, flags={"allow_objects": True})
 
-    def check(self, key: Key, text: str) -> bool:
-        """Whether the text has a `${...}` to resolve. Reports one that can't be parsed."""
-        if text == "???":
-            self._problems.add(
-                key, f"has no value yet (???). Set it in the file, or pass {dotted(key)}=VALUE."
-            )
-        if "${" not in text:
-            return False
-        # The parser is slow and recursive, so its input is bounded first.
-        self._written += text.count("${")
-        depths = accumulate(
-            re.findall(r"\$\{|\}", text),
-            lambda depth, mark: max(depth - 1, 0) if mark == "}" else depth + 1,
-            initial=0,
-        )
-        if self._written > MAX_VALUES or max(depths) > MAX_DEPTH:
-            raise self._problems.error(key, TOO_LARGE if self._written > MAX_VALUES else TOO_DEEP)
+    def resolve(self) -> None:
+        OmegaConf.register_resolver("foundry_ext.evaluate", lambda index: self._evaluate(index), replace=True)
+        for index in range(len(self._templates)):
+            if index not in self._evaluated:
+                self._evaluate(index)
+
+    def _evaluate(self, index: int) -> object:
+        self._evaluated.add(index)
+        key, text = self._templates[index]
+        parent, name = functools.reduce(operator.getitem, key[:-1], self._tree), key[-1]
         try:
-            self._parse(text)
-        except (GrammarParseError, RecursionError):
-            self._problems.add(
-                key, r"has a malformed ${...}. Close it with }, or write \${ for the plain text."
-            )
-            look_up(self._values, key[:-1])[key[-1]] = "???"
-            return False
-        return True
-
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        """OmegaConf has no limit or hook for `${...}`, and evaluates a key anew each time that it is read."""
-        visit, evaluate = GrammarVisitor.visitInterpolation, Container.resolve_parse_tree
-        known: dict[tuple[int, object], tuple[Any, list[tuple[Key, str, str]], object]] = {}
-
-        def visit_counted(visitor: GrammarVisitor, reference: Any) -> Any:
-            try:
-                result = visit(visitor, reference)
-            except Exception:
-                self._failed = self._failed or reference.getText()
-                raise
-            value = bounded_copy(
-                result._value() if isinstance(result, ValueNode) else result, self._work, self._key
-            )
-            is_text = isinstance(value, str | int) and not isinstance(value, bool)
-            self._reads.append((self._key, reference.getText(), str(value) if is_text else ""))
-            return result
-
-        def evaluate_once(block: Container, parse_tree: Any, node: Any, **options: Any) -> Any:
-            if (id(node), parse_tree) not in known:
-                start = len(self._reads)
-                result = evaluate(block, parse_tree, node, **options)
-                known[id(node), parse_tree] = result, self._reads[start:], node  # keeps the id in use
-                return result
-            result, reads, _ = known[id(node), parse_tree]
-            self._reads += [(self._key, reference, text) for _, reference, text in reads]
-            self._work.values += len(reads)
-            return result
-
-        with (
-            patch.object(GrammarVisitor, "visitInterpolation", visit_counted),
-            patch.object(Container, "resolve_parse_tree", evaluate_once),
-            patch("omegaconf.base.parse", self._parse),
-        ):
-            yield
-
-    def expand(self, parent: Any, key: Key) -> Any:
-        """The value at the last name of `key` in `parent`, as plain values with nothing left to resolve."""
-        self._key, self._failed = key, ""
-        try:
-            value = parent[key[-1]]
+            parent[name] = text
+            value = self._plain(parent[name], key)
+        except ConfigError as error:  # a limit; OmegaConf wraps it on its way out of an outer template
+            self._fatal_error = error
+            raise
         except (OmegaConfBaseException, RecursionError) as error:
-            self._work.spend(key)  # OmegaConf wraps the error of a limit, so raise that again
-            self._report(key, error)
-            return "???"
-        self._result.spend(key, value)
+            if self._fatal_error:
+                raise self._fatal_error from None
+            self._report(key, text, error)
+            value = _MISSING
+        put(self._values, key, value)
+        parent[name] = escape(value)
+        return parent[name] if isinstance(value, dict | list) else value
+
+    def _plain(self, value: object, key: Key) -> object:
+        """Dicts and lists in place of OmegaConf's, with nothing left to resolve."""
+        self._budget.spend(key, value)
         if isinstance(value, Mapping):
-            return {name: self.expand(value, (*key, name)) for name in value}
-        if isinstance(value, list) or OmegaConf.is_config(value):
-            return [self.expand(value, (*key, index)) for index in range(len(value))]
+            return {name: self._plain(value[name], (*key, name)) for name in value}
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            return [self._plain(value[index], (*key, index)) for index in range(len(value))]
         return value
 
-    def finish(self) -> None:
-        reads = {
-            (key, _NAME.findall(reference)[0], text) for key, reference, text in set(self._reads) if text
-        }
-        # A variable that a secret key reads is a secret, whatever its name.
-        logins = {
-            (name, text)
-            for key, name, text in reads
-            if any(map(is_secret, key))
-            and len(text) >= 8
-            and (name.startswith("variables") or name.isupper())
-        }
-        for key, name, text in reads:
-            if (name, text) in logins or is_secret(name, text) or any(map(is_secret, split_key(name))):
-                for holder in (key, split_key(name)):
-                    self._problems.origins.secrets.setdefault(holder, set()).add(text)
-        for key, message in self._consequences.items():
-            if not self._problems.messages:
-                self._problems.add(key, message)
-            self._problems.settle(key)
-
-    def _report(self, key: Key, error: Exception) -> None:
-        written = look_up(self._values, key, "")
+    def _report(self, key: Key, text: str, error: Exception) -> None:
+        reference = text[text.index("${") : text.rfind("}") + 1]
         reason = str(error).partition("\n")[0].rpartition("interpolation: ")[2].strip('"')
-        # Once a value has been read, OmegaConf's words may quote it, and it may be a secret.
-        may_quote = self._failed.count("${") > 1 and self._reads and self._reads[-1][0] == key
-        message = (
-            f"{self._failed} can't be resolved: {'check the values that it reads' if may_quote else reason}."
-        )
-        if isinstance(error, RecursionError) or re.search("[Rr]ecursi|parent node", str(error)):
+        absent = re.search(r"Interpolation key .*'(.+)'(?:\)| not found)", reason)
+        if isinstance(error, MissingMandatoryValue | InterpolationToMissingValueError):
+            if self._problems.messages:  # it reads a key whose own failure is reported
+                self._problems.settle(key)
+            message = f"{reference} has no value yet (???)."
+        elif isinstance(error, GrammarParseError):
+            message = r"has a malformed ${...}. Close it with }, or write \${ for the plain text."
+        elif isinstance(error, RecursionError) or re.search("[Rr]ecursi|parent node", str(error)):
             message = "leads back to itself, or through too many other keys. Give one of them a plain value."
-        elif (
-            self._failed not in written
-            or not self._failed
-            or isinstance(error, InterpolationToMissingValueError)
-        ):
-            self._consequences[key] = message
-            return
-        elif missing := re.fullmatch(r"Interpolation key .*'(.+)'(?:\)| not found)", reason):
+        elif _NESTED.search(text):  # OmegaConf's reason may quote the inner value, which may be a secret
+            message = f"{reference} can't be resolved: check the values that it reads."
+        elif absent:
             others = [
-                dotted(other) for other, _ in islice(walk(self._values), 1, _MOST_HINT_KEYS) if other != key
+                dotted(other) for other, _ in islice(walk(self._values), _MOST_HINT_KEYS) if other != key
             ]
-            variable = f"variables.{missing[1].rpartition('.')[2]}"
-            hint = nearest_hint(variable if variable in others else missing[1], others)
-            message = f"{self._failed} refers to a key that isn't set.{hint}"
+            variable = f"variables.{absent[1].rpartition('.')[2]}"
+            hint = nearest_hint(variable if variable in others else absent[1], others)
+            message = f"${{{absent[1]}}} refers to a key that isn't set.{hint}"
+        else:
+            message = f"{reference} can't be resolved: {reason}."
         self._problems.add(key, message)

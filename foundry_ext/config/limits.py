@@ -7,11 +7,13 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from foundry_ext.config.problems import Key, Problems
+from foundry_ext.config.keys import Key
+from foundry_ext.config.problems import Problems
 
 MAX_FILE_BYTES = 1_000_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 40
+MAX_REFERENCES = 100  # in one value
 TOO_DEEP = f"nested deeper than the limit of {MAX_DEPTH} levels. Check that no block holds itself."
 TOO_LARGE = (
     f"with aliases and ${{...}} expanded, the config passes the limit of {MAX_VALUES:,} values or "
@@ -36,7 +38,7 @@ class Budget:
             raise self.problems.error(key[:3], TOO_LARGE)
 
 
-def bounded_copy(value: Any, budget: Budget, key: Key = ()) -> Any:
+def bounded_copy(value: object, budget: Budget, key: Key = ()) -> Any:
     """A copy made of dicts and lists, in which no two keys share a block. `${...}` is left as it is."""
     budget.spend(key, value)
     if OmegaConf.is_config(value):

@@ -7,19 +7,19 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from foundry_ext.config.interpolation import look_up, split_key, walk
+from foundry_ext.config.keys import Block, Key, dotted, look_up, split_key, walk
 from foundry_ext.config.limits import Budget, bounded_copy
-from foundry_ext.config.problems import Key, Origins, Problems, dotted
+from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.reading import read_value
 from foundry_ext.errors import ConfigError, nearest_hint
 
 
-def apply_overrides(values: dict[Any, Any], overrides: Sequence[str], problems: Problems) -> None:
+def apply_overrides(values: Block, overrides: Sequence[str], problems: Problems) -> None:
     """Change `values` in place. As in Foundry, a mapping merges into the one it meets."""
     declared = set(values["variables"]) if isinstance(values.get("variables"), dict) else set()
-    budget = Budget(Problems(Origins()))
+    budget = Budget(Problems())
 
-    def assign(parent: Any, key: Key, rest: Key, value: Any) -> None:
+    def assign(parent: Any, key: Key, rest: Key, value: object) -> None:
         """Set `rest` below `key`, whose last name is in `parent`."""
         budget.spend(key)
         name = key[-1]

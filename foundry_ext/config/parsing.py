@@ -4,11 +4,11 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from foundry_ext.config import fsdp
 from foundry_ext.config.checks import parse_sections
-from foundry_ext.config.interpolation import resolve, walk
+from foundry_ext.config.interpolation import resolve
+from foundry_ext.config.keys import Block, put, walk
 from foundry_ext.config.limits import Budget, bounded_copy
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
@@ -29,8 +29,9 @@ def load_config(path: str | os.PathLike[str], overrides: Sequence[str] = ()) -> 
     return _parse(values, problems)
 
 
-def parse_config(config: RunConfig | Mapping[str, Any]) -> RunConfig:
+def parse_config(config: RunConfig | Mapping[str, object]) -> RunConfig:
     """Validate a mapping, which may be OmegaConf's and may hold `${...}`. The mapping is left as it is."""
+    problems = Problems()
     if isinstance(config, RunConfig):
         if config.to_dict() == config._validated:
             return config
@@ -40,17 +41,18 @@ def parse_config(config: RunConfig | Mapping[str, Any]) -> RunConfig:
             f"Expected a mapping of settings, not a {type(config).__name__}. "
             "To read a file, use foundry_ext.config.load_config."
         )
-    problems = Problems(Origins())
     return _parse(bounded_copy(config, Budget(problems)), problems)
 
 
-def _parse(values: dict[str, Any], problems: Problems) -> RunConfig:
+def _parse(values: Block, problems: Problems) -> RunConfig:
     resolve(values, problems)
-    _expand_home_folders(values)
+    for key, text in walk(values):
+        # Any setting can be a path, those of plugins included, so `~/` is recognised by its look.
+        if isinstance(text, str) and text.startswith("~") and "/" in text:
+            put(values, key, os.path.expanduser(text))
     parse_sections(values, problems)
 
-    translation = fsdp.translate(values, problems)
-    values, notes = fsdp.with_translation(values, translation), translation.notes
+    notes = fsdp.translate(values, problems)
     computed = [name for name in _COMPUTED if values.pop(name, None) is not None]
     if computed:
         notes.append(
@@ -82,12 +84,3 @@ def _check_rollback(config: RunConfig, problems: Problems) -> None:
     }
     for setting in (name for name, is_set in obstacles.items() if is_set):
         problems.add(("loss_spikes",), f"rollback needs whole checkpoints. Remove {setting}, or use skip.")
-
-
-def _expand_home_folders(values: dict[str, Any]) -> None:
-    """Any setting can be a path, those of plugins included, so `~/` is recognised by its look."""
-    for _, block in walk(values):
-        if isinstance(block, dict | list):
-            for name in block if isinstance(block, dict) else range(len(block)):
-                if isinstance(block[name], str) and block[name].startswith("~") and "/" in block[name]:
-                    block[name] = os.path.expanduser(block[name])

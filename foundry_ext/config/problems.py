@@ -3,18 +3,13 @@
 import re
 from dataclasses import dataclass, field
 
+from foundry_ext.config.keys import Key, dotted
 from foundry_ext.errors import ConfigError
 from foundry_ext.redaction import HIDDEN, hide_in_text
-
-Key = tuple[str | int, ...]
 
 _MOST_REPORTED = 25  # checking stops here, since each "Did you mean" takes time
 # `token:abc`, typed without its space or `=`, is read as one key.
 _VALUE_IN_KEY = re.compile(r"(token|key|secret|password)[:\s].+", re.IGNORECASE)
-
-
-def dotted(key: Key) -> str:
-    return ".".join(map(str, key))
 
 
 @dataclass
@@ -25,8 +20,8 @@ class Origins:
     lines: dict[Key, int] = field(default_factory=dict, compare=False)
     overridden: set[Key] = field(default_factory=set, compare=False)
     numerals: dict[Key, str] = field(default_factory=dict, compare=False, repr=False)  # as they were typed
-    # The secrets that `${...}` put into each key's value, or took from it.
-    secrets: dict[Key, set[str]] = field(default_factory=dict, compare=False, repr=False)
+    # For each key whose value holds a secret, that value and what may be shown of it.
+    secrets: dict[Key, tuple[str, str]] = field(default_factory=dict, compare=False, repr=False)
 
     def place(self, key: Key) -> tuple[str | None, int]:
         """The source and line of the key, or of its nearest parent when the key itself is missing."""
@@ -39,8 +34,8 @@ class Origins:
 class Problems:
     """The mistakes found so far. A key is reported once, since later faults of it follow from the first."""
 
-    def __init__(self, origins: Origins) -> None:
-        self.origins = origins
+    def __init__(self, origins: Origins | None = None) -> None:
+        self.origins = origins or Origins()
         self.messages: list[tuple[int, str]] = []  # each with its line
         self._settled: set[Key] = set()
 
@@ -57,11 +52,11 @@ class Problems:
     def error(self, key: Key, message: str, line: int | None = None) -> ConfigError:
         """The error for one mistake, with its place and without secrets."""
         source, line = (self.origins.file, line) if line else self.origins.place(key)
-        inside = (found for other, found in self.origins.secrets.items() if other[: len(key)] == key)
+        secrets = [value for other, (value, _) in self.origins.secrets.items() if other[: len(key)] == key]
         parts = (
             f"{source}:{line}" if line else source,
             hide_in_text(_VALUE_IN_KEY.sub(rf"\1:{HIDDEN}", dotted(key))),
-            hide_in_text(message, set().union(*inside)),
+            hide_in_text(message, filter(None, secrets)),
         )
         return ConfigError(": ".join(filter(None, parts)))
 
@@ -71,6 +66,7 @@ class Problems:
             self._settled.add(key)
 
     def covers(self, key: Key) -> bool:
+        """Whether this key, or a block that holds it, is reported already."""
         return any(key[:length] in self._settled for length in range(1, len(key) + 1))
 
     def raise_if_any(self) -> None:

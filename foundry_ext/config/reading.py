@@ -1,15 +1,14 @@
 """Turn YAML text into plain values with OmegaConf's loader, and note the line of every key."""
 
-import json
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 from omegaconf._yaml import get_yaml_loader  # OmegaConf.create would stop at the first malformed ${...}
 
+from foundry_ext.config.keys import Block, Key
 from foundry_ext.config.limits import MAX_DEPTH, MAX_FILE_BYTES, TOO_DEEP, Budget, bounded_copy
-from foundry_ext.config.problems import Key, Problems
+from foundry_ext.config.problems import Problems
 from foundry_ext.errors import ConfigError, nearest_hint
 
 _TAG = "tag:yaml.org,2002:"
@@ -32,16 +31,16 @@ def read_text(path: Path) -> str:
     if len(raw) > MAX_FILE_BYTES:
         raise ConfigError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes. Is it the config?")
     try:
-        return raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        # PyYAML decodes as the YAML standard says: UTF-8, or UTF-16 with a byte order mark.
+        return yaml.reader.Reader(raw).buffer.removeprefix("\ufeff").removesuffix("\0")
+    except yaml.reader.ReaderError as error:
+        line = raw.count(b"\n", 0, error.position) + 1
         raise ConfigError(
-            f"{path}:{line}: byte 0x{raw[error.start]:02x} isn't {error.encoding.upper()} text. "
-            "Save the file as UTF-8."
+            f"{path}:{line}: 0x{error.character:02x} isn't UTF-8 text. Save the file as UTF-8."
         ) from None
 
 
-def read_mapping(text: str, problems: Problems) -> dict[Any, Any]:
+def read_mapping(text: str, problems: Problems) -> Block:
     """The settings in a file's text. Fills in the lines of `problems.origins`."""
     file = problems.origins.file
     values = read_value(text, problems)
@@ -53,7 +52,7 @@ def read_mapping(text: str, problems: Problems) -> dict[Any, Any]:
     return values
 
 
-def read_value(text: str, problems: Problems) -> Any:
+def read_value(text: str, problems: Problems) -> object:
     """Whatever the YAML text holds, with each alias copied."""
     try:
         depth = 0
@@ -61,40 +60,38 @@ def read_value(text: str, problems: Problems) -> Any:
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
                 raise problems.error((), TOO_DEEP, event.start_mark.line + 1)  # type: ignore[union-attr]
-        if (root := yaml.compose(text, _Loader)) is None:
+        root = yaml.compose(text, _Loader)
+        if root is None:
             return None
-        loader = _Loader("")
-        _note_lines(root, (), loader, Budget(problems))
-        return bounded_copy(loader.construct_document(root), Budget(problems))
+        _note_lines(root, (), Budget(problems))
+        return bounded_copy(_Loader("").construct_document(root), Budget(problems))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise problems.error((), _explain_syntax(error, text, line), line) from None
-    except yaml.reader.ReaderError as error:
-        line = text.encode().count(b"\n", 0, error.position) + 1
-        raise problems.error((), "holds a control character. Save it as UTF-8 text.", line) from None
+    except yaml.reader.ReaderError:
+        raise problems.error((), "holds a control character. Remove it.") from None
 
 
-def _note_lines(node: yaml.Node, key: Key, loader: Any, budget: Budget) -> None:
-    """Also reports each duplicate key and drops its first value, so that the rest can still be checked."""
+def _note_lines(node: yaml.Node, key: Key, budget: Budget) -> None:
+    """Record each key's line. Report a duplicate and drop its first value, so that checking goes on."""
     budget.spend(key)
     problems = budget.problems
     if isinstance(node, yaml.ScalarNode):
         if node.tag in (f"{_TAG}int", f"{_TAG}float"):
             problems.origins.numerals[key] = node.value
-        _scalar(node, loader, problems)
+        _scalar(node, problems)
     elif node.tag not in (f"{_TAG}map", f"{_TAG}seq"):
         raise problems.error(key, f"the tag {node.tag} isn't supported. Write a plain value.")
     elif isinstance(node, yaml.SequenceNode):
         for index, item in enumerate(node.value):
             problems.origins.lines[(*key, index)] = item.start_mark.line + 1
-            _note_lines(item, (*key, index), loader, budget)
+            _note_lines(item, (*key, index), budget)
     else:
-        entries: dict[Any, tuple[yaml.Node, yaml.Node]] = {}
+        entries: dict[str | int, tuple[yaml.Node, yaml.Node]] = {}
         for position, (name_node, value) in enumerate(node.value):
             line = name_node.start_mark.line + 1
-            name = (
-                f"<<{position}" if name_node.tag == f"{_TAG}merge" else _scalar(name_node, loader, problems)
-            )
+            is_merge = name_node.tag == f"{_TAG}merge"
+            name = f"<<{position}" if is_merge else _scalar(name_node, problems)
             if name is None:
                 raise problems.error(key, "a key must be a name. Quote text that starts with `{`.", line)
             if name in entries:
@@ -104,13 +101,13 @@ def _note_lines(node: yaml.Node, key: Key, loader: Any, budget: Budget) -> None:
                 )
             entries[name] = name_node, value
             problems.origins.lines[(*key, name)] = line
-            _note_lines(value, (*key, name), loader, budget)
+            _note_lines(value, (*key, name), budget)
         node.value = list(entries.values())
 
 
-def _scalar(node: yaml.Node, loader: Any, problems: Problems) -> Any:
+def _scalar(node: yaml.Node, problems: Problems) -> str | int | None:
     try:
-        return loader.construct_object(node) if isinstance(node, yaml.ScalarNode) else None
+        return _Loader("").construct_object(node) if isinstance(node, yaml.ScalarNode) else None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError):
         message = f"can't be read as {node.tag}. Write a plain value, or quote it."
         raise problems.error((), message, node.start_mark.line + 1) from None

@@ -1,12 +1,13 @@
 """The top-level keys of a run: all of Foundry's `TrainConfig`, and ours."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PrivateAttr, model_validator
 
 from foundry_ext.config.datasets import Strict
 from foundry_ext.config.interpolation import escape
-from foundry_ext.config.problems import Key, Origins
+from foundry_ext.config.keys import Block, Key
+from foundry_ext.config.problems import Origins
 from foundry_ext.config.sections import (
     LoaderSection,
     ModelSection,
@@ -20,6 +21,7 @@ from foundry_ext.config.values import (
     Count,
     CountOrAll,
     FlagOrPeriod,
+    LoadTemplate,
     Number,
     RowsOrAuto,
     RunLength,
@@ -28,8 +30,6 @@ from foundry_ext.config.values import (
     TimedTemplate,
     Whole,
 )
-
-Block = dict[str, Any]
 
 
 class ParallelismConfig(Strict):
@@ -129,7 +129,7 @@ class RunConfig(Strict):
     save_overwrite: bool = False
     save_weights_only: bool = False
     save_ignore_keys: list[str] | None = None
-    load_path: Template | None = None
+    load_path: LoadTemplate | None = None
     load_weights_only: bool = False
     load_strict_model_weights: bool = True
     load_ignore_keys: list[str] | None = None
@@ -158,13 +158,14 @@ class RunConfig(Strict):
 
     def loaders(self) -> dict[Key, LoaderSection]:
         """Every loader, by its key in the config."""
-        single: dict[Key, Any] = {("train_loader",): self.train_loader, ("eval_loader",): self.eval_loader}
-        listed: dict[Key, Any] = {
-            ("eval_loaders", index): loader for index, loader in enumerate(self.eval_loaders or ())
-        }
-        return {key: loader for key, loader in {**single, **listed}.items() if loader is not None}
+        loaders: dict[Key, LoaderSection] = {("train_loader",): self.train_loader}
+        if self.eval_loader is not None:
+            loaders["eval_loader",] = self.eval_loader
+        for index, loader in enumerate(self.eval_loaders or ()):
+            loaders["eval_loaders", index] = loader
+        return loaders
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Block:
         """The keys that were set, as plain values that parse to an equal config."""
         values = {name: getattr(self, name) for name in type(self).model_fields}
         values["parallelism"] = self.parallelism.model_dump(exclude_unset=True)

@@ -4,13 +4,13 @@ import difflib
 import re
 import typing
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from foundry_ext.config.interpolation import look_up, walk
-from foundry_ext.config.problems import Key, Problems, dotted
+from foundry_ext.config.keys import Block, Key, dotted, look_up, put, walk
+from foundry_ext.config.problems import Problems
 from foundry_ext.errors import nearest_hint
 from foundry_ext.redaction import hide_in_text, is_secret
 
@@ -29,16 +29,24 @@ _EXPECTED = {
 _MOST_NAMES_LISTED = 12
 
 
-def validate(schema: type[Schema], values: Any, key: Key, problems: Problems) -> Schema | None:
+def validate(schema: type[Schema], values: Block, key: Key, problems: Problems) -> Schema | None:
     """Validate the block found at `key`. Quoted numbers and flags in it are replaced by their values."""
     try:
         validated = schema.model_validate(values)
-        if _restore_numerals(values, validated, key, problems.origins.numerals):
+        if _write_back(values, validated, key, problems.origins.numerals):
             validated = schema.model_validate(values)
     except ValidationError as failure:
         _report(schema, failure.errors(), values, key, problems)
         return None
-    _write_back_scalars(values, validated)
+    return validated
+
+
+def validate_or_raise(schema: type[Schema], values: Block, key: Key = ()) -> Schema:
+    """Validate a block that comes from no file."""
+    problems = Problems()
+    validated = validate(schema, values, key, problems)
+    problems.raise_if_any()
+    assert validated is not None
     return validated
 
 
@@ -50,7 +58,7 @@ def choices(name: object, valid: Iterable[str]) -> str:
 
 
 def _report(
-    schema: type[BaseModel], errors: list[ErrorDetails], values: Any, base: Key, problems: Problems
+    schema: type[BaseModel], errors: list[ErrorDetails], values: Block, base: Key, problems: Problems
 ) -> None:
     by_key: dict[Key, list[ErrorDetails]] = {}
     for error in errors:
@@ -77,7 +85,7 @@ def _report(
         problems.add((*base, *key), message)
 
 
-def _written_key(error: ErrorDetails, values: Any) -> Key:
+def _written_key(error: ErrorDetails, values: Block) -> Key:
     """The error's location without the labels that pydantic adds for the members of a union."""
     key: Key = ()
     absent = object()
@@ -102,7 +110,7 @@ def _explain_unknown(schema: type[BaseModel], key: Key, base: Key) -> str:
     return f"unknown key.{choices(key[-1], siblings)}"
 
 
-def _schema_keys(annotation: Any, key: Key = ()) -> Iterator[Key]:
+def _schema_keys(annotation: object, key: Key = ()) -> Iterator[Key]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
             yield (*key, field.alias or name)
@@ -132,7 +140,7 @@ def _explain_value(errors: list[ErrorDetails], secret: bool) -> str:
     return f"expected {' or '.join(dict.fromkeys(wanted))}, but found {_describe(value, secret)}.{hint}"
 
 
-def _describe(value: Any, secret: bool) -> str:
+def _describe(value: object, secret: bool) -> str:
     if value is None:
         return "nothing"
     if isinstance(value, dict | list):
@@ -143,33 +151,23 @@ def _describe(value: Any, secret: bool) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _restore_numerals(values: Any, validated: BaseModel, base: Key, numerals: dict[Key, str]) -> bool:
-    """Where text is wanted, `1.10` and `007` mean those characters. Returns whether any was found."""
-    found = [
-        key
-        for key, written in walk(values)
-        if isinstance(written, int | float)
-        and numerals.get((*base, *key), str(written)) != str(written)
-        and _parsed(validated, key) in (str(written), [str(written)])
-    ]
-    for key in found:
-        look_up(values, key[:-1])[key[-1]] = numerals[(*base, *key)]
-    return bool(found)
+def _write_back(values: Block, validated: BaseModel, base: Key, numerals: dict[Key, str]) -> bool:
+    """Give each scalar in `values` its validated type. Returns whether `validated` is now out of date.
 
-
-def _write_back_scalars(values: Any, validated: BaseModel) -> None:
+    It is where text was wanted and YAML read a number: `1.10` and `007` mean those very characters.
+    """
+    parsed_values = validated.model_dump(warnings=False)
+    is_outdated = False
     for key, written in walk(values):
-        if isinstance(written, str | float) and isinstance(
-            parsed := _parsed(validated, key), int | float | str
+        parsed = look_up(parsed_values, key)
+        typed = numerals.get((*base, *key), str(written))
+        if (
+            isinstance(written, int | float)
+            and typed != str(written)
+            and parsed in (str(written), [str(written)])
         ):
-            look_up(values, key[:-1])[key[-1]] = parsed
-
-
-def _parsed(validated: BaseModel, key: Key) -> Any:
-    parsed: Any = validated
-    try:
-        for name in key:
-            parsed = getattr(parsed, str(name)) if isinstance(parsed, BaseModel) else parsed[name]
-    except (AttributeError, LookupError, TypeError):
-        return None  # the schema gave this part another shape
-    return parsed
+            put(values, key, typed)
+            is_outdated = True
+        elif isinstance(written, str | float) and isinstance(parsed, int | float | str):
+            put(values, key, parsed)
+    return is_outdated

@@ -2,14 +2,11 @@
 
 import math
 import re
-import warnings
 from collections import defaultdict
 from functools import partial
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal, TypeGuard
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationInfo
-
-from foundry_ext.errors import nearest_hint
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, TypeAdapter
 
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?")
 _TIME = re.compile(rf"(?P<amount>{_NUMBER.pattern})(?P<unit>iter|ep|ba|sp|tok|dur|sec)")
@@ -24,7 +21,7 @@ _TIME_FIELDS = (
 _FLAG = TypeAdapter(bool)
 
 
-def as_number(value: Any) -> Any:
+def as_number(value: object) -> object:
     """A number that was written in quotes, such as '3e-4' or '1_000'; anything else as it is."""
     if not isinstance(value, str) or not _NUMBER.fullmatch(value.strip()):
         return value
@@ -40,25 +37,26 @@ def split_time(time: int | str) -> tuple[float, str]:
     return sum(int(amount) * _SECONDS[unit] for amount, unit in re.findall(r"(\d+)([hms])", time)), "sec"
 
 
-def _number(value: Any) -> int | float:
+def _number(value: object) -> int | float:
     value = as_number(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError("expected a number")
     return value
 
 
-def _is_whole(value: Any, least: float = -math.inf) -> bool:
-    is_number = isinstance(value, int | float) and not isinstance(value, bool)
-    return is_number and value % 1 == 0 and value >= least
+def _is_whole(value: object, least: float = -math.inf) -> TypeGuard[int | float]:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return value % 1 == 0 and value >= least
 
 
-def _whole(value: Any) -> int:
+def _whole(value: object) -> int:
     if not _is_whole(value := as_number(value)):
         raise ValueError("expected a whole number")
     return int(value)
 
 
-def _time(value: Any) -> int | str:
+def _time(value: object) -> int | str:
     if _is_whole(value := as_number(value), 0):
         return int(value)
     text = value.replace(" ", "").lower() if isinstance(value, str) else ""
@@ -71,25 +69,26 @@ def _time(value: Any) -> int | str:
     raise ValueError(f"expected a time such as {_TIME_UNITS}")
 
 
-def _template(numbers: str, text: str, info: ValidationInfo) -> str:
-    """Composer fills in the placeholders that it knows, and leaves the others as text."""
+def _template(text: str, numbers: str, allows_others: bool = False) -> str:
+    """Composer leaves a placeholder that it doesn't know as text, so `{step}` would name every file alike."""
     known = {"run_name": "", **dict.fromkeys(numbers.split(), 0)}
-    fields: dict[str, Any] = defaultdict(str, known)
+    fields = defaultdict(str, known)  # formatting adds the unknown ones
     try:
         text.format_map(fields)
     except (ValueError, LookupError, AttributeError, TypeError) as error:
         if "positional" not in str(error):
             raise ValueError(f"can't be filled in ({error}). Write a placeholder as {{run_name}}") from None
-    for name in sorted(fields.keys() - known.keys()):  # A stored run may have one in its folder's name.
-        hint = nearest_hint(name, known) or f" There are {', '.join(f'{{{each}}}' for each in known)}."
-        warnings.warn(
-            f"{info.field_name}: {{{name}}} is no placeholder, so it stays in the name as text.{hint}",
-            stacklevel=1,
+    unknown = sorted(fields.keys() - known.keys())
+    if unknown and not allows_others:
+        listed = ", ".join(f"{{{name}}}" for name in known)
+        raise ValueError(
+            f"{{{unknown[0]}}} is no placeholder. Use {listed}. "
+            f"To keep it as text, as a run that began with it does, write {{{{{unknown[0]}}}}}"
         )
     return text
 
 
-def _time_with_unit(value: Any) -> str:
+def _time_with_unit(value: object) -> str:
     time = _time(value)
     if isinstance(time, int):
         raise ValueError(f"expected a time with its unit, such as {time}ba for batches")
@@ -103,7 +102,7 @@ def _run_length(time: int | str) -> int | str:
     return time
 
 
-def _rows_or_auto(value: Any) -> int | str:
+def _rows_or_auto(value: object) -> int | str:
     if isinstance(value, str) and value.lower() == "auto":
         return "auto"
     if not _is_whole(value := as_number(value), 1):
@@ -117,7 +116,7 @@ def _count_or_all(count: int) -> int:
     return count
 
 
-def _flag_or_period(value: Any) -> bool | int | str:
+def _flag_or_period(value: object) -> bool | int | str:
     if _lower_case(value) == "selective":
         return "selective"
     if _is_whole(value := as_number(value), 0):
@@ -128,7 +127,7 @@ def _flag_or_period(value: Any) -> bool | int | str:
         raise ValueError("expected true, false, selective, or n for every n-th block") from None
 
 
-def _lower_case(value: Any) -> Any:
+def _lower_case(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
@@ -138,8 +137,9 @@ NonNegative = Annotated[Number, Field(ge=0)]
 Whole = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[Whole, Field(ge=1)]
 CountOrAll = Annotated[Whole, AfterValidator(_count_or_all)]
-Template = Annotated[str, AfterValidator(partial(_template, _RANK_FIELDS))]
-TimedTemplate = Annotated[str, AfterValidator(partial(_template, f"{_RANK_FIELDS} {_TIME_FIELDS}"))]
+Template = Annotated[str, AfterValidator(partial(_template, numbers=_RANK_FIELDS))]
+TimedTemplate = Annotated[str, AfterValidator(partial(_template, numbers=f"{_RANK_FIELDS} {_TIME_FIELDS}"))]
+LoadTemplate = Annotated[str, AfterValidator(partial(_template, numbers=_RANK_FIELDS, allows_others=True))]
 Time = Annotated[int | str, PlainValidator(_time)]
 TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
 RunLength = Annotated[Time, AfterValidator(_run_length)]

@@ -2,6 +2,7 @@ import copy
 import json
 import logging
 import os
+import re
 import warnings
 
 import pytest
@@ -42,12 +43,12 @@ compute_environment: LOCAL_MACHINE
 distributed_type: FSDP
 downcast_bf16: 'no'
 fsdp_config:
+    fsdp_version: 2
     # was faster
     # wrap by layer
     fsdp_auto_wrap_policy: TRANSFORMER_BASED_WRAP
-    fsdp_reshard_after_forward: false   # ZeRO-2
+    fsdp_reshard_after_forward: false       # ZeRO-2
     fsdp_state_dict_type: SHARDED_STATE_DICT
-    fsdp_version: 2
 
 # machines
 main_process_ip: null
@@ -174,12 +175,14 @@ def test_a_file_keeps_its_comments_order_and_line_ends_and_is_converted_once(sou
         "fsdp_config: {fsdp_sharding_strategy: 2, fsdp_use_orig_params: true}  # flow",
         "fsdp_config:\n  fsdp_version: 1\n  fsdp_reshard_after_forward: 'SHARD_GRAD_OP'",
         "fsdp_config:\n  fsdp_use_orig_params:\n  fsdp_sharding_strategy:\n    SHARD_GRAD_OP\n",
+        "# head\n---\nfsdp_config:\n  fsdp_sharding_strategy: 2 # a\n  fsdp_use_orig_params: true # b\n# c\n",
         json.dumps({"fsdp_config": {"fsdp_sharding_strategy": 2}}),
     ],
 )
 def test_other_ways_to_write_the_block(source, text):
     source.write_text(text)
     convert_file(str(source), None, overwrite=True)
+    assert re.findall("#.*", source.read_text()) == re.findall("#.*", text)
     read = json.loads if text.startswith("{") else yaml.safe_load
     assert read(source.read_text()) == {
         "fsdp_config": {"fsdp_reshard_after_forward": False, "fsdp_version": 2}
@@ -256,9 +259,8 @@ def test_a_foundry_yaml_gets_our_keys_and_means_the_same(tmp_path):
         convert_file(str(old), str(new), overwrite=False)
 
     text = new.read_text()
-    assert "# FSDP\nparallelism:\n" in text
-    assert "  shard: 4  # one node\n" in text
-    assert "activation_checkpointing: ${variables.recompute}\n" in text
+    assert "# FSDP\nactivation_checkpointing: ${variables.recompute}\nparallelism:\n" in text
+    assert re.search(r"\n  shard: 4 +# one node\n", text)
     assert "fsdp_config" not in text and "tp_config" not in text
     with warnings.catch_warnings(action="error"):
         config = load_config(new)

@@ -42,9 +42,11 @@ def test_a_setting_that_cannot_work_is_named(tmp_path, override):
     assert mistake.startswith(f"command line: {override.partition('=')[0]}: ")
 
 
-def test_an_unknown_placeholder_is_reported(tmp_path):
-    with pytest.warns(UserWarning, match=r"save_filename: \{step\} is no placeholder.*\{batch\}"):
-        load(tmp_path, VALID, "save_filename='{run_name}-{step}'")
+@pytest.mark.parametrize("key", ["save_filename", "save_latest_filename", "save_folder"])
+def test_an_unknown_placeholder_is_refused_unless_it_is_written_as_text(tmp_path, key):
+    [mistake] = mistakes(tmp_path, VALID, f"{key}='{{run_name}}-{{step}}'")
+    assert f"{key}: {{step}} is no placeholder. Use {{run_name}}" in mistake and "write {{step}}" in mistake
+    assert getattr(load(tmp_path, VALID, f"{key}='{{{{step}}}}'", "load_path='{step}'"), key) == "{{step}}"
 
 
 @pytest.mark.parametrize("command", ["check", "train"])

@@ -17,8 +17,7 @@ LAST = VALID.count("\n")
         codecs.BOM_UTF8 + VALID.encode(),
         VALID.replace("\n", "\r\n").encode(),
         VALID.encode("utf-16"),
-        VALID.encode("utf-32"),
-        VALID.encode("utf-16-be"),
+        codecs.BOM_UTF16_BE + VALID.encode("utf-16-be"),
         f"---\n{VALID}...\n",
         VALID.replace("0.0003", "3e-4"),
         VALID.replace("0.0003", "'3e-4'"),
@@ -32,7 +31,7 @@ LAST = VALID.count("\n")
         VALID.replace("true", "yes"),
         VALID.replace("10ba", "10 BA"),
     ],
-    ids=range(17),
+    ids=range(16),
 )
 def test_other_ways_to_save_or_spell_give_the_same_config(tmp_path, saved):
     config, expected = load(tmp_path, saved).to_dict(), load(tmp_path).to_dict()
@@ -82,8 +81,10 @@ BROKEN = {
     "indentation": (VALID.replace("  flavor", "   flavor"), "run.yaml:5: not valid YAML"),
     "open quote": (VALID + "run_name: 'a\nseed: 1\n", f"that began on line {LAST + 1}"),
     "two documents": (f"{VALID}---\nseed: 1\n", f"run.yaml:{LAST + 1}: `---` starts a second document"),
-    "latin-1": ((VALID + "# café\n").encode("latin-1"), f"run.yaml:{LAST + 1}: byte 0xe9 isn't UTF-8"),
-    "binary": (b"a: 1\nb: \x00\n", "run.yaml:2: holds a control character"),
+    "latin-1": ((VALID + "# café\n").encode("latin-1"), f"run.yaml:{LAST + 1}: 0xe9 isn't UTF-8"),
+    "binary": (b"a: 1\nb: \x00\n", "run.yaml:2: 0x00 isn't UTF-8 text"),
+    "unmarked UTF-16": (VALID.encode("utf-16-be"), "Save the file as UTF-8"),
+    "UTF-32": (VALID.encode("utf-32"), "Save the file as UTF-8"),
     "python tag": (VALID + "seed: !!python/object/apply:os.getpid []\n", "isn't supported"),
     "large": (VALID + "#" * 1_000_000, "limit of 1,000,000 bytes"),
     "deep": ("a: " + "[" * 100 + "]" * 100, "limit of 40 levels"),
@@ -109,7 +110,14 @@ BROKEN = {
         "limit of 20,000 values",
     ),
     "computed names": (laughs(lambda n: f"${{${{.name}}.v{n}}}" * 9) + "\n  name: metadata", "20,000 values"),
-    "nested references": (VALID + f"run_name: {'${' * 500}a{'}' * 500}", "limit of 40 levels"),
+    "nested references": (VALID + f"run_name: {'${' * 500}a{'}' * 500}", "limit of 100 ${...}"),
+    "references ahead": (
+        VALID
+        + "metadata:\n"
+        + "".join(f"  v{n}: {f'${{.v{n + 1}}}' * 9}\n" for n in range(12))
+        + "  v12: ha",
+        "limit of 20,000 values",
+    ),
     "blocks in a circle": (VALID + "metadata: {a: ['${metadata.b}'], b: ['${metadata.a}']}", "holds itself"),
     "select in a circle": (VALID + "seed: ${oc.select:seed}\n", "leads back to itself"),
     "made by a resolver": (VALID + "run_name: ${oc.decode:'\\${a}-\\${b}'}\n", "run_name: ${a} refers"),
