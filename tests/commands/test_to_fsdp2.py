@@ -259,7 +259,7 @@ def test_a_foundry_yaml_gets_our_keys_and_means_the_same(tmp_path):
         convert_file(str(old), str(new), overwrite=False)
 
     text = new.read_text()
-    assert "# FSDP\nactivation_checkpointing: ${variables.recompute}\nparallelism:\n" in text
+    assert "activation_checkpointing: ${variables.recompute}\n\n# FSDP\nparallelism:\n" in text
     assert re.search(r"\n  shard: 4 +# one node\n", text)
     assert "fsdp_config" not in text and "tp_config" not in text
     with warnings.catch_warnings(action="error"):
