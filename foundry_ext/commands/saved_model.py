@@ -20,7 +20,6 @@ from foundry_ext.checkpoint.load.migrations import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
-from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.config import parse_config
 from foundry_ext.config.datasets import PYTHON_DOCS
 from foundry_ext.config.model import ModelOptions
@@ -31,6 +30,7 @@ from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import find_devices
 from foundry_ext.spec import spec_for_model_type, train_specs
+from foundry_ext.storage import is_remote
 from foundry_ext.training.resolve import ResolvedRun, resolve_run
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"

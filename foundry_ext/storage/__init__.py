@@ -1,12 +1,8 @@
-"""Files on this machine, or under s3:// or gs://, by their location.
+"""Files by their location: on this machine, or in a bucket. Requests to a bucket wait out a short outage."""
 
-Checkpoints use Composer's object stores, which can neither read a range nor list sizes. The clients here
-take their credentials from the same places.
-"""
-
-import contextlib
 import functools
 import io
+import itertools
 import os
 import weakref
 from collections.abc import Iterator
@@ -14,18 +10,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from foundry_ext.config.redaction import hide_in_text
-from foundry_ext.errors import DataError
 from foundry_ext.files import write_atomically
+from foundry_ext.redaction import hide_in_text
+from foundry_ext.storage.buckets import REQUESTS_AT_ONCE as REQUESTS_AT_ONCE
+from foundry_ext.storage.buckets import SCHEMES, key_of, replace_if_unchanged, request
+from foundry_ext.storage.buckets import StorageError as StorageError
 
-REQUESTS_AT_ONCE = 32
-_SCHEMES = ("s3://", "gs://")
 _FIRST_READ, _LONGEST_READ = 1 << 16, 1 << 24
 _OPEN_FILES = 256
 
 
 @dataclass(frozen=True, slots=True)
 class File:
+    """A file on this machine or an object in a bucket, as it was when it was listed."""
+
     location: str
     size: int
     version: str  # changes whenever the content may have
@@ -38,12 +36,12 @@ class File:
 
 
 def is_remote(location: str) -> bool:
-    return location.startswith(_SCHEMES)
+    return "://" in location or location.startswith("dbfs:")
 
 
 def describe(location: str) -> File:
     if is_remote(location):
-        if (found := next(list_objects(location), None)) is None or found.location != location:
+        if (found := next(list_objects(location, 1), None)) is None or found.location != location:
             raise FileNotFoundError(2, "No such object", location)
         return found
     info = os.stat(location)
@@ -60,31 +58,44 @@ def exists(location: str) -> bool:
 
 def names_in(folder: str) -> set[str]:
     if is_remote(folder):
-        return {file.location[len(folder) + 1 :] for file in list_objects(f"{folder}/")}
+        return set(names_starting_with(folder, ""))
     return set(os.listdir(folder)) if os.path.isdir(folder) else set()
 
 
-def list_objects(prefix: str) -> Iterator[File]:
+def names_starting_with(folder: str, start: str) -> list[str]:
+    """The objects at any depth under a bucket's `folder` whose names, from there, begin with `start`."""
+    prefix = key_of(f"{folder}/")
+    found = request("list", folder, lambda bucket, _: list(bucket.list(prefix + start)))
+    return [key.removeprefix(prefix) for key, _, _ in found]
+
+
+def list_objects(prefix: str, limit: int | None = None) -> Iterator[File]:
     """The objects whose address starts with `prefix`, in the order of their keys."""
-    with _bucket_of(prefix) as (bucket, key):
-        for name, size, version in bucket.list(key):
-            yield File(prefix.removesuffix(key).rstrip("/") + f"/{name}", size, version)
+    if not prefix.startswith(SCHEMES):
+        raise StorageError(
+            f"'{hide_in_text(prefix)}' is neither on this machine nor under s3:// or gs://. Download it "
+            "first, or use dataset.remote for MDS shards and dataset.hf_name for a hub dataset."
+        )
+    root = prefix.removesuffix(key_of(prefix)).rstrip("/")
+    found = request("list", prefix, lambda bucket, key: list(itertools.islice(bucket.list(key), limit)))
+    return (File(f"{root}/{key}", size, version) for key, size, version in found)
 
 
 def read(location: str) -> bytes:
-    if not is_remote(location):
-        return Path(location).read_bytes()
-    with _bucket_of(location) as (bucket, key):
-        return bucket.read(key, 0, None)
+    return read_versioned(location)[0] if is_remote(location) else Path(location).read_bytes()
+
+
+def read_versioned(location: str, patient: bool = True) -> tuple[bytes, str | None]:
+    """An object, and its version for `replace`. Unless `patient`, an outage raises at once."""
+    return request("read", location, lambda bucket, key: bucket.read(key), patient)
 
 
 def read_range(location: str, start: int, stop: int) -> bytes:
     """Fetches no more than is asked for. It is shorter where the file ends first."""
-    if not is_remote(location):
-        file = _opened(location)  # held, so that another thread can't have it closed meanwhile
-        return os.pread(file.descriptor, stop - start, start)
-    with _bucket_of(location) as (bucket, key):
-        return bucket.read(key, start, stop - 1)
+    if is_remote(location):
+        return request("read", location, lambda bucket, key: bucket.read(key, start, stop - 1))[0]
+    file = _opened(location)  # held, so that another thread can't have it closed meanwhile
+    return os.pread(file.descriptor, stop - start, start)
 
 
 class _OpenFile:
@@ -106,17 +117,33 @@ def close_files() -> None:
 def write(location: str, content: bytes) -> None:
     """All or nothing."""
     if is_remote(location):
-        with _bucket_of(location) as (bucket, key):
-            bucket.write(key, content)
+        request("write", location, lambda bucket, key: bucket.write(key, content))
     else:
         Path(location).parent.mkdir(parents=True, exist_ok=True)
         write_atomically(Path(location), content)
 
 
+def replace(location: str, content: bytes, version: str | None, patient: bool = True) -> bool:
+    """Write an object unless someone else has since `version`. A bucket that can't tell just writes."""
+    return request(
+        "write", location, lambda bucket, key: replace_if_unchanged(bucket, key, content, version), patient
+    )
+
+
+def upload(path: Path, location: str) -> None:
+    request("upload", location, lambda bucket, key: bucket.upload(key, path))
+
+
+def download(location: str, path: Path) -> None:
+    """All or nothing."""
+    partial = path.with_name(f".{path.name}.partial")
+    request("read", location, lambda bucket, key: bucket.download(key, partial))
+    partial.replace(path)
+
+
 def remove(location: str) -> None:
     if is_remote(location):
-        with _bucket_of(location) as (bucket, key):
-            bucket.remove(key)
+        request("remove", location, lambda bucket, key: bucket.remove(key))
     else:
         os.unlink(location)
 
@@ -150,89 +177,3 @@ class _Download(io.RawIOBase):
         buffer[: len(part)] = part
         self._position += len(part)
         return len(part)
-
-
-class _S3Bucket:
-    def __init__(self, name: str, **settings: str | None) -> None:
-        import boto3
-        from botocore.config import Config
-
-        config = Config(retries={"mode": "standard"}, max_pool_connections=REQUESTS_AT_ONCE)
-        self._name, self._client = name, boto3.Session().client("s3", config=config, **settings)
-
-    def list(self, prefix: str) -> Iterator[tuple[str, int, str]]:
-        for page in self._client.get_paginator("list_objects_v2").paginate(Bucket=self._name, Prefix=prefix):
-            yield from ((each["Key"], each["Size"], each["ETag"]) for each in page.get("Contents", ()))
-
-    def read(self, key: str, first: int, last: int | None) -> bytes:
-        from botocore.exceptions import BotoCoreError
-
-        def fetch() -> Any:
-            part = {} if last is None else {"Range": f"bytes={first}-{last}"}
-            return self._client.get_object(Bucket=self._name, Key=key, **part)["Body"]
-
-        body = fetch()
-        try:
-            return body.read()
-        except BotoCoreError:  # the client retries a request, but not a body that breaks off
-            return fetch().read()
-
-    def write(self, key: str, content: bytes) -> None:
-        self._client.put_object(Bucket=self._name, Key=key, Body=content)
-
-    def remove(self, key: str) -> None:
-        self._client.delete_object(Bucket=self._name, Key=key)
-
-
-class _GoogleBucket:
-    def __init__(self, name: str) -> None:
-        from google.cloud.storage import Client
-        from google.cloud.storage.retry import DEFAULT_RETRY
-        from requests.adapters import HTTPAdapter
-
-        client = Client(project=None)
-        client._http.mount("https://", HTTPAdapter(pool_maxsize=REQUESTS_AT_ONCE))
-        self._bucket, self._retry = client.bucket(name), DEFAULT_RETRY
-
-    def list(self, prefix: str) -> Iterator[tuple[str, int, str]]:
-        return (
-            (blob.name, blob.size, str(blob.generation)) for blob in self._bucket.list_blobs(prefix=prefix)
-        )
-
-    def read(self, key: str, first: int, last: int | None) -> bytes:
-        return self._bucket.blob(key).download_as_bytes(
-            start=first, end=last, raw_download=True, checksum=None
-        )
-
-    def write(self, key: str, content: bytes) -> None:
-        self._bucket.blob(key).upload_from_string(content, retry=self._retry)
-
-    def remove(self, key: str) -> None:
-        self._bucket.blob(key).delete()
-
-
-@functools.cache
-def _bucket(scheme: str, name: str, endpoint: str | None, process: int) -> _S3Bucket | _GoogleBucket:
-    """One for each process: a forked worker must not share its parent's connections."""
-    if scheme == "s3":
-        return _S3Bucket(name, endpoint_url=endpoint)
-    if "GCS_KEY" in os.environ and "GCS_SECRET" in os.environ:
-        keys = {"aws_access_key_id": os.environ["GCS_KEY"], "aws_secret_access_key": os.environ["GCS_SECRET"]}
-        return _S3Bucket(
-            name, endpoint_url=endpoint or "https://storage.googleapis.com", region_name="auto", **keys
-        )
-    return _GoogleBucket(name)
-
-
-@contextlib.contextmanager
-def _bucket_of(location: str) -> Iterator[tuple[_S3Bucket | _GoogleBucket, str]]:
-    scheme, _, rest = location.partition("://")
-    name, _, key = rest.partition("/")
-    endpoint = os.environ.get("S3_ENDPOINT_URL" if scheme == "s3" else "STORAGE_EMULATOR_HOST")
-    try:
-        yield _bucket(scheme, name, endpoint, os.getpid()), key
-    except Exception as failure:  # each client has exceptions of its own
-        if type(failure).__name__ == "NoSuchKey" or "No such object" in str(failure):
-            raise FileNotFoundError(2, "No such object", location) from None
-        fault = hide_in_text(f"{location} couldn't be reached ({type(failure).__name__}: {failure}"[:400])
-        raise DataError(f"{fault}). Check the bucket's name, the credentials and the network.") from failure

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from composer.core import Time
+from composer.core import Time, Timestamp
 from safetensors.torch import load_file
 
 from foundry_ext import ComposerHFLlama
@@ -150,16 +150,29 @@ def test_every_kind_of_tensor_is_read_without_torchs_unpickler(tmp_path, monkeyp
     assert all(torch.equal(loaded[name], tensor) for name, tensor in model.items())
 
 
-@pytest.mark.parametrize(
-    ("version", "warnings"), [("2.7.0", 1), ("2.9.1+cpu", 1), ("2.10.0", 0), ("2.14.1", 0)]
-)
-def test_composers_pickles_get_a_warning_on_a_torch_that_cannot_read_them_safely(
-    tmp_path, monkeypatch, recwarn, version, warnings
-):
-    torch.save({"state": {"model": {"w": torch.ones(2)}}}, tmp_path / "stock.pt")
-    monkeypatch.setattr(torch, "__version__", type(torch.__version__)(version))
-    open_file(tmp_path / "stock.pt", "stock.pt", trust_pickle=False)
-    assert sum("stock.pt is a pickle" in str(each.message) for each in recwarn) == warnings
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_both_of_torchs_formats_are_read_without_its_unpickler(tmp_path, monkeypatch, is_zip):
+    whole = torch.randn(6, 4)
+    tensors = {
+        "odd": torch.arange(3, dtype=torch.uint8),  # In the older format, what follows is not aligned.
+        "whole": whole,
+        "view": whole[2:, 1::2].T,
+        "half": torch.nn.Parameter(whole.bfloat16()),
+        "empty": torch.ones(0, 2),
+        "layer": torch.nn.Linear(2, 3).state_dict(),
+    }
+    others = {"time": Time(3, "ba"), "rng": np.arange(4, dtype=np.uint32), "kinds": [{1}, b"\xff", b""]}
+    saved = {"state": {"model": {}, "tensors": tensors, "others": others, "at": Timestamp(batch=2)}}
+    torch.save(saved, tmp_path / "stock.pt", _use_new_zipfile_serialization=is_zip)
+    monkeypatch.setattr(torch, "load", None)
+    state = open_file(tmp_path / "stock.pt", "stock.pt", trust_pickle=False).state
+    torch.testing.assert_close(state["tensors"], tensors, rtol=0, atol=0)
+    np.testing.assert_equal(state["others"], others)
+    assert state["at"].batch == 2
+
+    (tmp_path / "cut.pt").write_bytes((tmp_path / "stock.pt").read_bytes()[:-30])
+    with pytest.raises(DamagedCheckpoint, match="is truncated"):
+        open_file(tmp_path / "cut.pt", "cut.pt", trust_pickle=False)
 
 
 def test_pickled_weights_get_that_warning_too(tmp_path, monkeypatch):

@@ -2,9 +2,12 @@
 
 import os
 import shutil
+import socket
 import threading
 import time
+import traceback
 import uuid
+from types import SimpleNamespace
 
 import boto3
 import pytest
@@ -13,11 +16,12 @@ from moto.server import DomainDispatcherApplication, create_backend_app
 from safetensors.torch import load_file
 from werkzeug.serving import make_server
 
-from foundry_ext import train
+from foundry_ext import storage, train
 from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.checkpoint.storage.lock import Lease
 from foundry_ext.checkpoint.storage.stores import RemoteStore
-from foundry_ext.errors import CheckpointError
+from foundry_ext.errors import CheckpointError, DataError
+from foundry_ext.storage import buckets
 from tests.support.checkpoints import contents, curve, exit_code, exit_codes
 from tests.support.faults import CODE_PATHS
 from tests.support.processes import run_ranks
@@ -35,12 +39,20 @@ class Bucket:
     def __init__(self):
         self.name, self.refused = f"bucket-{uuid.uuid4().hex[:8]}", None
         self.methods, self.before_put = ("PUT",), lambda path: None
+        self.is_down, self.headers = lambda path: False, set()
         self.uri = f"s3://{self.name}/saves"
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.server = make_server("127.0.0.1", 0, self.serve, threaded=True)
         self.endpoint = f"http://127.0.0.1:{self.server.port}"
 
     def serve(self, request, respond):
+        self.headers |= set(request)
+        if outage := self.is_down(request["PATH_INFO"]):
+            request["wsgi.input"].read(int(request.get("CONTENT_LENGTH") or 0))
+            if outage == "dropped":
+                request["werkzeug.socket"].shutdown(socket.SHUT_RDWR)
+            respond("503 Service Unavailable", [("Content-Length", "0")])
+            return []
         if request["REQUEST_METHOD"] == "PUT":
             self.before_put(request["PATH_INFO"])
         if (
@@ -67,6 +79,7 @@ def bucket(monkeypatch, tmp_path):
         "AWS_ACCESS_KEY_ID": "dummy",
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_MAX_ATTEMPTS": "1",  # so that only our own retries get past a fault
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_CONFIG_FILE": str(tmp_path / "no-config"),
         "AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "no-credentials"),
@@ -110,10 +123,8 @@ def test_save_on_two_ranks_then_resume_load_and_export_on_another_machine(bucket
 def test_a_failed_upload_does_not_count_and_loses_nothing(bucket, tmp_path, file):
     config = tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="2ba", max_duration="6ba")
     bucket.refused = f"ep0-ba4/{file}"
-    with pytest.raises(
-        CheckpointError, match=f"Could not upload {bucket.uri}/ep0-ba4/{file}.*Step 4 is kept in"
-    ):
-        train(config)
+    with pytest.raises(CheckpointError, match=f"Could not .* {bucket.uri}/ep0-ba4/{file}.*Step 4 is kept in"):
+        train({**config, "max_duration": "4ba"})
     assert bucket.checkpoints() == ["ep0-ba2"]
 
     bucket.refused = None
@@ -146,6 +157,7 @@ def test_a_stock_checkpoint_behind_composers_link(bucket, tmp_path):
     loading = {
         "load_path": f"{bucket.uri}/latest-rank{{rank}}.pt.symlink",
         "load_strict_model_weights": False,
+        "load_weights_only": True,
     }
     with pytest.warns(UserWarning, match="lacks"):
         trainer = train(tiny_config("llama", tmp_path, only_composer_checkpoint=True, **loading))
@@ -190,7 +202,7 @@ def test_a_denied_download_is_not_taken_for_damage(bucket, tmp_path):
     config = tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="1ba", max_duration="2ba")
     train(config)
     bucket.methods, bucket.refused = ("HEAD", "GET"), "ep0-ba2/__0_0.distcp"
-    with pytest.raises(CheckpointError, match=r"Could not download .*ep0-ba2/__0_0.distcp.*403.*credentials"):
+    with pytest.raises(CheckpointError, match=r"Could not read .*ep0-ba2/__0_0.distcp.*Denied.*credentials"):
         train(config)
     assert step_metrics(tmp_path / "run", "step") == [1, 2]
 
@@ -213,16 +225,84 @@ def test_a_stop_reaches_the_disk_while_an_earlier_upload_is_stuck(bucket, tmp_pa
     assert seen and bucket.checkpoints() == ["ep0-ba2", "ep0-ba3"]
 
 
+def test_training_goes_on_through_an_outage_and_every_save_arrives(bucket, tmp_path):
+    def is_down(path):
+        """From the first upload until three later saves wait for theirs."""
+        waiting = list(tmp_path.glob("run/unsent/*/manifest.json"))
+        if len(waiting) == 4:
+            bucket.is_down = lambda path: False
+        return bool(waiting)
+
+    bucket.is_down = is_down
+    train(tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="1ba", max_duration="5ba"))
+    assert bucket.is_down is not is_down
+    assert bucket.checkpoints() == [f"ep0-ba{step}" for step in range(1, 6)]
+    assert not contents(tmp_path / "run/unsent")
+
+
+def test_saves_that_outlast_an_outage_are_all_uploaded_by_the_next_start(bucket, tmp_path, monkeypatch):
+    def is_down(path):
+        if len(list(tmp_path.glob("run/unsent/*/manifest.json"))) == 2:
+            monkeypatch.setattr(buckets, "OUTAGE_SECONDS", 0)
+        return "ep0-ba" in path
+
+    config = tiny_config("llama", tmp_path, save_folder=bucket.uri, save_interval="1ba", max_duration="2ba")
+    bucket.is_down = is_down
+    with pytest.raises(CheckpointError, match=r"503.*Step 1 is kept in"):
+        train(config)
+    bucket.is_down = lambda path: False
+    assert train(config).state.load_path == f"{bucket.uri}/ep0-ba2"
+    assert bucket.checkpoints() == ["ep0-ba1", "ep0-ba2"]
+
+
+@pytest.mark.parametrize("outage", ["503", "dropped"])
+def test_every_request_waits_out_ten_minutes_and_no_more(bucket, tmp_path, monkeypatch, outage):
+    clock = SimpleNamespace(now=0.0)
+    clock.monotonic, clock.sleep = lambda: clock.now, lambda _: setattr(clock, "now", clock.now + 200)
+    monkeypatch.setattr(buckets, "time", clock)
+    at, file = f"{bucket.uri}/tokens", tmp_path / "tokens"
+    for request, result in [
+        (lambda: storage.write(at, b"abcdef"), None),
+        (lambda: storage.read_range(at, 1, 3), b"bc"),
+        (lambda: storage.download(at, file), None),
+        (lambda: storage.upload(file, f"{at}-2"), None),
+        (lambda: storage.names_in(bucket.uri), {"tokens", "tokens-2"}),
+        (lambda: storage.read(f"{at}-2"), b"abcdef"),
+    ]:
+        clock.now, bucket.is_down = 0, lambda path: clock.now < 599 and outage
+        assert request() == result and clock.now == 600
+    bucket.is_down = lambda path: outage
+    with pytest.raises(DataError, match=f"Could not read {at}"):
+        storage.read(at)
+    assert clock.now == 1200
+
+
+def test_another_service_than_amazons_gets_no_checksums_of_the_newer_kind(bucket, tmp_path):
+    (tmp_path / "file").write_bytes(b"abc")
+    bucket.headers.clear()
+    storage.write(f"{bucket.uri}/a", b"abc")
+    storage.upload(tmp_path / "file", f"{bucket.uri}/b")
+    assert storage.read(f"{bucket.uri}/b") == b"abc"
+    assert not [name for name in bucket.headers if "CHECKSUM" in name or "TRAILER" in name]
+
+
+def test_an_error_shows_no_password_or_signature(bucket):
+    with pytest.raises(CheckpointError) as caught:
+        storage.read("s3://user:hunter2@bucket/key?X-Amz-Signature=f00dfeed")
+    printed = "".join(traceback.format_exception(caught.value, limit=0))
+    assert "s3://bucket/key" in printed and "hunter2" not in printed and "f00dfeed" not in printed
+
+
 def on_own_disk(config, disks):
     """Train as a host of a pod does. Returns the error, and the bytes of tensors that were downloaded."""
     os.chdir(disks[int(os.environ["RANK"])])
-    sizes, download = [], RemoteStore._download
+    sizes, download = [], storage.download
 
-    def counted(store, name, path):
-        download(store, name, path)
+    def counted(name, path):
+        download(name, path)
         sizes.append(path.stat().st_size * name.endswith(".distcp"))
 
-    RemoteStore._download = counted
+    storage.download = counted
     try:
         train(config)
     except CheckpointError as error:

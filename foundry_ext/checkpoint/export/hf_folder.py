@@ -28,12 +28,12 @@ from foundry_ext.checkpoint.live_run import (
 from foundry_ext.checkpoint.load.migrations import migrated_assets
 from foundry_ext.checkpoint.load.reader import open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
-from foundry_ext.checkpoint.storage.stores import is_remote
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models.newer_configs import for_every_release
 from foundry_ext.models.t5 import ComposerHFT5
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
+from foundry_ext.storage import is_remote
 
 log = logging.getLogger(__name__)
 

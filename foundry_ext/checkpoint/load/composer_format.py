@@ -2,42 +2,49 @@
 
 import datetime
 import io
-import pickle
 import re
 import tarfile
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
-import torch
 from composer.core import Time, Timestamp, TimeUnit
 from composer.utils import get_compressor, is_compressed_pt
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
-from torch.torch_version import TorchVersion
 
 from foundry_ext.checkpoint.live_run import plain_name
-from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, TensorFiles, needs_trust
+from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, TensorFiles
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.errors import CheckpointError
-from foundry_ext.models.pickles import warn_if_unpickler_is_unsafe
+from foundry_ext.models.pickles import (
+    Builder,
+    ForeignObject,
+    UnreadablePickle,
+    load_pickled,
+    load_trusted,
+    needs_trust,
+)
 
-# Plain values that every Composer checkpoint has. Building them has no effect but the value.
-_rebuild_array = np.empty(0).__reduce__()[0]
-_HARMLESS: list[Any] = [
-    datetime.timedelta,
-    TorchVersion,
-    Time,
-    TimeUnit,
-    Timestamp,
-    np.ndarray,
-    np.dtype,
-    np.dtypes.UInt32DType,
-    _rebuild_array,
-    (_rebuild_array, "numpy.core.multiarray._reconstruct"),  # its name in numpy 1
-]
+
+def _array(arguments: tuple, state: tuple) -> np.ndarray:
+    _, shape, dtype, is_fortran, content = state
+    return np.frombuffer(content, dtype).reshape(shape, order="F" if is_fortran else "C").copy()
+
+
+# Plain values that Composer's checkpoints hold beside tensors.
+_BUILDERS: dict[str, Builder] = {
+    "datetime.timedelta": lambda arguments, _: datetime.timedelta(*arguments),
+    "torch.torch_version.TorchVersion": lambda arguments, _: str(*arguments),
+    "composer.core.time.TimeUnit": lambda arguments, _: TimeUnit(*arguments),
+    "composer.core.time.Time": lambda _, state: Time(state["_value"], state["_unit"]),
+    "composer.core.time.Timestamp": lambda _, state: Timestamp(**{k.lstrip("_"): state[k] for k in state}),
+    "numpy.dtype": lambda arguments, state: np.dtype(str(arguments[0])).newbyteorder(state[1]),
+    "numpy.ndarray": _array,
+    "numpy._core.multiarray._reconstruct": _array,
+    "numpy.core.multiarray._reconstruct": _array,  # its name in numpy 1
+}
 
 
 def open_file(path: Path, uri: str, trust_pickle: bool) -> SavedState:
@@ -61,7 +68,7 @@ def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> 
     return _renamed(content, uri)
 
 
-def _unpacked(path: Path, uri: str) -> Path | IO[bytes]:
+def _unpacked(path: Path, uri: str) -> Path | io.BytesIO:
     name = uri.rpartition("/")[2]
     if re.search(r"\.(tgz|tar(\.\w+)?)$", name):
         with tarfile.open(path) as archive:  # read, never extracted
@@ -75,20 +82,15 @@ def _unpacked(path: Path, uri: str) -> Path | IO[bytes]:
     return path
 
 
-def _load(source: Path | IO[bytes], uri: str, trust_pickle: bool) -> Any:
-    if not trust_pickle:
-        warn_if_unpickler_is_unsafe(uri)
-    lazily = isinstance(source, Path) and zipfile.is_zipfile(source)  # so each rank reads only its shards
+def _load(source: Path | io.BytesIO, uri: str, trust_pickle: bool) -> object:
     try:
-        with torch.serialization.safe_globals(_HARMLESS):
-            return torch.load(source, map_location="cpu", weights_only=not trust_pickle, mmap=lazily or None)
-    except pickle.UnpicklingError as error:
-        if named := re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error)):
-            raise needs_trust(uri, named[1] or named[2]) from None
-        raise DamagedCheckpoint(
-            f"{uri} is not a checkpoint that can be read safely. If it is one, and you trust where it came "
-            "from, set load_trust_pickle: true"
-        ) from error
+        return load_pickled(source, _BUILDERS)
+    except ForeignObject as name:
+        if not trust_pickle:
+            raise CheckpointError(needs_trust(uri, str(name))) from None
+    except UnreadablePickle as error:
+        raise DamagedCheckpoint(f"{uri} is truncated, or is not a checkpoint ({error})") from error
+    return load_trusted(source)
 
 
 def _renamed(content: Any, uri: str) -> SavedState:

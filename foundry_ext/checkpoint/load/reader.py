@@ -13,11 +13,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from foundry_ext.checkpoint.live_run import find_name
-from foundry_ext.checkpoint.load.plain_tensor import NotATensor, parse_tensor
 from foundry_ext.checkpoint.state_tree import decode
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import METADATA, STATE, DamagedCheckpoint, is_inside
 from foundry_ext.errors import CheckpointError
+from foundry_ext.models.pickles import UnreadablePickle, load_pickled, needs_trust
 from foundry_ext.parallel.local_shards import Box
 
 _INDEX_CLASSES = {
@@ -61,13 +61,6 @@ def open_checkpoint(entry: Checkpoint, trust_pickle: bool = False) -> SavedState
     return saved
 
 
-def needs_trust(where: str, what: str) -> CheckpointError:
-    return CheckpointError(
-        f"{where} holds a pickled {what}, and unpickling it could run code. "
-        "If you trust where it came from, set load_trust_pickle: true."
-    )
-
-
 class TensorFiles:
     """The `.metadata` and `.distcp` files of one checkpoint."""
 
@@ -96,9 +89,11 @@ class TensorFiles:
         for item in items:
             lengths = tuple(item.lengths)
             try:
-                shard = parse_tensor(io.BytesIO(self._read(item.storage_index)), target.dtype)
+                shard = load_pickled(io.BytesIO(self._read(item.storage_index)))
+                if not isinstance(shard, torch.Tensor) or shard.dtype != target.dtype:
+                    raise UnreadablePickle
                 part = shard[Box(tuple(item.storage_offsets), lengths).slices].view(lengths)
-            except (NotATensor, IndexError, RuntimeError) as error:
+            except (UnreadablePickle, IndexError, RuntimeError) as error:
                 file = self.metadata.storage_data[item.storage_index].relative_path
                 raise DamagedCheckpoint(f"{self._uri}: {key} in {file} is not a plain tensor") from error
             target[Box(tuple(item.dest_offsets), lengths).slices] = part
@@ -148,4 +143,4 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if name in _INDEX_CLASSES.get(module, ()):
             return super().find_class(module, name)
-        raise needs_trust(self._where, f"{module}.{name}")
+        raise CheckpointError(needs_trust(self._where, f"{module}.{name}"))

@@ -36,9 +36,9 @@ from foundry_ext.checkpoint.storage.folder import SaveFolder
 from foundry_ext.checkpoint.storage.manifest import METADATA
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
 from foundry_ext.config import RunConfig, without_secrets
-from foundry_ext.config.redaction import hide_in_text
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.ranks import Ranks
+from foundry_ext.redaction import hide_in_text
 
 log = logging.getLogger(__name__)
 

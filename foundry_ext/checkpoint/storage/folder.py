@@ -34,9 +34,10 @@ from foundry_ext.checkpoint.storage.manifest import (
     is_inside,
     is_our_file,
 )
-from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, is_remote, sync_folder
+from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, sync_folder
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError
+from foundry_ext.storage import is_remote, names_starting_with
 
 log = logging.getLogger(__name__)
 
@@ -197,7 +198,7 @@ class RemoteFolder(SaveFolder):
     store: RemoteStore
 
     def begin(self, name: str) -> str:
-        files = set(self.store.starting_with(name))
+        files = set(names_starting_with(self.store.uri(), name))
 
         def is_taken(name: str) -> bool:
             is_unfinished = join(name, STARTED) in files and join(name, MANIFEST) not in files

@@ -11,10 +11,10 @@ import time
 import uuid
 import warnings
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock, Timeout
 
+from foundry_ext import storage
 from foundry_ext.checkpoint.storage.stores import RemoteStore, Store
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.ranks import Ranks
@@ -22,6 +22,7 @@ from foundry_ext.parallel.ranks import Ranks
 log = logging.getLogger(__name__)
 
 LOCK = ".lock"
+Holder = dict[str, str | int]  # what the file says of the process that has it
 
 
 class RunLock:
@@ -110,11 +111,11 @@ class Lease:
     HEARTBEAT_SECONDS = 10.0
 
     def __init__(self, store: RemoteStore) -> None:
-        self._store = store
+        self._store, self._file = store, store.uri(LOCK)
         self._token = uuid.uuid4().hex
-        self._new_holder: dict[str, Any] | None = None
+        self._new_holder: Holder | None = None
         self._stop = threading.Event()
-        if not self._store.replace(LOCK, _holder(token=self._token, beat=0), self._wait_for_expiry()):
+        if not storage.replace(self._file, _holder(token=self._token, beat=0), self._wait_for_expiry()):
             holder, _ = self._read()
             if holder.get("token") != self._token:  # It is ours if the client retried a write that arrived.
                 raise _in_use(store.uri(), holder)
@@ -130,9 +131,9 @@ class Lease:
         self._stop.set()
         self._thread.join()
         try:
-            holder, version = self._read()
+            holder, version = self._read(patient=False)
             if holder.get("token") == self._token:
-                self._store.replace(LOCK, b"{}", version)
+                storage.replace(self._file, b"{}", version, patient=False)
         except CheckpointError as error:
             log.info("The next run will wait for this one's lease to lapse: %s", error)
 
@@ -153,25 +154,28 @@ class Lease:
         beat = 0
         while not self._stop.wait(self.HEARTBEAT_SECONDS):
             beat += 1
-            try:
-                holder, version = self._read()
+            try:  # An outage isn't waited out here, since the next beat tries again.
+                holder, version = self._read(patient=False)
                 if holder and holder.get("token") != self._token:
                     self._new_holder = holder
                     return
-                self._store.replace(LOCK, _holder(token=self._token, beat=beat), version)
+                storage.replace(self._file, _holder(token=self._token, beat=beat), version, patient=False)
             except (CheckpointError, OSError) as error:
                 log.info("Could not renew the lease: %s", error)
 
-    def _read(self) -> tuple[dict[str, Any], str | None]:
-        content, version = self._store.read_versioned(LOCK)
+    def _read(self, patient: bool = True) -> tuple[Holder, str | None]:
+        try:
+            content, version = storage.read_versioned(self._file, patient)
+        except FileNotFoundError:
+            return {}, None
         return _parse(content), version
 
 
-def _holder(**fields: Any) -> bytes:
+def _holder(**fields: str | int) -> bytes:
     return json.dumps({"pid": os.getpid(), "host": socket.gethostname(), **fields}).encode()
 
 
-def _parse(content: bytes) -> dict[str, Any]:
+def _parse(content: bytes) -> Holder:
     try:
         holder = json.loads(content)
     except ValueError:
@@ -179,7 +183,7 @@ def _parse(content: bytes) -> dict[str, Any]:
     return holder if isinstance(holder, dict) else {}
 
 
-def _in_use(where: str, holder: dict[str, Any]) -> CheckpointError:
+def _in_use(where: str, holder: Holder) -> CheckpointError:
     who = f" (process {holder['pid']} on {holder.get('host')})" if "pid" in holder else ""
     return CheckpointError(
         f"Another run is using {where}{who}. "

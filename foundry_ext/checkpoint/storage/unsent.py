@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
+from foundry_ext import storage
 from foundry_ext.checkpoint.storage.catalog import join, scan
 from foundry_ext.checkpoint.storage.folder import RemoteFolder
 from foundry_ext.checkpoint.storage.manifest import FileRecord, Manifest
@@ -29,7 +30,7 @@ class Unsent:
 
         def send_own_files() -> None:
             for file in own_files:
-                folder.store.upload(join(name, file), self.store.root / local / file)
+                storage.upload(self.store.root / local / file, folder.store.uri(join(name, file)))
 
         try:
             name = ranks.on_first(lambda: folder.begin(manifest.name))

@@ -110,11 +110,6 @@ def _choose(pattern: str, found: dict[str, str], legacy: bool) -> list[str]:
 
 
 def _local_matches(pattern: str) -> Iterator[tuple[str, str]]:
-    if "://" in pattern:
-        raise DataError(
-            f"dataset.path: '{pattern}' is neither on this machine nor under s3:// or gs://. Download it "
-            "first, or use dataset.remote for MDS shards and dataset.hf_name for a hub dataset."
-        )
     expanded = os.path.expanduser(pattern)
     matches = [expanded] if os.path.lexists(expanded) else glob.glob(expanded, recursive=True)
     if not matches:

@@ -34,7 +34,7 @@ class TokenCache:
     def __init__(self, configured: str | None = None) -> None:
         """In `dataset.cache_dir`, else $FOUNDRY_EXT_CACHE, else a folder in the user's cache."""
         root = configured or os.environ.get("FOUNDRY_EXT_CACHE") or str(cache_folder("tokens"))
-        if "://" in root and not storage.is_remote(root):
+        if storage.is_remote(root) and not root.startswith(storage.SCHEMES):
             raise DataError(f"The token cache can be a folder, or under s3:// or gs://, but not {root}.")
         self.root = root.rstrip("/") if storage.is_remote(root) else str(Path(root).expanduser().absolute())
         is_ours = not storage.is_remote(root) and (
