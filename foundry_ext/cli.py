@@ -8,9 +8,9 @@ import signal
 import sys
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from foundry_ext import __version__
 from foundry_ext.commands.model_arguments import (
@@ -20,6 +20,8 @@ from foundry_ext.commands.model_arguments import (
     add_generate_arguments,
 )
 from foundry_ext.errors import ConfigError, DataError, FoundryExtError
+from foundry_ext.redaction import redact_stderr
+from foundry_ext.commands.terminal import printable
 from foundry_ext.training.library_noise import quiet_libraries
 
 if TYPE_CHECKING:
@@ -30,6 +32,7 @@ _SECONDS_FOR_FIRST_RANK_TO_REPORT = 15
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
+    redact_stderr()
     args = _parse(argv)
     _show_notices_plainly()
     quiet_libraries()
@@ -38,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except FoundryExtError as error:
         if isinstance(error, ConfigError | DataError):
             _let_the_first_rank_report()
-        print(f"error: {error}", file=sys.stderr)
+        print(printable(f"error: {error}"), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -63,7 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def command(name: str, run: Any, summary: str, reads_config: bool = False) -> argparse.ArgumentParser:
+    def command(
+        name: str, run: Callable[[argparse.Namespace], int | None], summary: str, reads_config: bool = False
+    ) -> argparse.ArgumentParser:
         subparser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         subparser.set_defaults(run=run)
         if reads_config:
@@ -78,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 
     check = command("check", _check, "validate a YAML and plan its memory and time", reads_config=True)
     check.add_argument("--devices", type=int, metavar="N", help="how many devices to plan for")
-    check.add_argument("--hardware", metavar="NAME", help="v4, v5e, v5p, v6e, a100, a100-40gb, h100 or cpu")
+    check.add_argument("--hardware", metavar="NAME", help="a TPU or GPU, such as v6e or h100, or cpu")
     check.add_argument("--compile", action="store_true", help="ask the TPU's own compiler; needs no TPU")
     check.add_argument("--keep", metavar="DIR", help="with --compile, save the optimised programs here")
 
@@ -241,6 +246,11 @@ def _leave_the_tpu_alone() -> None:
     os.environ.setdefault("PJRT_DEVICE", "CPU")
 
 
+class _PrintableFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
 def _show_notices_plainly() -> None:
     """A warning's source line and a log record's name mean nothing to someone at the command line."""
     shown: set[str] = set()
@@ -248,14 +258,15 @@ def _show_notices_plainly() -> None:
         sys.stdout.reconfigure(errors="replace")  # a × must not end a run whose locale lacks it
 
     # Python forgets which warnings it has shown whenever a library changes the filters.
-    def show_once(message: object, *_: Any, **__: Any) -> None:
+    def show_once(message: object, *_: object, **__: object) -> None:
         if str(message) not in shown:
             shown.add(str(message))
-            print(f"warning: {message}", file=sys.stderr)
+            print(printable(f"warning: {message}"), file=sys.stderr)
 
     warnings.showwarning = show_once
     logger = logging.getLogger("foundry_ext")
     logger.handlers = [logging.StreamHandler()]
+    logger.handlers[0].setFormatter(_PrintableFormatter())
     logger.setLevel(logging.INFO)
     logger.propagate = False  # libraries put their own handler on the root logger
 

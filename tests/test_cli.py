@@ -60,6 +60,7 @@ def test_a_mistake_is_one_line_and_needs_no_torch(misspelt, command):
     ("words", "message"),
     [
         (["train", "train_loader.dataset.path=nowhere/"], "nothing matches 'nowhere/'"),
+        (["train", "train_loader.dataset.path=\x1b[2J/"], "\\x1b"),
         (["check", "--hardware", "v5x"], "--hardware: 'v5x' isn't known"),
         (["check", "--devices", "3", "parallelism.tensor=2"], "doesn't fill the run's 3 devices"),
     ],

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from foundry_ext.config.datasets import PYTHON_DOCS, FileOptions
+from foundry_ext.config.interpolation import walk
 from foundry_ext.config.loaders import TextLoaderOptions, loader_schema
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
@@ -31,6 +32,7 @@ _LOADERS = {
     "finetuning": ("chat_template_kwargs",),
 }
 _PAIR_FIELDS = ("prompt_field", "response_field", "messages_field")
+_SOURCE_KEYS = {"path", "hf_name", "local", "remote", "data_files", "data_dir"}
 _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+")
 
 
@@ -69,6 +71,12 @@ def loader_section(
     section.options = validate(loader_schema(section) or TextLoaderOptions, section, (), problems)
     problems.raise_if_any()
     return section
+
+
+def sources_of(section: LoaderSection) -> list[str]:
+    """The paths, URLs and hub names that the loader reads."""
+    texts = ((key, value) for key, value in walk(section["dataset"]) if isinstance(value, str))
+    return [text for key, text in texts if _SOURCE_KEYS.intersection(key)]
 
 
 def trained_on_pairs(trained: Mapping[str, Any]) -> bool:

@@ -8,13 +8,13 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from foundry_ext.errors import ConfigError
 
 
-def _number(kind: type, is_valid: Callable[[float], bool], wanted: str) -> Callable[[str], Any]:
-    def parse(text: str) -> Any:
+def _number(kind: type, is_valid: Callable[[float], bool], wanted: str) -> Callable[[str], float]:
+    def parse(text: str) -> float:
         try:
             if is_valid(value := kind(text)):
                 return value
@@ -80,7 +80,7 @@ class _ModelOptions:
     trust_remote_code: bool
 
     @classmethod
-    def of(cls, args: argparse.Namespace, **changes: Any) -> Self:
+    def of(cls, args: argparse.Namespace, **changes: object) -> Self:
         return cls(**{field.name: getattr(args, field.name) for field in fields(cls)} | changes)
 
 
@@ -97,6 +97,8 @@ class GenerateOptions(_ModelOptions):
     def __post_init__(self) -> None:
         if int(os.environ.get("WORLD_SIZE", "1")) > 1:
             raise ConfigError("generate runs in one process. Start it without `composer`.")
+        if re.search(r"[\ud800-\udfff]", " ".join([*self.prompts, self.system or ""])):  # undecoded bytes
+            raise ConfigError("A prompt isn't valid UTF-8. Convert it, as with `iconv -t utf-8`.")
         if not self.temperature and (self.top_p is not None or self.seed is not None):
             raise ConfigError("--top_p and --seed are for sampling. Add --temperature, such as 0.8.")
         if self.system is not None and self.chat is False:
@@ -117,7 +119,7 @@ class EvalOptions(_ModelOptions):
     chat: bool
 
     @classmethod
-    def of(cls, args: argparse.Namespace, **changes: Any) -> Self:
+    def of(cls, args: argparse.Namespace, **changes: object) -> Self:
         # --data takes every word after it, since a shell expands a glob to several.
         settings = [word for word in args.data if re.match(r"[\w.]+=", word) and not os.path.exists(word)]
         return super().of(
@@ -145,9 +147,3 @@ class EvalOptions(_ModelOptions):
             )
         if self.tasks and importlib.util.find_spec("lm_eval") is None:
             raise ConfigError("--tasks needs the `eval` extra: pip install '.[eval]' in the checkout.")
-        if output := self.output:  # now, and not after hours of work
-            nearest = next(folder for folder in output.absolute().parents if folder.exists())
-            if output.is_dir() or not nearest.is_dir() or not os.access(nearest, os.W_OK):
-                raise ConfigError(f"--output: {output} can't be written. Name a file, such as results.json.")
-            if any(output.resolve() == Path(each).expanduser().resolve() for each in self.data):
-                raise ConfigError(f"--output would replace the data in {output}. Name another file.")

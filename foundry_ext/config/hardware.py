@@ -42,7 +42,7 @@ class Devices:
 
 @dataclass(frozen=True)
 class Hardware:
-    """One chip. Rates are dense FLOP/s."""
+    """One device. Rates are dense FLOP/s."""
 
     label: str
     device_type: str
@@ -64,10 +64,15 @@ HARDWARE = {
     "v5e": Hardware("TPU v5e", "xla", 16 * GIB, 197e12, None, 8, per_pod_host=4),
     "v5p": Hardware("TPU v5p", "xla", 95 * GIB, 459e12, None, 4),
     "v6e": Hardware("TPU v6e", "xla", 32 * GIB, 918e12, None, 8, per_pod_host=4),
+    # An Ironwood chip shows itself as two devices, each with half its memory and half its 2,307 TFLOP/s.
+    "v7x": Hardware("TPU7x (half a chip)", "xla", 96 * GIB, 1153.5e12, None, 8),
     "a100": Hardware("A100 80 GB", "cuda", 80 * GIB, 312e12, 19.5e12, 8),
     "a100-40gb": Hardware("A100 40 GB", "cuda", 40 * GIB, 312e12, 19.5e12, 8),
     "h100": Hardware("H100 SXM", "cuda", 80 * GIB, 989.5e12, 67e12, 8),
     "h100-pcie": Hardware("H100 PCIe", "cuda", 80 * GIB, 756.5e12, 51e12, 8),
+    # These two have a little less memory than the 141 and 180 GB on their labels.
+    "h200": Hardware("H200 SXM", "cuda", 140 * GIB, 989.5e12, 67e12, 8),
+    "b200": Hardware("B200", "cuda", 179 * GIB, 2250e12, 75e12, 8),
 }
 
 # How drivers and cloud consoles spell them, once case and punctuation are gone. The first match wins.
@@ -76,10 +81,13 @@ _SPELLINGS = {
     "v5e": r"^(tpu)?v5(e|lite(pod)?)$",
     "v5p": r"^(tpu)?v5p?$",
     "v6e": r"^(tpu)?v6(e|lite)$",
+    "v7x": r"^(tpu)*v?7x?$|ironwood",
     "a100-40gb": r"a100(?!0).*40gb",
     "a100": r"a100(?!0)",
     "h100-pcie": r"h100.*pcie",
     "h100": r"h100(?!nvl)",
+    "h200": r"(?<!g)h200(?!nvl)",
+    "b200": r"(?<!g)b200",
 }
 
 

@@ -4,15 +4,17 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import regex
+from composer.models import HuggingFaceModel
 from torch import Tensor
 from torchmetrics.functional.text import rouge_score
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.evaluation.decoding import Decoder, Tokens, end_ids
+from foundry_ext.checkpoint.live_run import base_model
+from foundry_ext.evaluation.decoding import Decoder, Tokens, end_ids, position_limit, rounded_width
 from foundry_ext.evaluation.progress import with_progress
 from foundry_ext.evaluation.text import decode, special_ids
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
@@ -67,7 +69,7 @@ def gather_pairs(by_batch: list[list[Pair]], runtime: Runtime, ranks: Ranks) -> 
 
 
 def answer_prompts(
-    model: Any,
+    model: HuggingFaceModel,
     tokenizer: PreTrainedTokenizerBase,
     runtime: Runtime,
     ranks: Ranks,
@@ -78,27 +80,9 @@ def answer_prompts(
     """Greedy answers, in the order of `pairs`. Every rank passes all pairs, and gets all answers."""
     special = special_ids(tokenizer) - {tokenizer.unk_token_id}
     # A chat template's turns may end with a token that no config names.
-    ends = end_ids(model, tokenizer) | ({pair.response[-1] for pair in pairs} & special)
+    ends = end_ids(base_model(model), tokenizer) | ({pair.response[-1] for pair in pairs} & special)
     limit = max_new_tokens or 2 * max(len(pair.response) for pair in pairs)
-    decoder = Decoder(model, runtime, ends, limit)
-
-    # Prompts of like length go together, in batches that don't depend on the number of ranks.
-    order = sorted(range(len(pairs)), key=lambda index: -len(pairs[index].prompt))
-    longest = len(pairs[order[0]].prompt)
-    starts = range(0, len(order), batch_size * runtime.data_size)
-    made: dict[int, Tokens] = {}
-    for start in with_progress(starts, len(starts), "Generating"):
-        own = order[start + runtime.data_rank * batch_size :][:batch_size]
-        # A rank with nothing left still takes part, since the others may need its shards.
-        prompts = [pairs[index].prompt for index in own or order[-1:]]
-        if runtime.generates_with_cache:
-            outputs = decoder.generate(prompts)
-        else:
-            outputs = decoder.generate_without_cache(
-                prompts + prompts[-1:] * (batch_size - len(prompts)), longest
-            )
-        made.update(zip(own, outputs, strict=False))
-    made = {index: tokens for part in ranks.gather(made) for index, tokens in part.items()}
+    made = _generate_all(Decoder(model, runtime, ends), ranks, pairs, batch_size, limit)
 
     def text(tokens: Tokens, hidden: set[int | None]) -> str:
         return decode(tokenizer, [token for token in tokens if token not in hidden]).strip()
@@ -113,6 +97,42 @@ def answer_prompts(
         )
         for index, pair in enumerate(pairs)
     ]
+
+
+def _generate_all(
+    decoder: Decoder, ranks: Ranks, pairs: Sequence[Pair], batch_size: int, limit: int
+) -> dict[int, Tokens]:
+    """By each pair's index, up to `limit` tokens, or as many as the model has positions for."""
+    runtime, config = decoder.runtime, decoder.model.config
+    prompts = [pair.prompt for pair in pairs]
+    longest = max(map(len, prompts))
+    # Rows may be longer than a model's stated limit, where it has rotary positions and the user asks.
+    longest_pair = max(len(pair.prompt) + len(pair.response) for pair in pairs)
+    positions = max(position_limit(config) or longest + limit, longest_pair)
+    if config.is_encoder_decoder:
+        widths = rounded_width(longest), rounded_width(limit)
+    else:
+        widths = min(rounded_width(longest + limit), positions), 0
+
+    # Prompts go together only if they have the same room, so that a long one cuts no other's answer short.
+    order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))
+    size, rounds = batch_size * runtime.data_size, []
+    for room, group in itertools.groupby(order, lambda index: min(limit, positions - len(prompts[index]))):
+        indices = list(group)
+        rounds += [(room, indices[start : start + size]) for start in range(0, len(indices), size)]
+
+    made: dict[int, Tokens] = {}
+    for room, indices in with_progress(rounds, len(rounds), "Generating"):
+        own = indices[runtime.data_rank * batch_size :][:batch_size]
+        # A rank with nothing left still takes part, since the others may need its shards.
+        batch = [prompts[index] for index in own or indices[-1:]]
+        if runtime.generates_with_cache:
+            outputs = decoder.generate(batch, room)
+        else:
+            batch += batch[-1:] * (batch_size - len(batch))
+            outputs = decoder.generate_without_cache(batch, room, widths)
+        made.update(zip(own, outputs, strict=False))
+    return {index: tokens for part in ranks.gather(made) for index, tokens in part.items()}
 
 
 def score_answer(prediction: str, reference: str) -> dict[str, float]:

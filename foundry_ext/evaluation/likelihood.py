@@ -29,28 +29,34 @@ class Likelihood:
     runtime: Runtime
     is_causal: bool
     _nats: list[float] = field(default_factory=list)
-    _correct: int = 0
+    _correct: float = 0.0
     _scored: Counter[int] = field(default_factory=Counter)
 
     @torch.no_grad()
     def add(self, batch: Mapping[str, Tensor]) -> None:
         targets = target_tokens(batch, self.is_causal)
+        scored = targets[targets != IGNORE_INDEX].tolist()
         outputs = self.runtime.evaluate(self.model, self.runtime.composer_device.batch_to_device(dict(batch)))
         if isinstance(outputs, HeadOutput):
-            nats, correct = float(outputs["cross_entropy"]) * float(outputs["count"]), outputs["correct"]
+            # On a TPU pod the figures cover all hosts' rows, so each host takes its share of them.
+            nats = float(outputs["cross_entropy"]) * len(scored)
+            correct = float(outputs["correct"]) * len(scored) / max(float(outputs["count"]), 1)
         else:  # Foundry's models give logits
             sums = loss_from_logits(outputs, targets.to(outputs.device), z_loss=0.0)
-            nats, correct = float(sums.cross_entropy), sums.correct
+            nats, correct = float(sums.cross_entropy), float(sums.correct)
         self._nats.append(nats)
-        self._correct += int(correct)
-        self._scored.update(targets[targets != IGNORE_INDEX].tolist())
+        self._correct += correct
+        self._scored.update(scored)
 
     def results(self, tokenizer: PreTrainedTokenizerBase, ranks: Ranks) -> dict[str, float]:
         """The figures for all ranks' batches. Every rank must call this."""
-        parts = ranks.gather((self._nats, self._correct, self._scored))
+        own = (self._nats, self._correct, self._scored)
+        # Ranks with the same `data_rank` have scored the same rows, which count once.
+        parts = dict(ranks.gather((self.runtime.data_rank, own))).values()
         nats = math.fsum(value for part in parts for value in part[0])  # the same in any order
         scored: Counter[int] = sum((part[2] for part in parts), Counter())
-        if not (tokens := scored.total()):
+        tokens = scored.total()
+        if not tokens:
             raise DataError("The data has no token to score. Check that its texts or responses aren't empty.")
         size = sum(length * scored[token] for token, length in byte_lengths(tokenizer, scored).items())
         cross_entropy = nats / tokens
@@ -58,7 +64,7 @@ class Likelihood:
             "cross_entropy": cross_entropy,
             "perplexity": torch.tensor(cross_entropy, dtype=torch.float64).exp().item(),  # may be infinite
             "bits_per_byte": nats / math.log(2) / size if size else math.nan,
-            "token_accuracy": sum(part[1] for part in parts) / tokens,
+            "token_accuracy": round(sum(part[1] for part in parts)) / tokens,
             "tokens": tokens,
             "bytes": size,
         }

@@ -138,6 +138,13 @@ def test_an_example_is_shown_where_the_data_is(tmp_path, capsys):
     assert "the run will need its data" in capsys.readouterr().out
 
 
+def test_the_datas_escape_sequences_are_spelt_out(tmp_path, capsys):
+    (tmp_path / "a\x1b[2J.txt").write_text("a\x1b]0;title\x07\x9b31m" * 20)
+    assert check(parse_config(tiny_config("llama", tmp_path, train_loader__dataset__path=f"{tmp_path}/a*")))
+    printed = capsys.readouterr().out
+    assert "a\\x1b]0;title\\x07\\x9b31m" in printed and printed.replace("\n", "").isprintable()
+
+
 def test_a_model_of_foundrys_is_planned_too(tmp_path, capsys):
     folder = str(saved_model(tmp_path, "qwen2"))
     model = {"name": "hf_causal_lm", "pretrained_model_name_or_path": folder}
@@ -179,6 +186,12 @@ def test_what_the_run_would_refuse_is_refused(tmp_path, changes, hardware, messa
         ("NVIDIA A100-SXM4-40GB", 312),
         ("NVIDIA H100 80GB HBM3", 989.5),
         ("NVIDIA H100 PCIe", 756.5),
+        ("NVIDIA H200", 989.5),
+        ("NVIDIA B200", 2250),
+        ("NVIDIA GB200", None),
+        ("TPU7x", 2307 / 2),
+        ("TPU tpu7x", 2307 / 2),
+        ("Ironwood", 2307 / 2),
         ("NVIDIA RTX A1000", None),
         ("CPU", None),
     ],

@@ -2,7 +2,10 @@
 
 import json
 import math
+import os
 import shutil
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +14,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from foundry_ext import train
+from foundry_ext.commands import eval as eval_command
+from foundry_ext.config.layout import Layout
 from foundry_ext.errors import CheckpointError, ConfigError, DataError
 from foundry_ext.evaluation.likelihood import byte_lengths
+from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.spec import train_specs
 from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, saved_corpus, tiny_config
@@ -233,6 +239,122 @@ def test_xla_gives_the_same_values(llama, tmp_path, text):
     on_cpu = evaluated(tmp_path / "cpu.json", *words)
     for key in ("cross_entropy", "tokens", "token_accuracy"):
         assert on_xla[key] == pytest.approx(on_cpu[key], rel=1e-5)
+
+
+class PodHost(Runtime):
+    """As on a TPU pod, whose one program takes the rows of all hosts and gives each the same sums."""
+
+    def evaluate(self, model, batch):
+        outputs = super().evaluate(model, batch)
+        sums = torch.tensor(
+            [outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"]]
+        )
+        if self.data_size > 1:
+            torch.distributed.all_reduce(sums)
+        outputs.update(cross_entropy=sums[0] / sums[2], correct=sums[1], count=sums[2])
+        return outputs
+
+
+def evaluate_on_a_pod(folder, words):
+    start_runtime = eval_command.start_runtime
+    for slices in (1, 2):  # under tensor parallelism, the hosts load the same rows
+
+        def start(config, placement, slices=slices):
+            rank = start_runtime(config, placement).data_rank
+            host = PodHost(config, replace(placement, layout=Layout(replicate=slices)))
+            host.data_rank, host.data_size = rank % slices, slices
+            return host
+
+        eval_command.start_runtime = start
+        evaluated(folder / f"{slices}.json", *words)
+
+
+@pytest.mark.slow
+def test_a_pods_hosts_give_one_hosts_values(llama, tmp_path, text):
+    words = [llama, "--data", text, "--max_seq_len", 32, "--batch_size", 2, "--limit", 11]
+    run_ranks(evaluate_on_a_pod, 2, tmp_path, words)
+    alone = evaluated(tmp_path / "alone.json", *words)
+    for slices in (1, 2):
+        on_the_pod = json.loads((tmp_path / f"{slices}.json").read_text())
+        for key in ("cross_entropy", "bits_per_byte", "token_accuracy", "tokens"):
+            assert on_the_pod[key] == pytest.approx(alone[key], rel=1e-6)
+
+
+@pytest.fixture
+def pairs(tmp_path, monkeypatch):
+    """In the folder `d`, below the current one."""
+    monkeypatch.chdir(tmp_path)
+    Path("d").mkdir()
+    Path("d/t.jsonl").write_text('{"prompt": "a", "response": "b"}\n')
+    return Path("d/t.jsonl")
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--data d --output d/t.jsonl",
+        "--data d --output d/new/results.json",
+        "--data d/*.jsonl --output d/t.jsonl",
+        "--data d/*.jsonl --output d/results.json",  # its predictions would match
+        "--data **/*.jsonl --output a/b/results.json",
+        "dataset.path=d --output d/t.jsonl",
+        "--data d --output link",
+        "--data d --output hard-link",
+        "--data links --output d/t.jsonl",
+    ],
+)
+def test_the_output_neither_replaces_the_data_nor_joins_it(llama, pairs, words):
+    Path("links").mkdir()
+    for link in ("link", "links/t.jsonl"):
+        Path(link).symlink_to(pairs.absolute())
+    os.link(pairs, "hard-link")
+    with pytest.raises(ConfigError, match="would replace the data"):
+        command("eval", llama, *words.split())
+    assert list(Path("d").iterdir()) == [pairs] and "prompt" in pairs.read_text()
+
+
+def test_a_link_and_a_pipe_are_written_to(llama, pairs):
+    Path("link.json").symlink_to("target.json")
+    results = evaluated("link.json", llama, "--data", pairs)
+    assert Path("link.json").is_symlink() and json.loads(Path("target.json").read_text()) == results
+
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        command("eval", llama, "--data", pairs, "--output", "pipe")
+        assert json.load(pipe) == results | {"predictions": "predictions.jsonl"}
+    assert Path("pipe").is_fifo()
+
+
+@pytest.mark.parametrize("place", ["the data", "read-only"])
+def test_predictions_go_to_the_cache_where_the_current_folder_cannot_take_them(
+    llama, pairs, monkeypatch, capsys, place
+):
+    here, data = pairs.parent.absolute(), "." if place == "the data" else "t.jsonl"
+    monkeypatch.chdir(here)
+    if place == "read-only":  # permissions don't stop root
+        monkeypatch.setattr(os, "access", lambda path, *_, **__: Path(path) != here)
+    command("eval", llama, "--data", data)
+    assert os.listdir() == ["t.jsonl"]
+    assert json.loads(Path(capsys.readouterr().out.split()[-1]).read_text())["reference"] == "b"
+
+
+def test_the_results_hold_no_secret(llama, tmp_path, capsys):
+    (tmp_path / "saved").mkdir()
+    (tmp_path / "saved/train.jsonl").write_text(json.dumps({"text": TEXT}))
+    words = ["dataset.hf_kwargs.token=opensesame", f"dataset.hf_name={tmp_path / 'saved'}"]
+    results = evaluated(tmp_path / "out.json", llama, *words, "--max_seq_len", 32)
+    assert results["data"] == str(tmp_path / "saved")
+    assert "opensesame" not in json.dumps(results) + capsys.readouterr().out
+
+
+def test_rotary_positions_may_be_extrapolated(tmp_path, text):
+    folder = saved_model(tmp_path, "llama")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 16}))
+    with pytest.warns(UserWarning, match="how it extrapolates"):
+        results = evaluated(tmp_path / "out.json", folder, "--data", text, "--max_seq_len", 40, "--limit", 1)
+    row = torch.tensor([tiny_tokenizer().encode(TEXT)[:40]])
+    assert results["cross_entropy"] == pytest.approx(plain_model(folder)(row, labels=row).loss.item())
 
 
 @pytest.mark.parametrize(

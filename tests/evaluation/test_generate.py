@@ -7,8 +7,11 @@ from transformers import ByT5Tokenizer, GenerationConfig, T5Config, T5ForConditi
 from foundry_ext import train
 from foundry_ext.commands.saved_model import open_model
 from foundry_ext.errors import ConfigError
+from foundry_ext.evaluation.answers import Pair, answer_prompts
 from foundry_ext.evaluation.decoding import Decoder
+from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import start_runtime
+from foundry_ext.commands.terminal import printable
 from tests.support.runs import tiny_config
 from tests.support.scoring import command, plain_model
 from tests.support.stand_ins import TINY_SIZES, saved_model
@@ -24,11 +27,13 @@ def lively_model(folder, family, **settings):
     """Large weights make each token depend on all those before it."""
     folder = saved_model(folder, family)
     model = plain_model(folder).float()
+    model.config.update(settings)
+    if family == "gpt2":  # its table of positions has the limit's size
+        model = type(model)(model.config)
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1 and "embed" not in name and "shared" not in name:
             torch.nn.init.normal_(parameter, std=0.4)
-    model.config.update(settings)
     model.save_pretrained(folder)
     return folder
 
@@ -45,10 +50,19 @@ def greedy(model, prompt, count):
     return made
 
 
+def opened(folder):
+    with open_model(str(folder), False) as saved:
+        run = saved.resolve("cpu", None, to_generate=True)
+        runtime, model = start_runtime(run.config, run.placement), saved.build(run)
+        runtime.materialise(model, model)
+    return model, runtime
+
+
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     folder = lively_model(tmp_path_factory.mktemp("published"), "llama")
-    GenerationConfig(do_sample=True, temperature=3.0, repetition_penalty=9.0).save_pretrained(folder)
+    preferences = {"do_sample": True, "temperature": 3.0, "num_beams": 3, "repetition_penalty": 9.0}
+    GenerationConfig(**preferences, suppress_tokens=list(range(3, 300))).save_pretrained(folder)
     return folder
 
 
@@ -67,21 +81,42 @@ def test_a_padded_batch_is_decoded_as_each_prompt_alone(tmp_path, family):
     folder = lively_model(tmp_path, family, **({"sliding_window": 6} if "gemma" in family else {}))
     prompts = [list(range(40, 40 + length)) for length in (9, 2, 5)]
     expected = [greedy(plain_model(folder), prompt, 8) for prompt in prompts]
-    with open_model(str(folder), False) as saved:
-        run = saved.resolve("cpu", None, to_generate=True)
-        runtime, model = start_runtime(run.config, run.placement), saved.build(run)
-        runtime.materialise(model, model)
-    decoder = Decoder(model, runtime, {1}, max_new_tokens=8)
-    assert decoder.generate_without_cache(prompts, longest_prompt=11) == expected
-    assert decoder.generate(prompts) == expected
-    # One after another, since transformers keeps Gemma's cache between calls.
-    assert [decoder.generate([prompt])[0] for prompt in prompts] == expected
+    decoder = Decoder(*opened(folder), {1})
+    assert decoder.generate_without_cache(prompts, 8, widths=(64, 64)) == expected
+    assert decoder.generate(prompts, 8) == expected
+    assert [decoder.generate([prompt], 8)[0] for prompt in prompts] == expected
+
+
+def test_decoding_leaves_the_models_generation_config_for_its_export(llama):
+    model, runtime = opened(llama)
+    Decoder(model, runtime, {1}).generate([[40]], 2)
+    assert model.model.generation_config.repetition_penalty == 9.0
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_prompt_near_the_position_limit_cuts_no_other_answer(tmp_path, monkeypatch, family, has_cache):
+    folder, tokenizer = lively_model(tmp_path, family, max_position_embeddings=16), tiny_tokenizer()
+    pairs = [Pair(list(range(40, 40 + length)), [50, 1]) for length in (3, 14, 11, 2, 14)]
+    expected = [greedy(plain_model(folder), pair.prompt, min(6, 16 - len(pair.prompt))) for pair in pairs]
+    assert {len(tokens) for tokens in expected} == {2, 5, 6}
+    model, runtime = opened(folder)
+    monkeypatch.setattr(type(runtime), "generates_with_cache", has_cache)
+    for batch_size in (1, 2, 5):
+        made = answer_prompts(model, tokenizer, runtime, Ranks(), pairs, batch_size, 6)
+        assert [each.prediction for each in made] == [tokenizer.decode(each).strip() for each in expected]
+
+
+def test_a_models_escape_sequences_are_spelt_out(llama, generated, monkeypatch):
+    written = tiny_tokenizer().encode("\x1b]0;title\x07\x9b2J\rover\r\n\tend</s>")
+    monkeypatch.setattr(Decoder, "generate", lambda *_: [written])
+    assert generated(llama, "a") == "a\\x1b]0;title\\x07\\x9b2J\\x0dover\r\n\tend\n"
 
 
 def test_prompts_are_continued_greedily_whatever_the_generation_config_says(llama, generated):
     tokenizer, model = tiny_tokenizer(), plain_model(llama)
     expected = [p + tokenizer.decode(greedy(model, tokenizer.encode(p), 6)) for p in ("the red", "a")]
-    assert generated(llama, "the red", "a", "--max_new_tokens", 6) == "\n\n".join(expected) + "\n"
+    assert generated(llama, "the red", "a", "--max_new_tokens", 6) == printable("\n\n".join(expected)) + "\n"
 
 
 def test_a_seed_repeats_a_sample(llama, generated):
@@ -99,7 +134,7 @@ def test_a_chat_model_answers_through_its_template(tmp_path, generated):
     tokenizer.save_pretrained(folder)
 
     def continuation(text):
-        return tokenizer.decode(greedy(plain_model(folder), tokenizer.encode(text), 5))
+        return printable(tokenizer.decode(greedy(plain_model(folder), tokenizer.encode(text), 5)))
 
     words = [folder, "Hi", "--max_new_tokens", 5]
     assert generated(*words) == continuation("[user]Hi</s>[assistant]").strip() + "\n"
@@ -112,7 +147,7 @@ def test_a_chat_model_answers_through_its_template(tmp_path, generated):
 def test_sentinels_are_filled(tmp_path, generated, monkeypatch):
     tokenizer, seen = tiny_tokenizer(), []
 
-    def answer(self, prompts):
+    def answer(self, prompts, count):
         seen.extend(map(tokenizer.decode, prompts))
         return [tokenizer.encode("<extra_id_0> red<extra_id_1> a ship<extra_id_0> no</s>")]
 
@@ -130,7 +165,7 @@ def test_sentinels_are_filled(tmp_path, generated, monkeypatch):
 
 
 def test_byt5s_sentinels_are_its_last_bytes(tmp_path, generated, monkeypatch):
-    def answer(self, prompts):
+    def answer(self, prompts, count):
         assert prompts == [[ord("A") + 3, 258, ord(".") + 3, 1]]
         return [[258, *(byte + 3 for byte in " café".encode()), 257, 1]]
 
@@ -145,6 +180,8 @@ def test_byt5s_sentinels_are_its_last_bytes(tmp_path, generated, monkeypatch):
     ("words", "message"),
     [
         (["a", "--top_p", "0.5"], "Add --temperature"),
+        (["caf\udce9"], "isn't valid UTF-8"),
+        (["a", "--system", "caf\udce9"], "isn't valid UTF-8"),
         (["a", "--chat"], "no chat template"),
         (["a", "--system", "b", "--no-chat"], "Remove one"),
         (["a" * 2048], "2,048 tokens, and the model takes 2,048"),

@@ -6,6 +6,8 @@ import math
 import pytest
 import torch
 import yaml
+from tokenizers import processors
+from transformers import GenerationConfig
 
 from foundry_ext.errors import ConfigError, DataError
 from tests.support.processes import run_ranks
@@ -63,8 +65,7 @@ def test_tasks_score_what_plain_transformers_does(tmp_path, capsys, datasets_onl
 
     def answer(question):
         prompt = torch.tensor([tokenizer.encode(question)])
-        # The harness's limit on an encoder-decoder's answer counts the prompt's tokens too.
-        made = model.generate(prompt, max_length=prompt.numel() + 3, pad_token_id=0)[0]
+        made = model.generate(prompt, max_new_tokens=3, pad_token_id=0)[0]
         start = 0 if model.config.is_encoder_decoder else prompt.numel()
         return tokenizer.decode(made[start:], skip_special_tokens=True)
 
@@ -77,11 +78,61 @@ def test_tasks_score_what_plain_transformers_does(tmp_path, capsys, datasets_onl
         tmp_path, "written", rows, output_type="generate_until", doc_to_target="answer", **settings
     )
 
-    results = evaluated(tmp_path / "out.json", folder, "--tasks", f"{choice},{written}", "--batch_size", 1)[
-        "tasks"
-    ]
+    GenerationConfig(suppress_tokens=list(range(3, 350)), decoder_start_token_id=0).save_pretrained(folder)
+    results = evaluated(tmp_path / "out.json", folder, "--tasks", f"{choice},{written}")["tasks"]
     assert (results["choice"]["acc"], results["written"]["exact_match"]) == (0.6, 0.25)
     assert "0.6000 ± 0.2449" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("frame", ["<s> $A", "$A </s>", "<s> $A </s>", "$A"])
+def test_a_decoder_gets_special_tokens_as_in_training(tmp_path, frame):
+    """A BOS comes first if the tokenizer adds one, and no EOS follows a prompt."""
+    folder, tokenizer = saved_model(tmp_path, "llama"), tiny_tokenizer(sentinels=False)
+    tokenizer.add_special_tokens({"bos_token": "<s>"})
+    specials = [("<s>", tokenizer.bos_token_id), ("</s>", 1)]
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(frame, special_tokens=specials)
+    tokenizer.save_pretrained(folder)
+    model, plain = plain_model(folder), tiny_tokenizer().encode
+    start = [tokenizer.bos_token_id] if "<s>" in frame else []
+
+    def nats(prompt, text):
+        labels = torch.tensor([[-100] * len(prompt) + plain(text)])
+        return model(torch.tensor([prompt + plain(text)]), labels=labels).loss.item() * len(text)
+
+    def answer(question):
+        prompt = torch.tensor([start + plain(question)])
+        made = model.generate(prompt, max_new_tokens=3, pad_token_id=0, suppress_tokens=range(259, 359))
+        return tokenizer.decode(made[0, prompt.numel() :], skip_special_tokens=True)
+
+    rows = [{"question": question, "answer": answer(question)} for question in QUESTIONS]
+    rolling = {"doc_to_target": "question", "metric_list": [{"metric": "bits_per_byte"}]}
+    written = {
+        "doc_to_target": "answer",
+        "generation_kwargs": {"until": ["zzz"], "max_gen_toks": 3, "suppress_tokens": list(range(259, 359))},
+        "metric_list": [{"metric": "exact_match"}],
+    }
+    tasks = [
+        likelihood_task(tmp_path),
+        saved_task(tmp_path, "rolling", rows, output_type="loglikelihood_rolling", **rolling),
+        saved_task(tmp_path, "written", rows, output_type="generate_until", **written),
+    ]
+    results = evaluated(tmp_path / "out.json", folder, "--tasks", ",".join(tasks))["tasks"]
+
+    bits = sum(nats(start or [1], question) for question in QUESTIONS) / math.log(2)
+    assert results["rolling"]["bits_per_byte"] == pytest.approx(bits / len("".join(QUESTIONS)), rel=1e-5)
+    answers = [nats(start + plain(q), f" {CHOICES[n % 3]}") for n, q in enumerate(QUESTIONS)]
+    assert math.log(results["likely"]["perplexity"]) == pytest.approx(sum(answers) / 5, rel=1e-5)
+    assert results["written"]["exact_match"] == 1
+
+
+def test_error_bars_need_no_pool_of_processes(tmp_path, monkeypatch, capsys):
+    monkeypatch.delenv("DISABLE_MULTIPROC", raising=False)
+    monkeypatch.setattr("multiprocessing.Pool", lambda *_: pytest.fail("a pool was started"))
+    results = evaluated(
+        tmp_path / "out.json", saved_model(tmp_path, "llama"), "--tasks", likelihood_task(tmp_path)
+    )
+    assert results["tasks"]["likely"]["perplexity_stderr"] > 0
+    assert capsys.readouterr().out.startswith("model ")
 
 
 def test_ranks_share_the_work_and_agree_with_one_process(tmp_path):

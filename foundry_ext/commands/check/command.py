@@ -18,6 +18,7 @@ from foundry_ext.config.placement import place_run
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
+from foundry_ext.commands.terminal import printable
 
 if TYPE_CHECKING:
     from foundry_ext.commands.check.plan import Plan
@@ -58,7 +59,7 @@ def check(
         rows = {name: text for name, text in rows.items() if name not in compiled} | compiled
     width = max(map(len, rows)) + 2
     for name, text in rows.items():
-        print(f"{name:<{width}}" + text.replace("\n", "\n" + " " * width))
+        print(f"{name:<{width}}" + printable(text).replace("\n", "\n" + " " * width))
     return fits
 
 
