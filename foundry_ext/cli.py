@@ -19,9 +19,9 @@ from foundry_ext.commands.model_arguments import (
     add_eval_arguments,
     add_generate_arguments,
 )
+from foundry_ext.commands.terminal import printable
 from foundry_ext.errors import ConfigError, DataError, FoundryExtError
 from foundry_ext.redaction import redact_stderr
-from foundry_ext.commands.terminal import printable
 from foundry_ext.training.library_noise import quiet_libraries
 
 if TYPE_CHECKING:

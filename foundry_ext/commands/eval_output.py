@@ -9,9 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from foundry_ext.commands.terminal import printable
 from foundry_ext.errors import ConfigError
 from foundry_ext.files import cache_folder
-from foundry_ext.commands.terminal import printable
 
 Results = dict[str, Any]
 

@@ -6,12 +6,12 @@ from transformers import ByT5Tokenizer, GenerationConfig, T5Config, T5ForConditi
 
 from foundry_ext import train
 from foundry_ext.commands.saved_model import open_model
+from foundry_ext.commands.terminal import printable
 from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation.answers import Pair, answer_prompts
 from foundry_ext.evaluation.decoding import Decoder
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import start_runtime
-from foundry_ext.commands.terminal import printable
 from tests.support.runs import tiny_config
 from tests.support.scoring import command, plain_model
 from tests.support.stand_ins import TINY_SIZES, saved_model

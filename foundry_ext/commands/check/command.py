@@ -10,6 +10,7 @@ import psutil
 
 from foundry_ext import quantities
 from foundry_ext.commands.check.tpu.command import compiled_rows, start_tracing
+from foundry_ext.commands.terminal import printable
 from foundry_ext.config import RunConfig
 from foundry_ext.config.environment import check_code_paths, check_data_paths
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware, get_hardware
@@ -18,7 +19,6 @@ from foundry_ext.config.placement import place_run
 from foundry_ext.config.problems import Problems
 from foundry_ext.config.values import split_time
 from foundry_ext.errors import ConfigError
-from foundry_ext.commands.terminal import printable
 
 if TYPE_CHECKING:
     from foundry_ext.commands.check.plan import Plan
