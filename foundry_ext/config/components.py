@@ -1,17 +1,16 @@
 """The parts of a run that a config chooses by name: model, loaders, optimizer, callbacks and so on."""
 
+import difflib
 import importlib.metadata
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any
 
-from pydantic import ConfigDict, create_model
-
-from foundry_ext.config import built_in
-from foundry_ext.config.problems import Key, Problems
-from foundry_ext.config.validation import choices, validate
-from foundry_ext.spec import ENTRY_POINT_GROUP, train_specs
+from foundry_ext.config.built_in import NAMES
+from foundry_ext.config.keys import Block, Key
+from foundry_ext.config.problems import Problems
+from foundry_ext.config.validation import choices
+from foundry_ext.spec import ENTRY_POINT_GROUP
 
 # For each kind, Foundry's registries. Each also loads the entry points in the group llmfoundry_<registry>.
 REGISTRIES = {
@@ -24,6 +23,13 @@ REGISTRIES = {
     "callback": ("callbacks_with_config", "callbacks"),
     "logger": ("loggers",),
 }
+# The keys that the run takes for itself, before it calls the part's constructor.
+_RUN_KEYS = {
+    "optimizer": ("name", "disable_grad", "param_groups"),
+    "scheduler": ("name",),
+    "model": ("name", "master_weights_dtype"),
+    "loader": ("name", "label"),
+}
 
 
 @dataclass(frozen=True)
@@ -32,12 +38,12 @@ class Component:
     name: str
     name_key: Key
     key: Key
-    block: Any  # a Section, or a dict under callbacks, loggers and algorithms
+    block: Block
 
 
-def components(values: Mapping[str, Any], problems: Problems) -> Iterator[Component]:
+def components(values: Block, problems: Problems) -> Iterator[Component]:
     """Every part that `values` names. A block of the wrong shape is left for the top-level schema."""
-    named: list[tuple[str, Key, Any]] = [
+    named: list[tuple[str, Key, object]] = [
         (kind, (kind,), values.get(kind)) for kind in ("model", "optimizer", "scheduler")
     ]
     for section in ("train_loader", "eval_loader", "eval_loaders"):
@@ -50,7 +56,7 @@ def components(values: Mapping[str, Any], problems: Problems) -> Iterator[Compon
         if isinstance(block, dict) and isinstance(block.get("name"), str):
             yield Component(kind, block["name"], (*key, "name"), key, block)
         elif isinstance(block, dict):
-            problems.add((*key, "name"), f"required: the {kind}'s name, such as {_example(kind)}.")
+            problems.add((*key, "name"), f"required: the {kind}'s name, such as {NAMES[kind][0]}.")
 
     for kind in ("algorithm", "callback", "logger"):
         section_values = values.get(f"{kind}s")
@@ -62,40 +68,28 @@ def components(values: Mapping[str, Any], problems: Problems) -> Iterator[Compon
                 problems.add(key, "expected a block of `key: value` lines, or {} for none.")
 
 
-def check_keys(component: Component, keys: str, types: Mapping[str, Any], problems: Problems) -> None:
-    """Check a component's block against keys in the notation of `built_in.KEYS`."""
-    words = f"{keys} {built_in.BUILDER_KEYS.get(component.kind, '')}".split()
-    fields: dict[str, Any] = {
-        word.rstrip("!"): (types.get(word.rstrip("!"), Any), ... if word.endswith("!") else None)
-        for word in words
-        if word != "*"
-    }
-    settings = ConfigDict(extra="allow" if "*" in words else "forbid", protected_namespaces=())
-    validate(create_model("Keys", __config__=settings, **fields), component.block, component.key, problems)
+def check_keys(component: Component, keys: Collection[str], problems: Problems) -> None:
+    """Report unknown and missing keys. In `keys`, `key!` is required and `*` allows any other."""
+    known = [*(key.rstrip("!") for key in keys), *_RUN_KEYS.get(component.kind, ())]
+    unknown = [] if "*" in keys else [str(name) for name in component.block if name not in known]
+    for name in unknown:
+        problems.add((*component.key, name), f"unknown key.{choices(name, known)}")
+    for name in (key.removesuffix("!") for key in keys if key.endswith("!")):
+        is_misspelt = difflib.get_close_matches(name, unknown)
+        if name not in component.block and not is_misspelt:
+            problems.add((*component.key, name), "required, but not set.")
 
 
-def refuse_name(component: Component, valid: Iterable[str], problems: Problems) -> None:
-    hint = choices(component.name, valid) or " Load a plugin's file with `code_paths`."
-    problems.add(component.name_key, f"unknown {component.kind} '{component.name}'.{hint}")
-
-
-def may_come_from_a_plugin(component: Component, values: Mapping[str, Any]) -> bool:
+def may_come_from_a_plugin(component: Component, values: Block) -> bool:
     """Whether a name that isn't built in could still be registered by the time that the run needs it."""
-    if values.get("code_paths"):
-        return True
     installed = importlib.metadata.entry_points()
+    if values.get("code_paths") or installed.select(group=ENTRY_POINT_GROUP):
+        return True
     registries = REGISTRIES[component.kind]
     if any(installed.select(group=f"llmfoundry_{name}", name=component.name) for name in registries):
-        return True
-    # A plugin of ours can register any number of names as it is imported.
-    if installed.select(group=ENTRY_POINT_GROUP):
         return True
     # A script may have registered the name before it called us. If so, it has imported these.
     loaded = sys.modules.get("llmfoundry.registry")
     if loaded and any(component.name in getattr(loaded, name) for name in registries):
         return True
-    return component.kind == "model" and "composer" in sys.modules and component.name in train_specs()
-
-
-def _example(kind: str) -> str:
-    return next(iter(built_in.KEYS[kind]))
+    return component.kind == "model" and "composer" in sys.modules

@@ -8,7 +8,8 @@ import importlib.util
 import os
 
 from foundry_ext.config.datasets import DatasetOptions, FileOptions
-from foundry_ext.config.problems import Key, Problems
+from foundry_ext.config.keys import Key
+from foundry_ext.config.problems import Problems
 from foundry_ext.config.schema import RunConfig
 from foundry_ext.errors import nearest_hint
 

@@ -4,11 +4,13 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
-from foundry_ext.errors import ConfigError, nearest_hint
+from foundry_ext.config.keys import Block
+from foundry_ext.config.validation import validate_or_raise
+from foundry_ext.errors import nearest_hint
 
 _ATTENTION_NAMES = {
     "auto": "auto",
@@ -40,7 +42,7 @@ class ModelOptions(BaseModel):
     pretrained: bool | None = None  # unset: true with a path, as in Foundry, and false with a flavor
     init_device: Literal["cpu", "meta", "mixed"] = "cpu"
     mimetic_init: bool = False
-    config_overrides: dict[str, Any] | None = None
+    config_overrides: Block | None = None
     z_loss: float = Field(default=0.0, ge=0)
     flash_attn: str = "auto"
     adapt_vocab_for_denoising: bool = False
@@ -52,7 +54,7 @@ class ModelOptions(BaseModel):
     load_in_8bit: bool = False
     master_weights_dtype: Literal["bf16", "bfloat16", "f16", "float16"] | None = None
     allow_embedding_resizing: bool = False
-    peft_config: dict[str, Any] | None = None
+    peft_config: Block | None = None
     pretrained_lora_id_or_path: str | None = None
     should_save_peft_only: bool = False
     use_train_metrics: bool = True
@@ -168,16 +170,6 @@ class ModelOptions(BaseModel):
         return self.use_auth_token or None
 
     @classmethod
-    def parse(cls, options: Mapping[str, Any]) -> Self:
+    def parse(cls, options: Mapping[str, object]) -> Self:
         """Validate the options, reporting every mistake in one ConfigError."""
-        try:
-            return cls.model_validate(options)
-        except ValidationError as error:
-            raise ConfigError("\n".join(cls._describe(fault) for fault in error.errors())) from None
-
-    @classmethod
-    def _describe(cls, fault: Mapping[str, Any]) -> str:
-        key = ".".join(["model", *map(str, fault["loc"][:1])])
-        if fault["type"] == "extra_forbidden":
-            return f"{key} is not an option.{nearest_hint(fault['loc'][0], cls.model_fields)}"
-        return f"{key}: {fault['msg'].removeprefix('Value error, ')}"
+        return validate_or_raise(cls, dict(options), ("model",))

@@ -9,11 +9,12 @@ from omegaconf import OmegaConf
 from pydantic import GetCoreSchemaHandler
 from pydantic_core import CoreSchema, core_schema
 
+from foundry_ext.config.keys import Block
 from foundry_ext.config.loaders import LoaderOptions
 from foundry_ext.config.model import ModelOptions
 
 
-def plain_copy(value: Any) -> Any:
+def plain_copy(value: object) -> Any:
     """Dicts, lists and text all the way down, from OmegaConf's containers, tuples and paths too."""
     if OmegaConf.is_config(value):
         value = OmegaConf.to_container(value, resolve=True)
@@ -24,30 +25,30 @@ def plain_copy(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-class Section(dict[str, Any]):
+class Section(Block):
     """As a dict, the block as it was written: plugins and config.yaml get that. We read the attributes."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, block: Mapping[str, object]) -> None:
+        super().__init__(block)
         # What the keys that are left out amount to, nested like the block. Filled in as it is validated.
-        self.defaults: dict[str, Any] = {}
+        self.defaults: Block = {}
 
     @classmethod
-    def of(cls, block: Mapping[str, Any]) -> Self:
+    def of(cls, block: Mapping[str, object]) -> Self:
         return block if isinstance(block, cls) else cls(plain_copy(block))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, _: type, handler: GetCoreSchemaHandler) -> CoreSchema:
-        def keep_or_wrap(value: Any, as_dict: Any) -> "Section":
+        def keep_or_wrap(value: object, as_dict: core_schema.ValidatorFunctionWrapHandler) -> "Section":
             return value if isinstance(value, cls) else cls(as_dict(value))
 
-        return core_schema.no_info_wrap_validator_function(keep_or_wrap, handler(dict[str, Any]))
+        return core_schema.no_info_wrap_validator_function(keep_or_wrap, handler(Block))
 
     @property
     def name(self) -> str:
         return self.get("name")  # type: ignore[return-value]
 
-    def without(self, *keys: str) -> dict[str, Any]:
+    def without(self, *keys: str) -> Block:
         """A plain copy, which its receiver is free to change."""
         return {key: plain_copy(value) for key, value in self.items() if key not in keys}
 
@@ -67,7 +68,7 @@ class ModelSection(Section):
 
 class TokenizerSection(Section):
     @property
-    def kwargs(self) -> dict[str, Any]:
+    def kwargs(self) -> Block:
         return plain_copy(self.get("kwargs") or {})
 
 
@@ -79,8 +80,9 @@ class LoaderSection(Section):
         return self.get("label")
 
     @property
-    def dataset(self) -> Mapping[str, Any]:
-        return block if isinstance(block := self.get("dataset"), Mapping) else {}
+    def dataset(self) -> Block:
+        block = self.get("dataset")
+        return block if isinstance(block, dict) else {}
 
     def unlabelled(self) -> "LoaderSection":
         section = LoaderSection(self.without("label"))
@@ -95,9 +97,9 @@ class OptimizerSection(Section):
         return [patterns] if isinstance(patterns, str) else patterns
 
     @property
-    def param_groups(self) -> list[dict[str, Any]] | None:
+    def param_groups(self) -> list[Block] | None:
         return self.get("param_groups")
 
     @property
-    def kwargs(self) -> dict[str, Any]:
+    def kwargs(self) -> Block:
         return self.without("name", "disable_grad", "param_groups")

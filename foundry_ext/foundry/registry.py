@@ -1,13 +1,16 @@
 """Look up and build the parts in Foundry's registries."""
 
-import warnings
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from composer.core import Callback, Evaluator
 from llmfoundry import registry
+from llmfoundry.data import StreamingTextDataset
+from llmfoundry.data.finetuning import dataloader as finetuning
 from llmfoundry.utils import builders
 from llmfoundry.utils.config_utils import log_dataset_uri
+from streaming import StreamingDataset
 from torchmetrics import Metric
 
 from foundry_ext.config import RunConfig
@@ -57,9 +60,26 @@ def build_in_context_evaluators(
     return evaluators, [callback] if callback else []
 
 
-def warn_about_config_transforms() -> None:
+def dataset_keys(loader: str) -> set[str]:
+    """The `dataset` keys of Foundry's `text` or `finetuning` loader, which drops or only logs any other."""
+    if loader == "text":
+        readers = [StreamingTextDataset, StreamingDataset]
+        keys = {"mlm_probability", "seq_parallel_replication"}
+        keys |= {f"override_{token}_token_id_mismatch_error" for token in ("bos", "eos")}
+    else:
+        readers = [finetuning.dataset_constructor.streaming_dataset_class, finetuning._validate_config]
+        keys = set(finetuning._ALLOWED_DATASET_KEYS)
+    keys |= {name for reader in readers for name in inspect.signature(reader).parameters}
+    return keys - {"tokenizer", "batch_size", "kwargs", "allowed_dataset_keys"} | {
+        "bos_token_id",
+        "eos_token_id",
+    }
+
+
+def refuse_config_transforms() -> None:
     for name, transform in registry.config_transforms.get_all().items():
         if not transform.__module__.startswith("llmfoundry."):
-            warnings.warn(
-                f"The config transform '{name}' is not applied. Put its changes in the config.", stacklevel=2
+            raise ConfigError(
+                f"A plugin registers the config transform '{name}', which this run would not apply. "
+                "Write its changes in the config, and take it out of the plugin."
             )

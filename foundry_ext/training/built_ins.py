@@ -1,7 +1,6 @@
 """Our TrainSpecs and their default functions. Each takes our own part, or else asks Foundry for it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from composer import DataSpec
 from composer.optim import ComposerScheduler
@@ -10,6 +9,7 @@ from torch.optim import Optimizer
 from torchmetrics import Metric
 from transformers import PreTrainedTokenizerBase
 
+from foundry_ext import foundry
 from foundry_ext.config.checks import parse_loader
 from foundry_ext.config.sections import OptimizerSection, Section, TokenizerSection
 from foundry_ext.data import loaders
@@ -25,36 +25,40 @@ __all__ = ["parallelize", "split_into_stages"]
 SPECS = (t5.SPEC, llama.SPEC, gemma.SPEC, decoder.SPEC)
 
 
-def build_tokenizer(tokenizer_config: Mapping[str, Any]) -> PreTrainedTokenizerBase:
+def build_tokenizer(tokenizer_config: Mapping[str, object]) -> PreTrainedTokenizerBase:
     section = TokenizerSection.of(tokenizer_config)
     name = section.name or ""
-    is_registered = name == "tiktoken" or registry.may_be_a_plugins("tokenizer", name)
+    if name == "tiktoken":
+        foundry.require("tokenizer.name: tiktoken")
+    is_registered = name == "tiktoken" or registry.plugin_may_register("tokenizer", name)
     return load_tokenizer(section, registry.find("tokenizer", name) if is_registered else None)
 
 
 def build_dataloader(
-    loader_config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, context: loaders.LoaderContext
+    loader_config: Mapping[str, object], tokenizer: PreTrainedTokenizerBase, context: loaders.LoaderContext
 ) -> DataSpec:
     section = parse_loader(loader_config)
     if section.options is not None:
         return loaders.build_cached_loader(section.options, tokenizer, context)
+    foundry.require(f"the loader '{section.name}'")
     from foundry_ext.foundry.loaders import build_foundry_dataloader
 
     return build_foundry_dataloader(section.without(), tokenizer, context)
 
 
-def build_optimizer(model: nn.Module, optimizer_config: Mapping[str, Any]) -> Optimizer:
+def build_optimizer(model: nn.Module, optimizer_config: Mapping[str, object]) -> Optimizer:
     section = OptimizerSection.of(optimizer_config)
     return build.build_optimizer(registry.require("optimizer", section.name), model, section)
 
 
-def build_scheduler(scheduler_config: Mapping[str, Any]) -> ComposerScheduler:
+def build_scheduler(scheduler_config: Mapping[str, object]) -> ComposerScheduler:
     section = Section.of(scheduler_config)
     constructor = registry.require("scheduler", section.name)
     return build.construct("scheduler", section.name, constructor, section.without("name"))
 
 
 def build_foundry_metrics(names: Sequence[str]) -> list[Metric]:
+    foundry.require(f"the metric '{names[0]}'")
     from foundry_ext.foundry.registry import build_metrics
 
     return build_metrics(names)

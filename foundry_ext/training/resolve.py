@@ -13,12 +13,14 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config import RunConfig
+from foundry_ext.config.datasets import FinetuningDataset
 from foundry_ext.config.hardware import Devices
+from foundry_ext.config.keys import Block, look_up
 from foundry_ext.config.layout import SplitLimits
 from foundry_ext.config.placement import Placement, place_run
-from foundry_ext.config.sections import LoaderSection, ModelSection, Section
+from foundry_ext.config.problems import Problems
+from foundry_ext.config.sections import LoaderSection, Section
 from foundry_ext.data.loaders import LoaderContext
-from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.models.structure import find_block_lists
@@ -75,22 +77,24 @@ class ResolvedRun:
 
     def build_loader(self, section: LoaderSection, context: LoaderContext) -> DataSpec:
         return self.spec.build_dataloader_fn(
-            self._for("build_dataloader_fn", section), self.tokenizer, context
+            self._section_for("build_dataloader_fn", section), self.tokenizer, context
         )
 
     def build_optimizer(self, model: nn.Module) -> Optimizer:
-        return self.spec.build_optimizers_fn(model, self._for("build_optimizers_fn", self.config.optimizer))
+        return self.spec.build_optimizers_fn(
+            model, self._section_for("build_optimizers_fn", self.config.optimizer)
+        )
 
     def build_scheduler(self) -> ComposerScheduler:
         def build() -> ComposerScheduler:
             return self.spec.build_lr_schedulers_fn(
-                self._for("build_lr_schedulers_fn", self.config.scheduler)
+                self._section_for("build_lr_schedulers_fn", self.config.scheduler)
             )
 
         check_times(build(), self.config.max_duration)  # on one of its own, since a plugin's may keep state
         return build()
 
-    def _for(self, function: str, section: Section) -> dict[str, Any]:
+    def _section_for(self, function: str, section: Section) -> Block:
         """A plugin gets a plain copy: it may edit that and pass it to our function, which parses it."""
         return section if getattr(self.spec, function) is getattr(TrainSpec, function) else section.without()
 
@@ -99,21 +103,43 @@ def resolve_run(
     config: RunConfig, find_devices: Callable[[RunConfig], Devices], *, to_train: bool = False
 ) -> ResolvedRun:
     load_plugins(config, to_train=to_train)
-    return ResolvedRun(config, _find_spec(config.model), find_devices)
+    return ResolvedRun(config, _find_spec(config), find_devices)
 
 
-def _find_spec(model: ModelSection) -> TrainSpec:
-    specs = train_specs()
+def _find_spec(config: RunConfig) -> TrainSpec:
+    model, specs = config.model, train_specs()
     spec = specs.get("hf_t5" if model.name == "ext_hf_t5" else model.name)
     if model.name == "hf_decoder" or (model.name == "hf_causal_lm" and spec is None):
         hf_config = hub.load_config(model.options)
-        if not hf_config.is_encoder_decoder and (family := spec_for_model_type(hf_config.model_type)):
+        family = spec_for_model_type(hf_config.model_type)
+        if family and not hf_config.is_encoder_decoder:
             return family
+        if model.options.loads_weights:  # Foundry can't load weights under transformers 5
+            return specs["hf_decoder"]
     if spec:
         return spec
-    if registry.find("model", model.name) is None:
-        hint = nearest_hint(model.name, [*specs, *registry.names("model")])
-        raise ConfigError(f"model.name '{model.name}' is neither a TrainSpec nor a Foundry model.{hint}")
+    registry.require("model", model.name, specs)
+    _refuse_shared_rows(config)
     from foundry_ext.foundry.models import FoundryModel
 
     return TrainSpec(name=model.name, cls=FoundryModel, pipelining_fn=None)
+
+
+def _refuse_shared_rows(config: RunConfig) -> None:
+    """Foundry's models drop a batch's `sequence_id`, which keeps the texts in a row apart, without a word."""
+    model = config.model
+    if model.name == "hf_causal_lm":
+        remedy = "Use model.name: hf_decoder."
+    elif model.name == "mpt_causal_lm" and not look_up(model, ("attn_config", "attn_uses_sequence_id")):
+        remedy = "Set model.attn_config.attn_uses_sequence_id: true."
+    else:
+        return
+    fault = f"{model.name} lets the texts in a row attend to one another. {remedy}"
+    problems = Problems(config.origins)
+    for key, loader in config.loaders().items():
+        dataset = loader.options.dataset if loader.options else None
+        if isinstance(dataset, FinetuningDataset) and dataset.packs:
+            problems.add((*key, "dataset", "packing" if dataset.packing else "packing_ratio"), fault)
+        elif loader.dataset.get("mask_documents"):
+            problems.add((*key, "dataset", "mask_documents"), fault)
+    problems.raise_if_any()

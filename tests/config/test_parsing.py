@@ -22,7 +22,7 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         .replace("cosine_with", "cosin_with")
         .replace("max_duration", "max_duraton")
         .replace("size: 1000", "size: 2.5")
-    ) + "precision: bf16\ntensor: 2\ncallbacks:\n  speed_monitor: {window: 3}\n  generate: {}\n"
+    ) + "precision: bf16\ntensor: 2\ncallbacks:\n  speed_monitor: {}\n  generate: {}\n"
     assert mistakes(tmp_path, text) == [
         "run.yaml:5: model.flavor: hf_t5 has no flavor 'v1_1-bse'. Did you mean 'v1_1-base'?",
         "run.yaml:6: model.zloss: unknown key. Did you mean 'z_loss'?",
@@ -35,7 +35,6 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         "run.yaml:24: precision: expected 'fp32', 'amp_bf16', 'amp_fp16' or 'amp_fp8', but found 'bf16'. "
         "Did you mean 'amp_bf16'?",
         "run.yaml:25: tensor: unknown key here. Did you mean 'parallelism.tensor'?",
-        "run.yaml:27: callbacks.speed_monitor.window: unknown key. Did you mean 'window_size'?",
         "run.yaml:28: callbacks.generate: unknown callback 'generate'. Did you mean 'generate_callback'?",
     ]
 
@@ -56,7 +55,8 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         ("tokenizer.kwarg={}", "tokenizer.kwarg: unknown key. Did you mean 'kwargs'?"),
         ("model.z_loss=-1", "model.z_loss: expected at least 0"),
         ("model.flavor=null", "model: give pretrained_model_name_or_path, or a flavor (debug, "),
-        ("model.name=hf_lama", "unknown model 'hf_lama'. Did you mean 'hf_llama'?"),
+        ("optimizer.beta=[0.9, 0.9]", "optimizer.beta: unknown key. Did you mean 'betas'?"),
+        ("optimizer={name: clip_lion, lr: -1}", "optimizer.lr: expected at least 0"),
         ("parallelism.shard=0", "parallelism.shard: expected 1 or more, or -1"),
         ("activation_checkpointing=some", "expected true, false, selective, or n for every n-th block"),
         ("device_train_microbatch_size=0", "expected auto or a whole number from 1"),
@@ -65,8 +65,6 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         ("algorithms.gradient_clipping.clipping_type=norm", "clipping_threshold: required, but not set."),
         ("callbacks.lr_monitor=true", "callbacks.lr_monitor: expected a block"),
         ("eval_loader=[{name: text, dataset: {path: a}}]", "eval_loader.0.label: required"),
-        ("eval_loader={name: text, dataset: {local: a, shufle: true}}", "Did you mean 'shuffle'?"),
-        ("eval_loader={name: finetuning, dataset: {hf_nam: a}}", "Did you mean 'hf_name'?"),
         ("train_loader.dataset={path: null, streams: {a: {local: b, repet: 2}}}", "Did you mean 'repeat'?"),
     ],
 )

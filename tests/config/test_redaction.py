@@ -92,7 +92,7 @@ def test_secrets_are_told_from_settings_that_look_like_them(monkeypatch):
         [f"hf_{'madeup' * 6}=1"],
         [f"model.flavor=hf_{'madeup' * 6}"],
         ["seed=${oc.env:DB_PASSWORD}"],
-        ["model.name=${oc.env:DB_PASSWORD}"],
+        ["model.flavor=${oc.env:DB_PASSWORD}"],
         ["seed=${${oc.env:DB_PASSWORD}}"],
         ["seed=${oc.coerce:int,${oc.env:DB_PASSWORD}}"],
     ],

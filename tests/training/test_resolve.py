@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from transformers import GPT2Config
 
 from foundry_ext import apply_to_train_specs, get_train_spec, train
 from foundry_ext.checkpoint.load.changes import breaking_changes
@@ -126,3 +127,22 @@ def test_a_plugin_may_edit_its_section_and_pass_it_on(tmp_path):
 
     trainer = train_with(bare(tmp_path, max_duration="1ba"), build_dataloader_fn=shorter_rows)
     assert trainer.state.step_record["tokens"] == 8 * 16
+
+
+def test_a_model_that_ignores_sequence_ids_is_not_given_shared_rows(tmp_path):
+    def resolved(model, **changes):
+        return resolve_run(parse_config(tiny_config("llama", tmp_path, model=model, **changes)), find_devices)
+
+    GPT2Config().save_pretrained(tmp_path / "gpt2")
+    pretrained = {"name": "hf_causal_lm", "pretrained_model_name_or_path": str(tmp_path / "gpt2")}
+    foundrys = pretrained | {"pretrained": False}
+    packed = {"name": "finetuning", "dataset": {"path": "pairs.jsonl", "packing": True}}
+    assert resolved(pretrained, eval_loader=packed).spec.name == "hf_decoder"
+    with pytest.raises(ConfigError, match=r"eval_loader\.dataset\.packing.*hf_decoder"):
+        resolved(foundrys, eval_loader=packed)
+    with pytest.raises(ConfigError, match=r"train_loader\.dataset\.mask_documents.*hf_decoder"):
+        resolved(foundrys, train_loader__dataset__mask_documents=True)
+    with pytest.raises(ConfigError, match="attn_uses_sequence_id"):
+        resolved({"name": "mpt_causal_lm"}, train_loader=packed)
+    apart = {"name": "mpt_causal_lm", "attn_config": {"attn_uses_sequence_id": True}}
+    assert resolved(apart, train_loader=packed).spec.name == "mpt_causal_lm"
