@@ -3,12 +3,18 @@
 Those that cut or join do so along dimension 1, a row's tokens.
 """
 
-from typing import Any
+from typing import Protocol
 
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed import ProcessGroup
+
+
+class _Context(Protocol):
+    """What a forward pass here keeps for its backward pass."""
+
+    group: ProcessGroup
 
 
 def to_compute_type(tensor: Tensor) -> Tensor:
@@ -46,12 +52,12 @@ class CopyToRanks(torch.autograd.Function):
     """Enters a tensor-parallel region: all ranks hold the input, and each gives part of its gradient."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return all_reduce(gradient, ctx.group), None
 
 
@@ -59,24 +65,24 @@ class ReduceFromRanks(torch.autograd.Function):
     """Leaves a tensor-parallel region: sums the ranks' partial results, so that all hold the whole."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         return all_reduce(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 
 class Gather(torch.autograd.Function):
-    """Gives every rank whole rows, for work of which each gives part of the gradient."""
+    """Gives every rank whole rows. Each rank then does part of the work, so their gradients are summed."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return _all_gather(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return _reduce_scatter(gradient, ctx.group), None
 
 
@@ -84,12 +90,12 @@ class ReduceScatter(torch.autograd.Function):
     """Sums the ranks' partial results, and leaves each with its own tokens of the sum."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return _reduce_scatter(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return _all_gather(gradient, ctx.group), None
 
 
@@ -97,25 +103,25 @@ class Split(torch.autograd.Function):
     """Keeps this rank's tokens of rows that all ranks hold. All get the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return own_columns(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return _all_gather(gradient, ctx.group), None
 
 
 class Join(torch.autograd.Function):
-    """Gives every rank whole rows, for work of which each gives the whole gradient."""
+    """Gives every rank whole rows. Each rank then does the same work, so any one has the whole gradient."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return _all_gather(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return own_columns(gradient, ctx.group), None
 
 
@@ -123,10 +129,10 @@ class AllToAll(torch.autograd.Function):
     """Sends `tensor[r]` to rank r. In the result, `[r]` is what came from rank r."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return _all_to_all(tensor, group)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
         return _all_to_all(gradient, ctx.group), None

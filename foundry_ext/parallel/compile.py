@@ -6,22 +6,22 @@ import shutil
 import sys
 import types
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
 from foundry_ext.errors import ConfigError, nearest_hint
-from foundry_ext.parallel.recompute import selective_checkpoint
+from foundry_ext.parallel.recompute import Forward, selective_checkpoint
 
+CACHE_ARGUMENTS = ("cache", "past_key_values")  # transformers is moving from the second name to the first
 _OPTIONS = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
-_compiled_callers: dict[str, Callable[..., Any]] = {}
+CompileOptions = Mapping[str, Any]  # the keywords of torch.compile
+_compiled_callers: dict[str, Forward] = {}
 
 
-def usable_compile_config(
-    compile_config: Mapping[str, Any] | None, device_type: str
-) -> dict[str, Any] | None:
+def usable_compile_config(compile_config: CompileOptions | None, device_type: str) -> CompileOptions | None:
     """The checked options of `torch.compile`; None, with a warning, where the run has to be eager."""
     if compile_config is None:
         return None
@@ -43,7 +43,7 @@ def usable_compile_config(
     return options
 
 
-def compile_block(block: nn.Module, compile_config: Mapping[str, Any], selective: bool = False) -> None:
+def compile_block(block: nn.Module, compile_config: CompileOptions, selective: bool = False) -> None:
     """Compile `block.forward` in place. Hooks, FSDP2's among them, stay outside the graph.
 
     Call this before anything else wraps `forward`, such as activation checkpointing: a wrapper made for
@@ -57,34 +57,32 @@ def compile_block(block: nn.Module, compile_config: Mapping[str, Any], selective
 class _CompiledForward:
     """An object, not a closure, so that a deep copy of the block calls the copy's own `forward`."""
 
-    def __init__(
-        self, forward: Callable[..., Any], kind: str, options: dict[str, Any], selective: bool
-    ) -> None:
+    def __init__(self, forward: Forward, kind: str, options: CompileOptions, selective: bool) -> None:
         self.__wrapped__, self.kind, self.options, self.selective = forward, kind, options, selective
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("past_key_value") is not None:
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        if any(kwargs.get(name) is not None for name in CACHE_ARGUMENTS):
             return self.__wrapped__(*args, **kwargs)
         call = _call_selectively if self.selective and torch.is_grad_enabled() else _call
         kind = f"{self.kind} {call.__name__} grad={torch.is_grad_enabled()}"
         if kind not in _compiled_callers:
             _compiled_callers[kind] = torch.compile(_new_caller(call, len(_compiled_callers)), **self.options)
-        forward: Any = self.__wrapped__
+        forward = self.__wrapped__
         if isinstance(forward, types.MethodType):
             # Dynamo ties a graph to a bound method's identity, but only to the structure of a module.
             args, forward = (forward.__self__, *args), forward.__func__
         return _compiled_callers[kind](forward, args, kwargs)
 
 
-def _call(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call(forward: Forward, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return forward(*args, **kwargs)
 
 
-def _call_selectively(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_selectively(forward: Forward, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
     return selective_checkpoint(forward, *args, **kwargs)
 
 
-def _new_caller(call: Callable[..., Any], number: int) -> Callable[..., Any]:
+def _new_caller(call: Forward, number: int) -> Forward:
     """A copy of `call` that Dynamo sees as a function of its own.
 
     Dynamo allows a function eight graphs, and makes a size dynamic once it has seen two values. T5's
@@ -102,7 +100,7 @@ def _describe(block: nn.Module) -> str:
     )
 
 
-def _check(options: dict[str, Any]) -> None:
+def _check(options: CompileOptions) -> None:
     for key in options:
         if key not in _OPTIONS:
             raise ConfigError(

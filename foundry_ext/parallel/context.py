@@ -28,7 +28,7 @@ from foundry_ext.ops.attention.pattern import repeat_heads
 from foundry_ext.ops.loss.fused import HeadLoss
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel import collectives
-from foundry_ext.parallel.sequence import SequenceSplit, is_stock
+from foundry_ext.parallel.sequence import SequenceSplit, runs_transformers_code
 
 _MIX_TOKENS = (nn.Conv1d, nn.RNNBase, nn.MultiheadAttention)
 
@@ -45,11 +45,11 @@ def context_obstacle(model: nn.Module) -> str | None:
         return f"it needs the blockwise attention of model.flash_attn: auto, and this model runs {backend}"
     for block in (block for blocks in find_block_lists(backbone) for block in blocks):
         layers = _attention_layers(block)
-        foreign = [part for part in (backbone, block, *layers) if not is_stock(part)]
+        foreign = [part for part in (backbone, block, *layers) if not runs_transformers_code(part)]
         foreign += [part for part in block.modules() if isinstance(part, _MIX_TOKENS)]
         if foreign or not layers:
             name = type(foreign[0] if foreign else block).__name__
-            return f"tokens may meet only in transformers' own attention layers, and {name} isn't known to"
+            return f"{name} may mix tokens, which only transformers' own attention layers can do across ranks"
     return None
 
 
@@ -75,7 +75,11 @@ def split_context(model: Any, split: SequenceSplit, group: ProcessGroup) -> None
 
 
 def _rotary_of_whole_rows(
-    forward: Callable[..., Any], split: SequenceSplit, group: ProcessGroup, x: Tensor, position_ids: Tensor
+    forward: Callable[..., tuple[Tensor, ...]],
+    split: SequenceSplit,
+    group: ProcessGroup,
+    x: Tensor,
+    position_ids: Tensor,
 ) -> tuple[Tensor, ...]:
     """These kinds of RoPE choose their frequencies by the largest position, which the last rank holds."""
     if not split.is_active:

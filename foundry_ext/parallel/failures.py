@@ -15,7 +15,7 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch.distributed as dist
 
@@ -89,7 +89,7 @@ class _Watch:
 
     def __init__(self, timeout: float) -> None:
         store = dist.distributed_c10d._get_default_store()
-        self._store: Any = dist.PrefixStore(f"foundry_ext/{next(_run_numbers)}", store)
+        self._store = dist.PrefixStore(f"foundry_ext/{next(_run_numbers)}", store)
         self._rank, self._size, self._timeout = dist.get_rank(), dist.get_world_size(), timeout
         self._patience = max(timeout * _SHARE_OF_TIMEOUT, _ROLL_CALL_SECONDS) / _POLL_SECONDS
         self._unanswered = 0

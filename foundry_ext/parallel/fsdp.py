@@ -72,7 +72,15 @@ class DDP(DataParallel):
 
 
 class FSDP(DataParallel):
-    """FSDP2, with one unit for each block and one for the rest. With replicas this is HSDP."""
+    """FSDP2, with one unit for each block and one for the rest. With replicas this is HSDP.
+
+    Args:
+        mesh: Has the axes `replicate` and `shard`.
+        device: This rank's.
+        block_dtype: The type in which blocks are gathered. None keeps their own.
+        cpu_offload: Whether the shards stay in host memory.
+        reshard_after_forward: Whether a block is freed after its forward pass, and gathered again later.
+    """
 
     def __init__(
         self,
@@ -83,7 +91,7 @@ class FSDP(DataParallel):
         cpu_offload: bool,
         reshard_after_forward: bool,
     ) -> None:
-        self._units: list[FSDPModule] = []
+        self._units: list[Any] = []  # modules that are also FSDPModules
         self._block_dtype = block_dtype
         self._shard_count = mesh["shard"].size()
         self._reshard_after_forward = reshard_after_forward and self._shard_count > 1
@@ -108,7 +116,7 @@ class FSDP(DataParallel):
 
     def apply_to_root(self, model: Any) -> None:
         # A CPU would add up an embedding's gradient in 16 bits, where a GPU does so in 32.
-        dtype = None if self._on_cpu else gather_ends_in(self._block_dtype, model, self._units)
+        dtype = None if self._on_cpu else _prepare_root_dtype(self._block_dtype, model, self._units)
         # The head stays gathered after the forward pass, since a loss may still ask it for logits.
         self._make_unit(model, dtype, reshard_after_forward=False)
         if hasattr(model, "eval_forward"):
@@ -127,7 +135,7 @@ class FSDP(DataParallel):
         for unit in self._units:
             unit.reshard()
 
-    def _call_and_release(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_and_release(self, method: Callable[..., object], *args: object, **kwargs: object) -> object:
         try:
             return method(*args, **kwargs)
         finally:
@@ -168,29 +176,31 @@ class FSDP(DataParallel):
         return Shard(0)
 
 
-def gather_ends_in(dtype: torch.dtype | None, model: Any, blocks: Sequence[Any]) -> torch.dtype | None:
-    """`dtype` if the embedding, the last norm and the head can travel in it, and otherwise None.
+def _prepare_root_dtype(
+    dtype: torch.dtype | None, model: Any, blocks: Sequence[nn.Module]
+) -> torch.dtype | None:
+    """The type in which to gather the embedding, the last norm and the head: `dtype`, or None for their own.
 
-    Their results are widened again, so that the residual stream stays in full precision as on one device.
+    Hooks cast their results back, so that the residual stream stays in full precision as on one device.
     """
     if dtype is None or not hasattr(model, "hf_model"):
         return None
     in_blocks = {part for block in blocks for part in block.modules()}
-    ends = {part for part in model.modules() if part not in in_blocks and list(part.parameters(False))}
+    in_root = {part for part in model.modules() if part not in in_blocks and list(part.parameters(False))}
     # A subclass's own weights may be used in any way. Gemma 3 rounds its embedding's scale like the weight.
-    if not ends <= set(model.hf_model.modules()) or any(part._buffers for part in ends):
+    if not in_root <= set(model.hf_model.modules()) or any(part._buffers for part in in_root):
         return None
-    for part in ends:
+    for part in in_root:
         if not isinstance(part, nn.Linear):
             part.register_forward_hook(functools.partial(_widen, next(part.parameters()).dtype))
     return dtype
 
 
-def _widen(dtype: torch.dtype, module: nn.Module, args: Any, output: Any) -> Any:
+def _widen(dtype: torch.dtype, module: nn.Module, args: object, output: object) -> object:
     return output.to(dtype) if isinstance(output, torch.Tensor) else output
 
 
-def _sum_on_one_rank(unit: Any) -> None:
+def _sum_on_one_rank(unit: FSDPModule) -> None:
     """Averaging over one rank, NCCL drops the buffer's tail (pytorch#144045). A sum there is the same.
 
     Newer torch has no such attribute, and leaves the collective out.

@@ -19,7 +19,7 @@ def use_fsdp_v2() -> None:
         torch_xla.runtime.use_spmd()
 
 
-def get_fsdp_config(*class_names: str) -> dict[str, Any]:
+def get_fsdp_config(*class_names: str) -> dict[str, object]:
     """A `fsdp_config` for `TrainingArguments` that shards and checkpoints the modules of these classes."""
     if not class_names or not all(isinstance(name, str) and name for name in class_names):
         raise ConfigError(
@@ -34,7 +34,7 @@ def get_fsdp_config(*class_names: str) -> dict[str, Any]:
     }
 
 
-def get_fsdp_training_args(model: Any) -> dict[str, Any]:
+def get_fsdp_training_args(model: Any) -> dict[str, object]:
     """The `TrainingArguments` keywords that shard a model of a registered family, with or without PEFT."""
     model = getattr(model, "hf_model", model)
     if hasattr(model, "get_base_model"):
@@ -45,9 +45,9 @@ def get_fsdp_training_args(model: Any) -> dict[str, Any]:
         raise ConfigError(
             f"{type(model).__name__} is not a model of a registered family ({', '.join(train_specs())}). "
             "Name its block classes yourself, with "
-            "{'fsdp': 'full_shard', 'fsdp_config': get_fsdp_config('MyDecoderLayer')}."
+            "{'fsdp': True, 'fsdp_config': get_fsdp_config('MyDecoderLayer')}."
         )
-    return {"fsdp": "full_shard", "fsdp_config": get_fsdp_config(*names)}
+    return {"fsdp": True, "fsdp_config": get_fsdp_config(*names)}
 
 
 def _block_class_names(model: Any) -> list[str]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from types import EllipsisType
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -31,8 +31,13 @@ def local_data(tensor: torch.Tensor) -> dict[Box, torch.Tensor]:
         return {box: tensor.to_local().detach() for box in local_boxes(tensor)}
     if _is_xla_sharded(tensor):
         # Shards come straight from the devices' buffers; gathering them would compile a graph per shape.
-        shards = _xla_view(tensor).local_shards
-        return {_xla_box(shard.indices, tensor.shape): shard.unpadded_data for shard in shards}
+        from torch_xla.distributed.spmd import XLAShardedTensor
+
+        parts = {
+            _xla_box(shard.indices, tensor.shape): shard.data
+            for shard in XLAShardedTensor(tensor).local_shards
+        }
+        return {box: _without_padding(data, box) for box, data in parts.items()}
     return {Box.whole(tensor.shape): tensor.detach().cpu() if is_host_copy(tensor) else tensor.detach()}
 
 
@@ -58,12 +63,15 @@ def wait_for_copies(sources: Iterable[torch.Tensor]) -> None:
 def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
     """Overwrite this process's parts of `tensor`, keeping its sharding and its ties."""
     if _is_xla_sharded(tensor):
-        view = _xla_view(tensor)
+        from torch_xla.distributed.spmd import XLAShardedTensor
+
+        view = XLAShardedTensor(tensor)
         shards = view.local_shards
         values = {box: read(box) for box in local_boxes(tensor)}
         for shard in shards:
-            if (box := _xla_box(shard.indices, tensor.shape)) in values:
-                shard.unpadded_data = values[box]
+            box = _xla_box(shard.indices, tensor.shape)
+            if box in values:
+                _without_padding(shard.data, box).copy_(values[box])
         view.load_local_shards_(shards)
     else:
         target = tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -74,9 +82,10 @@ def fill(tensor: torch.Tensor, read: Callable[[Box], torch.Tensor]) -> None:
 def finish_pending_work(tensors: Iterable[torch.Tensor]) -> None:
     """XLA's tensors have no shards to read or write until their lazy graph has run."""
     if any(tensor.device.type == "xla" for tensor in tensors):
+        import torch_xla
         import torch_xla.core.xla_model as xm
 
-        xm.mark_step()
+        torch_xla.sync()
         xm.wait_device_ops()  # Asking for shards doesn't wait; it fails while an execution is in flight.
 
 
@@ -90,14 +99,13 @@ def _is_xla_sharded(tensor: torch.Tensor) -> bool:
     return kind is not None and ShardingType(kind) not in (ShardingType.REPLICATED, ShardingType.UNKNOWN)
 
 
-def _xla_view(tensor: torch.Tensor) -> Any:
-    from torch_xla.distributed.spmd import XLAShardedTensor
+def _without_padding(data: torch.Tensor, box: Box) -> torch.Tensor:
+    """XLA pads all shards to one shape. Its own `unpadded_data` indexes with a list, which torch warns of."""
+    return data[tuple(slice(size) for size in box.sizes)]
 
-    return XLAShardedTensor(tensor)
 
-
-def _xla_box(indices: Any, shape: Sequence[int]) -> Box:
-    if indices is Ellipsis:
+def _xla_box(indices: Sequence[slice] | EllipsisType, shape: Sequence[int]) -> Box:
+    if isinstance(indices, EllipsisType):
         return Box.whole(shape)
     return Box(
         tuple(part.start for part in indices), tuple(max(part.stop - part.start, 0) for part in indices)

@@ -9,6 +9,8 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
+Forward = Callable[..., object]  # a block's forward method, or what wraps one
+
 # Matrix products, attention and collectives. `bmm` is left out: its results are attention scores.
 _COSTLY = {
     *(f"aten::{name}" for name in ("mm", "addmm", "_scaled_mm")),
@@ -19,37 +21,37 @@ _COSTLY = {
 }
 
 
-def _torch_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _torch_checkpoint(forward: Forward, *args: Any, **kwargs: Any) -> object:
     return torch.utils.checkpoint.checkpoint(forward, *args, use_reentrant=False, **kwargs)
 
 
-def selective_checkpoint(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def selective_checkpoint(forward: Forward, *args: Any, **kwargs: Any) -> object:
     """Keeps what is costly to compute, and recomputes the norms, activations and casts in between."""
     return torch.utils.checkpoint.checkpoint(
         forward, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs
     )
 
 
-def _selective_contexts() -> tuple[Any, Any]:
+def _selective_contexts() -> tuple[object, object]:
     return create_selective_checkpoint_contexts(_policy)
 
 
-def _policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _policy(
+    context: object, operator: torch._ops.OpOverload, *args: object, **kwargs: object
+) -> CheckpointPolicy:
     if operator.name() not in _COSTLY:
         return CheckpointPolicy.PREFER_RECOMPUTE
-    # A kept operation would draw nothing the second time, and so change the masks of later dropout.
+    # Attention with dropout is run again, or the dropout after it would get other random numbers this time.
     names = (argument.name for argument in operator._schema.arguments)
-    draws = {**dict(zip(names, args, strict=False)), **kwargs}.get("dropout_p")
-    return CheckpointPolicy.PREFER_RECOMPUTE if draws else CheckpointPolicy.MUST_SAVE
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+    return CheckpointPolicy.PREFER_RECOMPUTE if arguments.get("dropout_p") else CheckpointPolicy.MUST_SAVE
 
 
-def recompute_in_backward(block: nn.Module, checkpoint: Callable[..., Any] = _torch_checkpoint) -> None:
+def recompute_in_backward(block: nn.Module, checkpoint: Forward = _torch_checkpoint) -> None:
     """Drop the block's activations after its forward pass, and compute them again when they are needed."""
     # Unlike a closure, a partial follows the block into a deep copy.
     block.forward = functools.partial(_recomputing, checkpoint, block.forward)
 
 
-def _recomputing(
-    checkpoint: Callable[..., Any], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _recomputing(checkpoint: Forward, forward: Forward, /, *args: object, **kwargs: object) -> object:
     return checkpoint(forward, *args, **kwargs) if torch.is_grad_enabled() else forward(*args, **kwargs)

@@ -20,10 +20,15 @@ from foundry_ext.errors import TrainingError
 from foundry_ext.models.structure import find_block_lists, split_style
 from foundry_ext.ops.attention.pattern import masked_score
 from foundry_ext.parallel import collectives
+from foundry_ext.parallel.compile import CACHE_ARGUMENTS
+
+# What torch hands to a module's hooks.
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
 
 
-def is_stock(module: nn.Module) -> bool:
-    """Whether the module runs transformers' own code, of which we know where it mixes tokens."""
+def runs_transformers_code(module: nn.Module) -> bool:
+    """Whether the module runs transformers' own code, in which we know where tokens are mixed."""
     return type(module).forward.__module__.startswith("transformers.models.")
 
 
@@ -36,7 +41,11 @@ def can_split_norms(model: Any) -> bool:
         return False
     backbone = backbone_of(model.hf_model)
     block_lists = find_block_lists(backbone)
-    if len(block_lists) != 1 or not is_stock(backbone) or not _is_norm(getattr(backbone, "norm", None)):
+    if (
+        len(block_lists) != 1
+        or not runs_transformers_code(backbone)
+        or not _is_norm(getattr(backbone, "norm", None))
+    ):
         return False
     known = (backbone.get_input_embeddings(), block_lists[0], backbone.norm)
     if any(list(child.parameters()) for child in backbone.children() if child not in known):
@@ -51,13 +60,13 @@ def _has_only_norms_and_regions(block: nn.Module, plan: Mapping[str, str]) -> bo
         unplanned = [part for key, part in module.named_children() if not split_style(f"{name}.{key}", plan)]
         width = getattr(module, "head_dim", None)  # a query's or a key's norm sees one head at a time
         return (
-            is_stock(module)
+            runs_transformers_code(module)
             and len(unplanned) < len(list(module.children()))
             and all(weight.shape == (width,) for part in unplanned for weight in part.parameters())
         )
 
     return (
-        is_stock(block)
+        runs_transformers_code(block)
         and not list(block.parameters(recurse=False))
         and all(
             _is_norm(child) or (isinstance(child, nn.Dropout) and not child.p) or is_region(name, child)
@@ -103,10 +112,12 @@ class SequenceSplit:
         """Undo `own_part`."""
         return (collectives.Gather.apply(part, self.context) if self.context else part)[:, :length]
 
-    def _split_inputs(self, backbone: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _split_inputs(
+        self, backbone: nn.Module, args: Arguments, kwargs: Keywords
+    ) -> tuple[Arguments, Keywords] | None:
         names = list(inspect.signature(type(backbone).forward).parameters)[1:]
         inputs = dict(zip(names, args, strict=False)) | kwargs
-        has_cache = any(inputs.get(name) is not None for name in ("cache", "past_key_values"))
+        has_cache = any(inputs.get(name) is not None for name in CACHE_ARGUMENTS)
         if has_cache and torch.is_grad_enabled():
             raise TrainingError(
                 "Under parallelism.context or parallelism.tensor, a pass with a cache can't be "
@@ -144,12 +155,12 @@ class SequenceSplit:
         mask = functional.pad(mask, (0, padding)) if padding else mask
         return row_mask(mask != 0) if self.context and mask.ndim == 2 else mask
 
-    def _split_residual_stream(self, block: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def _split_residual_stream(self, block: nn.Module, args: Arguments) -> Arguments | None:
         if not self.is_active:
             return None
         return (_in_compute_type(collectives.Split.apply, args[0], self.tensor), *args[1:])
 
-    def _join_outputs(self, backbone: nn.Module, args: Any, output: Any) -> Any:
+    def _join_outputs(self, backbone: nn.Module, args: Arguments, output: Arguments | None) -> object:
         was_active, self.is_active = self.is_active, True
         if output is None or not was_active:  # None when a pipeline stage has ended the pass
             return None

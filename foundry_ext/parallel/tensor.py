@@ -18,7 +18,7 @@ from foundry_ext.parallel.collectives import (
     ReduceScatter,
     to_compute_type,
 )
-from foundry_ext.parallel.sequence import SequenceSplit
+from foundry_ext.parallel.sequence import Arguments, Keywords, SequenceSplit
 
 # Attention layers that reshape by these attributes must see this rank's share.
 _HEAD_ATTRIBUTES = ("n_heads", "inner_dim")
@@ -26,7 +26,13 @@ _PLAIN_LORA = re.compile(r"base_layer\.(weight|bias)|lora_[AB]\.[^.]+\.weight")
 
 
 class TensorParallel:
-    """Splits a model as its `tensor_plan` says, and knows which gradients then need adding up."""
+    """Splits a model as its `tensor_plan` says, and knows which gradients then need adding up.
+
+    A region is a module that holds planned layers: an attention layer or an MLP.
+
+    Args:
+        mesh: The ranks that share the work, along one axis.
+    """
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self._mesh = mesh
@@ -62,7 +68,7 @@ class TensorParallel:
             self._adjust_region(region, styles)
 
     def split_norms(self, *norms: nn.Module) -> None:
-        """Note that these see only this rank's tokens."""
+        """Have these norms' gradients added up, since each rank applies them to its own tokens only."""
         self._partial += [(norm, name) for norm in norms for name, _ in norm.named_parameters()]
 
     def split_vocabulary(self, model: Any) -> None:
@@ -124,14 +130,16 @@ class _RegionHooks:
         self._last_input: tuple[Tensor, Tensor] | None = None
         self._shared_rng: tuple[torch.Generator, Tensor] | None = None
 
-    def gather_tokens(self, region: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """On the whole region, because an attention layer takes its length from its input."""
+    def gather_tokens(
+        self, region: nn.Module, args: Arguments, kwargs: Keywords
+    ) -> tuple[Arguments, Keywords] | None:
+        """Gathers before the region and not its projections, as attention takes its length from its input."""
         if not self._splits_tokens():
             return None
         whole = Gather.apply(to_compute_type(args[0] if args else kwargs["hidden_states"]), self._group)
         return ((whole, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": whole})
 
-    def enter(self, layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def enter(self, layer: nn.Module, args: Arguments) -> Arguments:
         given, *others = args
         if self._has_dropout:
             self._use_rank_rng(given.device)
@@ -144,7 +152,7 @@ class _RegionHooks:
             self._last_input = (given, CopyToRanks.apply(to_compute_type(given), self._group))
         return (self._last_input[1], *others)
 
-    def leave(self, layer: nn.Module, args: Any, output: Tensor) -> Tensor:
+    def leave(self, layer: nn.Module, args: Arguments, output: Tensor) -> Tensor:
         self.close()
         if self._splits_tokens():
             return ReduceScatter.apply(output, self._group)
@@ -153,7 +161,7 @@ class _RegionHooks:
     def _splits_tokens(self) -> bool:
         return self._tokens is not None and self._tokens.is_active
 
-    def close(self, *hook_arguments: Any) -> None:
+    def close(self, *hook_arguments: object) -> None:
         """Also runs when recomputation stops early, which it does by raising."""
         if self._has_dropout:
             self._restore_shared_rng()

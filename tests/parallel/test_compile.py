@@ -16,7 +16,7 @@ class Block(nn.Module):
         super().__init__()
         self.linear = nn.Linear(width, width)
 
-    def forward(self, hidden, past_key_value=None):
+    def forward(self, hidden, cache=None, past_key_values=None):
         return self.linear(hidden).tanh()
 
 
@@ -57,7 +57,8 @@ def test_generation_with_a_cache_is_not_compiled(graphs):
     seen, options = graphs
     block = Block()
     compile_block(block, options)
-    block(torch.ones(4), past_key_value=object())
+    block(torch.ones(4), cache=object())
+    block(torch.ones(4), past_key_values=object())
     assert not seen
 
 

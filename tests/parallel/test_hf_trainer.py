@@ -40,7 +40,7 @@ def test_training_arguments_take_the_result(family, tmp_path):
     arguments = transformers.TrainingArguments(
         tmp_path, use_cpu=True, report_to=[], **get_fsdp_training_args(model)
     )
-    assert arguments.fsdp == ["full_shard"]
+    assert arguments.fsdp is True
     assert arguments.fsdp_config["xla"] and arguments.fsdp_config["xla_fsdp_v2"]
     assert arguments.fsdp_config["transformer_layer_cls_to_wrap"] == [BLOCKS[family]]
     assert get_module_class_from_name(model, BLOCKS[family]) is not None

@@ -4,10 +4,11 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from composer.core import Batch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.utils import _pytree as pytree
@@ -19,6 +20,7 @@ from foundry_ext.parallel.pipeline.stages import Carry, Stage
 from foundry_ext.parallel.pipeline.stopping import StageStop
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime
 
+T = TypeVar("T")
 _SCHEDULES = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 
 
@@ -58,12 +60,19 @@ class _Packing:
         return pytree.tree_map_only(Tensor, lambda t: next(parts).view(t.shape).to(t.dtype), self.template)
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _tensors(tree: object) -> list[Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class Pipeline:
-    """Runs this rank's stage. `group` has one rank for each stage, in order."""
+    """Runs this rank's stage.
+
+    Args:
+        stage: This rank's part of the model.
+        group: One rank for each stage, in order.
+        runtime: Gives the device, the precision and the schedule.
+        stop: Says when to drop a step's remaining microbatches.
+    """
 
     def __init__(self, stage: Stage, group: dist.ProcessGroup, runtime: Runtime, stop: StageStop) -> None:
         self.stage = stage
@@ -76,7 +85,7 @@ class Pipeline:
         # NCCL needs all ranks in a group's first operation, and a batch of sends involves only two.
         dist.all_reduce(torch.zeros(1, device=self._device), group=group)
 
-    def evaluate(self, batch: Any) -> Any:
+    def evaluate(self, batch: Batch) -> object:
         """The last stage's `eval_forward`, on every stage."""
         if isinstance(batch, Mapping) and batch.get("mode") == "generate":
             raise TrainingError(
@@ -112,7 +121,8 @@ class Pipeline:
             if stop and index < kept_count and self._stop.is_due(index, real_count, stop.is_requested):
                 kept_count = index
             if index >= kept_count:
-                # The schedules refuse fewer microbatches than stages, as in an epoch's short last batch.
+                # Zeros stand in for a dropped microbatch. They also make up the number in an epoch's short
+                # last batch, since the schedules refuse fewer microbatches than stages.
                 nothing = torch.zeros_like(message_out, device=self._device, requires_grad=True)
                 return nothing + sum(message[:0].sum() for message in messages)
             incoming, outgoing = packings[index]
@@ -145,7 +155,7 @@ class Pipeline:
         torch_stage.finish_sends()
         return kept_count < real_count
 
-    def _from_last_stage(self, compute: Callable[[], Any]) -> Any:
+    def _from_last_stage(self, compute: Callable[[], T]) -> T:
         box = [pytree.tree_map_only(Tensor, Tensor.cpu, compute()) if self.stage.is_last else None]
         dist.broadcast_object_list(box, group=self._group, group_src=self.stage.count - 1)
         return pytree.tree_map_only(Tensor, lambda tensor: tensor.to(self._device), box[0])
@@ -163,7 +173,7 @@ class Pipeline:
             self._packings[shapes] = (incoming, outgoing)
         return self._packings[shapes]
 
-    def _relay(self, batch: Any, needs_output: bool = True) -> tuple[Any, _Packing, _Packing]:
+    def _relay(self, batch: Batch, needs_output: bool = True) -> tuple[Any, _Packing, _Packing]:
         """One forward pass from stage to stage, with each message's packing sent ahead of it."""
         previous, following = self.stage.index - 1, self.stage.index + 1
         incoming = outgoing = _Packing({})
@@ -204,11 +214,13 @@ def _original_errors() -> Iterator[None]:
 
 
 class _TorchStage(PipelineStage):
+    """torch's stage, with a hook around each backward pass, and messages that work on gloo."""
+
     around_backward: Callable[[int, Callable[[], None]], None]
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._transfers = gloo.Transfers() if dist.get_backend(self.group) == "gloo" else None
+    @functools.cached_property
+    def _transfers(self) -> gloo.Transfers | None:
+        return gloo.Transfers() if dist.get_backend(self.group) == "gloo" else None
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with _original_errors():
@@ -218,6 +230,13 @@ class _TorchStage(PipelineStage):
         call = functools.partial(super().backward_one_chunk, bwd_chunk_id, *args, **kwargs)
         with _original_errors():
             self.around_backward(bwd_chunk_id, call)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        """torch 2.9 greets the neighbours with a message that overflows their buffer, and gloo aborts.
+
+        The greeting only serves to start NCCL's communicator, which `Pipeline` has done.
+        """
+        return []
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
         return self._start(super().get_fwd_recv_ops(fwd_chunk_id))

@@ -8,7 +8,6 @@ meet when the schedule has ended.
 import datetime
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,19 +17,25 @@ _run_numbers = itertools.count()
 
 
 class StageStop:
-    """`stages` has a row of ranks for each stage. All ranks must make one."""
+    """Lets the ranks of each stage agree on the microbatch at which they stop. All ranks must make one.
+
+    Args:
+        stages: A row of ranks for each stage.
+        timeout: How long a rank waits for the others of its stage.
+    """
 
     def __init__(self, stages: Tensor, timeout: datetime.timedelta) -> None:
-        self._store: Any = dist.distributed_c10d._get_default_store()
+        self._store: dist.Store = dist.distributed_c10d._get_default_store()
         self._key = f"foundry_ext/stop/{next(_run_numbers)}"
         self._group = dist.new_subgroups_by_enumeration(stages.tolist(), timeout, backend="gloo")[0]
-        self._common = 0
+        self._common = 0  # how many of this step's microbatches every rank of the stage has
 
     def is_due(self, index: int, count: int, is_requested: Callable[[], bool]) -> bool:
         """Whether to drop microbatches from `index` on. A stage's ranks share collectives, so they agree."""
         if index and index >= self._common:
             return False
-        if is_posted := is_requested():
+        is_posted = is_requested()
+        if is_posted:
             self._store.set(self._key, "1")
         elif self._group.rank() == 0:
             is_posted = self._store.check([self._key])

@@ -1,22 +1,22 @@
 """Activation checkpointing on XLA, where torch's own fails."""
 
 import types
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils import _pytree
 from torch_xla.utils.checkpoint import checkpoint
 
+from foundry_ext.parallel.recompute import Forward
 
-def xla_checkpoint(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+
+def xla_checkpoint(block: nn.Module, forward: Forward, *args: object, **kwargs: object) -> object:
     """torch_xla's checkpoint sees only positional tensors, and would drop a keyword's gradient."""
     leaves, structure = _pytree.tree_flatten((args, kwargs))
     positions = [position for position, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    output_structure: Any = None
+    output_structure = structure  # replaced by the forward pass
 
-    def flat_forward(_block: nn.Module, anchor: Tensor, *tensors: Tensor) -> tuple[Any, ...]:
+    def flat_forward(_block: nn.Module, anchor: Tensor, *tensors: Tensor) -> tuple[object, ...]:
         nonlocal output_structure
         given = dict(zip(positions, tensors, strict=True))
         args, kwargs = _pytree.tree_unflatten(

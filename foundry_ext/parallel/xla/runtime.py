@@ -5,7 +5,6 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +12,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
+from composer.core import Batch
+from composer.models import ComposerModel
 from composer.utils import dist
 from torch import Tensor, nn
 from torch.utils import _pytree
@@ -56,7 +57,7 @@ class XlaRuntime(Runtime):
         count = self.layout.devices
         if not config.parallelism.reshard_after_forward:
             log.warning("parallelism.reshard_after_forward has no effect on XLA, whose compiler decides.")
-        self.device = xm.xla_device()
+        self.device = torch_xla.device()
         self.composer_device = HostDevice(self._place_batch)
         join_hosts(self.composer_device, operation_timeout(config.dist_timeout))
         self.data_size = xla_sharding.hosts_feeding_slices(self.layout, xr.process_count())
@@ -103,7 +104,7 @@ class XlaRuntime(Runtime):
         self.run_traced()
 
     def run_traced(self) -> None:
-        xm.mark_step()
+        torch_xla.sync()
 
     def _shard(self, parameter: nn.Parameter, split_dim: int | None) -> None:
         if parameter in self._specs:
@@ -114,11 +115,11 @@ class XlaRuntime(Runtime):
             # Gradients would otherwise stay whole on every device, even under torch_xla's FSDP wrapper.
             parameter.register_post_accumulate_grad_hook(lambda owner: self._mark(owner.grad, spec))
 
-    def _mark(self, tensor: Any, spec: PartitionSpec) -> None:
-        if any(spec):
+    def _mark(self, tensor: Tensor | None, spec: PartitionSpec) -> None:
+        if tensor is not None and any(spec):
             mark_sharding(tensor, self.mesh, spec)
 
-    def _shard_output(self, block: nn.Module, inputs: Any, output: Any) -> None:
+    def _shard_output(self, block: nn.Module, inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
         hidden = output if isinstance(output, Tensor) else output[0]
         if self._splits_by_row(len(hidden)):
             spec = xla_sharding.batch_spec(hidden.ndim)
@@ -147,7 +148,7 @@ class XlaRuntime(Runtime):
                     )
         self._state_is_sharded = bool(optimizer.state)
 
-    def _place_batch(self, batch: Any) -> Any:
+    def _place_batch(self, batch: Batch) -> Batch:
         def place(tensor: Tensor) -> Tensor:
             if tensor.ndim == 0 or not self._splits_by_row(len(tensor) * self.data_size):
                 return tensor.to(self.device)
@@ -166,7 +167,7 @@ class XlaRuntime(Runtime):
         placed = [place(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         return _pytree.tree_unflatten(placed, structure)
 
-    def _check_hosts(self, leaves: Sequence[Any]) -> None:
+    def _check_hosts(self, leaves: Sequence[object]) -> None:
         if self.data_size > 1:
             shapes = [tuple(leaf.shape) for leaf in leaves if isinstance(leaf, Tensor)]
             check_host_batches(shapes, self.devices_per_slice)
@@ -192,13 +193,13 @@ class XlaRuntime(Runtime):
     def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
         for index in range(len(microbatches.batches)):
             microbatches.run(index)
-            xm.mark_step()
+            torch_xla.sync()
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
         squares = [gradient.float().square().sum() for gradient in local_gradients(model)]
         norm = torch.stack(squares).sum().sqrt()
-        # torch_xla can't tell "q scaled by the norm of q and k" from "k scaled by it", and runs one for the
-        # other. So the norm gets a program of its own, or a callback that read gradients would swap them.
+        # The norm gets a program of its own. Left in the graph, it gives two clipped gradients of one shape
+        # the same hash, and a callback that reads them one by one gets the first one's values for both.
         self.run_traced()
         return norm
 
@@ -233,13 +234,13 @@ class XlaRuntime(Runtime):
     def read_rows(self, tensor: Tensor) -> Tensor:
         # Reading a sharded tensor compiles a program to gather it, every time.
         mark_sharding(tensor, self.mesh, (None,) * tensor.ndim)
-        xm.mark_step()
+        torch_xla.sync()
         if self.data_size == 1:
             return tensor.cpu()
         local = [_device_number(name) for name in torch_xla._XLAC._xla_get_runtime_devices()]
         return xla_sharding.rows_of_devices(tensor.cpu(), self.mesh.device_ids.tolist(), local)
 
-    def evaluate(self, model: Any, batch: Any) -> Any:
+    def evaluate(self, model: ComposerModel, batch: Batch) -> object:
         # Composer drops a DistributedSampler's repeated row from the placed batch, on some hosts only.
         self._check_hosts(_pytree.tree_leaves(batch))
         outputs = super().evaluate(model, batch)
@@ -247,7 +248,7 @@ class XlaRuntime(Runtime):
             names = [name for name, value in outputs.items() if value.ndim == 0]
             outputs.update(zip(names, _run([outputs[name] for name in names]).cpu(), strict=True))
             return outputs
-        xm.mark_step()
+        torch_xla.sync()
         return outputs.cpu() if isinstance(outputs, Tensor) else outputs
 
 
@@ -260,13 +261,13 @@ def _linear(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return outputs if layer.bias is None else outputs + layer.bias.to(dtype)
 
 
-def _marked(tensor: Tensor, mesh: Any, spec: PartitionSpec) -> Tensor:
+def _marked(tensor: Tensor, mesh: xs.Mesh, spec: PartitionSpec) -> Tensor:
     """A copy that lies as `spec` says. Marking `tensor` itself would move its data, if it has any yet."""
     return mark_sharding(tensor * 1, mesh, spec)
 
 
 def _partition_loss(
-    mesh: Any, layout: Layout, rows: int, length: int, vocabulary: int
+    mesh: xs.Mesh, layout: Layout, rows: int, length: int, vocabulary: int
 ) -> static_loss.Partition:
     if layout.devices == 1:
         return static_loss.Partition()
@@ -293,7 +294,7 @@ def slice_count() -> int:
 def _run(scalars: Sequence[Tensor]) -> Tensor:
     """Start what has been traced, and return these results as one tensor: one transfer fetches them."""
     stacked = torch.stack([scalar.detach().float().reshape(()) for scalar in scalars])
-    xm.mark_step()
+    torch_xla.sync()
     return stacked
 
 

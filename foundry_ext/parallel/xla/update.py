@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -35,9 +35,9 @@ def step_where(accepted: Tensor, optimizer: torch.optim.Optimizer) -> Callable[[
     return undo
 
 
-def _is_on_device(value: Any) -> bool:
+def _is_on_device(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.device.type == "xla"
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     return value.clone() if isinstance(value, Tensor) else copy.copy(value)
