@@ -1,9 +1,11 @@
 """Load a run's own checkpoint or its `load_path` into the Trainer, at the start or to roll back."""
 
+import json
 import logging
 
 from composer import Trainer
 from composer.core import State
+from transformers import PreTrainedModel
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.checkpointer import Checkpointer
@@ -54,7 +56,9 @@ def roll_back(trainer: Trainer, checkpointer: Checkpointer, first: int, last: in
 def _load(trainer: Trainer, checkpointer: Checkpointer) -> None:
     start, config, ranks = checkpointer.start, checkpointer.config, checkpointer.ranks
     assert start.saved is not None
-    uri = start.saved.uri
+    uri, model = start.saved.uri, live_run.base_model(trainer.state.model)
+    if not start.config and isinstance(model, PreTrainedModel):  # Composer's format doesn't name its model.
+        migrations.migrate_weights(start.saved, model.config.to_dict())
     if start.continues and (changes := _changed_inputs(start, trainer.state, ranks)):
         raise refusal(config, checkpointer.run_dir, uri, start.step, changes)
     try:
@@ -84,7 +88,8 @@ def _changed_inputs(start: Start, state: State, ranks: Ranks) -> list[str]:
         changes = model_changes(start.assets, live) + tokenizer_changes(start.assets, live, with_template)
         if not changes and fingerprint is not None and not has_data_fingerprint(loader, fingerprint):
             changes.append(start.data_moved or "the data in train_loader.dataset has changed")
-        return changes + migrations.corrections(saved.state, start.config, loader)
+        model_type = json.loads(live.get(live_run.CONFIG, "{}")).get("model_type")
+        return changes + migrations.corrections(saved, start.config, model_type, loader)
 
     changes = ranks.on_first(compare_files)
     if base := saved.state.get("base_weights"):

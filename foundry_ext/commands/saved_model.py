@@ -4,11 +4,11 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from composer.utils import reproducibility
@@ -16,8 +16,8 @@ from transformers.utils import cached_file
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG
-from foundry_ext.checkpoint.load.migrations import migrated_assets
-from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
+from foundry_ext.checkpoint.load.migrations import migrated_assets, open_checkpoint
+from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
 from foundry_ext.config import parse_config
@@ -54,6 +54,7 @@ class SavedModel:
     trained_with: Mapping[str, Any] = field(default_factory=dict)  # its run's config, if that is known
     checkpoint: Checkpoint | None = None
     adds_adapter: bool = False  # whether it is an adapter without its base model's weights
+    locate_again: Callable[[Ranks], object] | None = None  # finds `checkpoint` on all ranks together
 
     def resolve(self, device: str, precision: str | None, *, to_generate: bool) -> ResolvedRun:
         """`to_generate` rules XLA out, since it would compile a program for every token."""
@@ -71,8 +72,17 @@ class SavedModel:
         with contextlib.nullcontext() if needs_values else weightless():
             model = run.spec.cls.from_model_args(run.model_args(run.tokenizer))
         if self.checkpoint:
-            self._load_weights(model, self.checkpoint)
+            self._load_weights(model, self._agreed(self.checkpoint))
         return model.eval()
+
+    def _agreed(self, found: Checkpoint) -> Checkpoint:
+        """Each rank looked before they could talk, and a live run may have saved in between."""
+        ranks = Ranks()
+        if self.locate_again is None or len(set(ranks.gather(found.manifest.sequence))) == 1:
+            return found
+        found = cast(Checkpoint, self.locate_again(ranks))
+        self.name = f"{found.uri} (step {found.manifest.step})"
+        return found
 
     @torch.no_grad()
     def _load_weights(self, model: Any, checkpoint: Checkpoint) -> None:
@@ -174,6 +184,8 @@ def _from_transformers(name: str, trust: bool) -> SavedModel:
             raise ConfigError(
                 f"The adapter '{name}' doesn't name its base model. Give its run or a checkpoint instead."
             )
+        if Path(name, "base", CONFIG).is_file():  # The adapter names it by a path from before any move.
+            base = str(Path(name, "base"))
         model.update(
             pretrained_model_name_or_path=base, pretrained_lora_id_or_path=name, allow_embedding_resizing=True
         )
@@ -186,7 +198,8 @@ def _from_transformers(name: str, trust: bool) -> SavedModel:
 
 
 def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
-    entry = locate(location, scratch / "downloads", Ranks(alone=True))
+    find = partial(locate, location, scratch / "downloads")
+    entry = find(Ranks(alone=True))
     if not isinstance(entry, Checkpoint):
         raise CheckpointError(
             f"{location} is not a checkpoint of foundry_ext. For a model's file, give the folder that holds "
@@ -214,15 +227,16 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
         elif not trust and (config["tokenizer"].get("kwargs") or {}).get("trust_remote_code"):
             raise ConfigError("Its tokenizer has trust_remote_code: true.")
     return SavedModel(
-        f"{entry.uri} (step {entry.manifest.step})", sections, config, entry, _lacks_base(config)
+        f"{entry.uri} (step {entry.manifest.step})", sections, config, entry, _lacks_base(config), find
     )
 
 
 def _self_contained(config: Mapping[str, Any], assets: Path, trust: bool) -> dict[str, Any]:
     """The run's `model` section, changed to need nothing but the checkpoint where that has all weights."""
     model = {key: value for key, value in config["model"].items() if key != "init_device"}
-    if model.get("trust_remote_code"):
-        model["trust_remote_code"] = trust
+    for key in ("trust_remote_code", "load_trust_pickle"):  # A checkpoint can't vouch for itself.
+        if model.get(key):
+            model[key] = trust
     is_ours = model["name"] in (*train_specs(), "ext_hf_t5", "hf_causal_lm")
     if not is_ours or _lacks_base(config):
         return model

@@ -1,17 +1,21 @@
-"""A run that 0.1.0 stored goes on as it began, though a new run gets the corrected result."""
+"""Runs of 0.1.0 that a correction has changed since, and runs that keep their sentinels."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 from transformers import AutoTokenizer
 
+from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.models.sentinels import sentinel_ids
+from tests.support.checkpoints import contents, opened
 
-from .corrected import FROZEN, RUNS, STEPS, STOPPED_AT, train, write_inputs
+from .corrected import FROZEN, STEPS, STOPPED_AT, train, write_inputs
 from .harness import assert_same_metrics, command, metrics
 
+EXPECTED = json.loads((FROZEN / "expected.json").read_text())
 pytestmark = pytest.mark.slow
 
 
@@ -22,13 +26,38 @@ def stored(folder, monkeypatch):
     monkeypatch.setattr("foundry_ext.training.report.draw", lambda *_: None)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_same_command_continues_the_run_and_does_so_again_from_our_checkpoint(name):
-    run = Path("runs", name.rstrip("0"))
+@pytest.mark.parametrize(("name", "stored_as"), [("1.10", "1.1"), ("mt5", "mt5")])
+def test_a_run_continues_with_its_sentinels_and_does_so_again_from_our_checkpoint(name, stored_as):
+    run = Path("runs", stored_as)
     before = (run / "metrics.jsonl").read_text()
-    assert [train(name, steps) for steps in (STOPPED_AT + 1, STEPS)] == [0, 0]
+    assert [train(name, steps, f"run_name={stored_as}") for steps in (STOPPED_AT + 1, STEPS)] == [0, 0]
     assert (run / "metrics.jsonl").read_text().startswith(before)
-    assert_same_metrics(metrics(run), json.loads((FROZEN / "expected.json").read_text())[run.name])
+    assert_same_metrics(metrics(run), EXPECTED[stored_as])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"), [("gemma1", "hidden_act"), ("five", "rope_parameters.rope_theta")]
+)
+def test_a_corrected_run_names_the_change_and_the_command_that_goes_on(name, change, capsys):
+    before = contents(Path("runs", name, "checkpoints", "ep0-ba2"))
+    assert train(name, STEPS) != 0
+    message = capsys.readouterr().err
+    assert f"{change} in the model's config.json was" in message
+    words = shlex.split(message.partition("the same command:")[2])
+    assert [train(name, steps, *words) for steps in (STOPPED_AT + 1, STEPS)] == [0, 0]
+
+    found, old = metrics(f"runs/{name}-from-2"), EXPECTED[name][STOPPED_AT:]
+    assert [(line["step"], line["lr"]) for line in found] == [(line["step"], line["lr"]) for line in old]
+    state = opened(f"runs/{name}-from-2").state["optimizers"]["Adafactor"]["state"]
+    assert read_box(state["model.norm.weight"]["step"]) == STEPS
+    assert contents(Path("runs", name, "checkpoints", "ep0-ba2")) == before
+
+
+def test_with_the_correction_undone_the_run_has_its_old_losses():
+    assert command("export", "runs/five", "as-trained") == 0
+    shutil.copy("as-trained/config.json", "five")
+    assert train("five", STEPS) == 0
+    assert_same_metrics(metrics("runs/five"), EXPECTED["five"])
 
 
 def test_the_sentinels_follow_the_weights_into_exports_and_new_runs():
@@ -38,8 +67,3 @@ def test_the_sentinels_follow_the_weights_into_exports_and_new_runs():
         sentinel_ids(AutoTokenizer.from_pretrained(at))[0] for at in ("exported", "runs/loaded/hf", "byt5")
     ]
     assert firsts == [259, 259, 258]
-
-
-def test_a_name_is_taken_as_typed_beside_a_run_that_is_not_from_that_release():
-    assert [train("gemma1", 1, f"run_name={name}") for name in ("2.1", "2.10")] == [0, 0]
-    assert json.loads(Path("runs/2.10/hf/config.json").read_text())["hidden_act"] == "gelu_pytorch_tanh"

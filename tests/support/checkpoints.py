@@ -3,7 +3,8 @@
 import torch
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
-from foundry_ext.checkpoint.load.reader import open_checkpoint, read_box
+from foundry_ext.checkpoint.load.migrations import open_checkpoint
+from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.snapshot import Snapshot
 from foundry_ext.checkpoint.save.writer import StagingBuffers

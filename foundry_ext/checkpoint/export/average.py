@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from foundry_ext.checkpoint.export.weights import Weight, Weights, saved_weights
-from foundry_ext.checkpoint.load.reader import open_checkpoint
+from foundry_ext.checkpoint.load.migrations import open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, lineage, scan
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store

@@ -16,6 +16,7 @@ from torch import nn
 
 from foundry_ext.checkpoint.export import lora
 from foundry_ext.checkpoint.export.average import last_checkpoints, mean_weights
+from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
 from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
 from foundry_ext.checkpoint.live_run import (
     ADAPTER_CONFIG,
@@ -25,12 +26,10 @@ from foundry_ext.checkpoint.live_run import (
     model_assets,
     model_class,
 )
-from foundry_ext.checkpoint.load.migrations import migrated_assets
-from foundry_ext.checkpoint.load.reader import open_checkpoint
+from foundry_ext.checkpoint.load.migrations import migrated_assets, open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
-from foundry_ext.models.newer_configs import for_every_release
-from foundry_ext.models.t5 import ComposerHFT5
+from foundry_ext.models.configs import T5_TYPES
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.storage import is_remote
@@ -138,6 +137,8 @@ def _write(
             if merge_lora:
                 weights, untied = lora.merged_weights(weights, assets)
                 weights = _converted(_untied(weights, config) if untied else weights, dtype)
+            if config["model_type"] == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
+                weights = _untied(weights, config)
             _write_model(partial, weights, config, assets)
         (partial / _LISTING).write_bytes(_json({"format": 1, "files": sorted(_files(partial))}))
         _move_into_place(partial, out)
@@ -155,9 +156,10 @@ def _converted(weights: Weights, dtype: torch.dtype | None) -> Weights:
 def _write_model(folder: Path, weights: Weights, config: dict[str, Any], assets: dict[str, bytes]) -> None:
     weights = distinct(weights)
     largest = max(weights.values(), key=lambda weight: weight.bytes)
-    config = {**for_every_release(config), "torch_dtype": str(largest.dtype).removeprefix("torch.")}
+    dtype = str(largest.dtype).removeprefix("torch.")
+    config = {**with_older_keys(config), "dtype": dtype, "torch_dtype": dtype}
     _write_assets(folder, {**assets, CONFIG: _json(config)}, without=ADAPTER_CONFIG)
-    _save_in_shards(weights, folder)
+    _save_in_shards(with_published_names(weights, config), folder)
 
 
 def _write_adapter(
@@ -177,6 +179,7 @@ def _write_adapter(
             adapter["base_model_name_or_path"] = str(final_folder.resolve() / _BASE)
             log.info("The adapter needs the very model that it was trained on, which is in %s/.", _BASE)
         else:
+            adapter["base_model_name_or_path"] = None  # or PEFT would put it on another model unasked
             log.warning(
                 "The adapter needs the very model that it was trained on, which is not a published one. %s",
                 "layer_replication has broken its pattern of sliding windows, or it was not saved."
@@ -201,11 +204,12 @@ def _untied(weights: Weights, config: dict[str, Any]) -> Weights:
     config["tie_word_embeddings"] = False
     if not config.get("is_encoder_decoder"):
         return weights
-    if config["model_type"] not in ComposerHFT5.model_types:
+    if config["model_type"] not in T5_TYPES:
         raise CheckpointError(
             "The adapter changes a shared embedding, which this model can't hold once merged. "
             "Export the adapter."
         )
+    config["scale_decoder_outputs"] = False
     # T5 scales its output only while it is tied, so the scale moves into the head.
     head, scale = weights["lm_head.weight"], config["d_model"] ** -0.5
     return {**weights, "lm_head.weight": Weight(head.shape, head.dtype, lambda: head.load() * scale)}

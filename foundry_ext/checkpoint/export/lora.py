@@ -21,6 +21,7 @@ from foundry_ext.checkpoint.export.weights import Weight, Weights
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, plain_name
 from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import CheckpointError
+from foundry_ext.models.configs import make_config
 from foundry_ext.models.lora import breaks_window_pattern, merge_obstacle
 
 _ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
@@ -141,5 +142,7 @@ def _meta_model(assets: dict[str, bytes], running_class: type | None = None) -> 
         adapter.init_lora_weights = True  # Other schemes compute from the base weights.
     adapter.layer_replication = None  # the config already counts the added layers
     with torch.device("meta"), warnings.catch_warnings(action="ignore"):
-        model = model_class(model_class.config_class.from_dict(settings, attn_implementation="eager"))
+        model = model_class(
+            make_config(model_class.config_class, {**settings, "attn_implementation": "eager"})
+        )
         return peft.get_peft_model(model, adapter)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from foundry_ext.checkpoint.live_run import plain_name
-from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, TensorFiles
+from foundry_ext.checkpoint.load.reader import SavedState, TensorFiles
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.errors import CheckpointError
 from foundry_ext.models.pickles import (
@@ -56,12 +56,12 @@ def open_file(path: Path, uri: str, trust_pickle: bool) -> SavedState:
 
 
 def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> SavedState:
-    files = TensorFiles(uri, fetch, trust_pickle)
+    files = TensorFiles(uri, lambda name: fetch(name).open("rb"), trust_pickle)
     content: dict[str, Any] = {}
     for key, path in (files.metadata.planner_data or {}).items():
         if path[0] == "state" and path[1] not in ("integrations", "metadata"):
             if isinstance(files.metadata.state_dict_metadata[key], TensorStorageMetadata):
-                value = StoredTensor(files, key)
+                value = files.tensor(key)
             else:
                 value = _load(io.BytesIO(files.read_bytes(key)), uri, trust_pickle)
             set_element(content, path, value)

@@ -5,11 +5,17 @@ import json
 import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
-from typing import Any
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO
 
 import torch
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    Metadata,
+    MetadataIndex,
+    TensorStorageMetadata,
+)
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from foundry_ext.checkpoint.live_run import find_name
@@ -37,6 +43,15 @@ _INDEX_CLASSES = {
 }
 
 
+@dataclass(frozen=True)
+class StoredTensor:
+    """A tensor that stays on disk until `read` is asked for a part of it."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    read: Callable[[Box], torch.Tensor]
+
+
 @dataclass
 class SavedState:
     """An opened checkpoint, shaped like Composer's `state` but with transformers' parameter names."""
@@ -46,10 +61,10 @@ class SavedState:
     ties: list[list[str]] = field(default_factory=list)
 
 
-def open_checkpoint(entry: Checkpoint, trust_pickle: bool = False) -> SavedState:
-    """Open one of our checkpoints, already verified. No tensor is read yet."""
-    files = TensorFiles(entry.uri, entry.fetch, trust_pickle)
-    state = decode(json.loads(entry.fetch(STATE).read_bytes()), lambda key: StoredTensor(files, key))
+def read_state(entry: Checkpoint, trust_pickle: bool) -> SavedState:
+    """One of our checkpoints, as its release saved it. No tensor is read yet."""
+    files = TensorFiles(entry.uri, entry.open, trust_pickle)
+    state = decode(json.loads(entry.read(STATE)), files.tensor)
     saved = SavedState(entry.uri, state, state.pop("tied"))
     for by_name in [
         state.get("model", {}),
@@ -64,10 +79,11 @@ def open_checkpoint(entry: Checkpoint, trust_pickle: bool = False) -> SavedState
 class TensorFiles:
     """The `.metadata` and `.distcp` files of one checkpoint."""
 
-    def __init__(self, uri: str, fetch: Callable[[str], Path], trust_pickle: bool) -> None:
+    def __init__(self, uri: str, open_file: Callable[[str], BinaryIO], trust_pickle: bool) -> None:
         self._uri = uri
-        self._fetch = fetch
-        content = io.BytesIO(fetch(METADATA).read_bytes())
+        self._open = open_file
+        with open_file(METADATA) as file:
+            content = io.BytesIO(file.read())
         unpickler = (
             pickle.Unpickler(content) if trust_pickle else _IndexUnpickler(content, f"{uri}/{METADATA}")
         )
@@ -79,8 +95,18 @@ class TensorFiles:
         if not all(map(is_inside, files)):
             raise DamagedCheckpoint(f"{uri}/{METADATA} names a file outside the checkpoint")
 
+    def tensor(self, key: str) -> StoredTensor:
+        stored = self._record(key)
+        return StoredTensor(stored.size, stored.properties.dtype, partial(self.read, key))
+
+    def _record(self, key: str) -> TensorStorageMetadata:
+        stored = self.metadata.state_dict_metadata.get(key)
+        if not isinstance(stored, TensorStorageMetadata):
+            raise DamagedCheckpoint(f"{self._uri} lacks {key}")
+        return stored
+
     def read(self, key: str, box: Box) -> torch.Tensor:
-        stored: Any = self.metadata.state_dict_metadata[key]
+        stored = self._record(key)
         wanted = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
         items = create_read_items_for_chunk_list(key, stored, [wanted])
         if sum(item.lengths.numel() for item in items) != box.volume:
@@ -104,23 +130,9 @@ class TensorFiles:
 
     def _read(self, index: MetadataIndex) -> bytes:
         location = self.metadata.storage_data[index]
-        with self._fetch(location.relative_path).open("rb") as file:
+        with self._open(location.relative_path) as file:
             file.seek(location.offset)
             return file.read(location.length)
-
-
-class StoredTensor:
-    """A tensor that stays on disk until a part of it is asked for."""
-
-    def __init__(self, files: TensorFiles, key: str) -> None:
-        self._files = files
-        self._key = key
-        stored: Any = files.metadata.state_dict_metadata[key]
-        self.shape: torch.Size = stored.size
-        self.dtype: torch.dtype = stored.properties.dtype
-
-    def read(self, box: Box) -> torch.Tensor:
-        return self._files.read(self._key, box)
 
 
 def read_box(saved: StoredTensor | torch.Tensor, box: Box | None = None) -> torch.Tensor:
@@ -136,7 +148,7 @@ class _IndexUnpickler(pickle.Unpickler):
         super().__init__(content)
         self._where = where
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if module == "pathlib" and name == "PosixPath":
             return PurePosixPath
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):

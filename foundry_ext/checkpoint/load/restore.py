@@ -1,5 +1,6 @@
 """Put an opened checkpoint into a live run, whatever layout either has."""
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
@@ -164,7 +165,7 @@ def _restore_optimizer(
     groups = {
         name: group for group in own.get("param_groups", {}).values() for name in group.get("params", [])
     }
-    to_fill = []
+    to_fill, unfit = [], []
     for group in optimizer.param_groups:
         members = [name for parameter in group["params"] for name in names[parameter]]
         if "timestamp" in saved.state:
@@ -174,18 +175,30 @@ def _restore_optimizer(
             # A weight that wasn't loaded is new, and the old one's moments would mislead.
             if name is not None and slots[name] and (not weights or find_name([name], ties, weights)):
                 optimizer.state[parameter], pairs = _allocate(optimizer, parameter, group, slots[name])
-                to_fill += [(name, slot, parameter, source) for slot, source in pairs]
+                if not _fits(slots[name], optimizer.state[parameter]):
+                    unfit.append(name)
+                to_fill += [(slot, parameter, source) for slot, source in pairs]
+    if unfit:
+        globs = [f"state/optimizers/*/state/{re.sub(r'[.][0-9]+[.]', '.*.', name)}" for name in unfit]
+        reason = f"{type(optimizer).__qualname__} now keeps another kind of state for {first_few(unfit)}"
+        raise Unrestorable(reason, list(dict.fromkeys(globs)))
     shard_state(optimizer)
-    targets = [optimizer.state[parameter][slot] for _, slot, parameter, _ in to_fill]
+    targets = [optimizer.state[parameter][slot] for slot, parameter, _ in to_fill]
     finish_pending_work(targets)
-    for target, (name, slot, _, source) in zip(targets, to_fill, strict=True):
-        if target.shape != source.shape:
-            raise CheckpointError(
-                f"{saved.uri}: the optimizer's {slot} for {name} is {list(source.shape)} there and "
-                f"{list(target.shape)} here. To start the optimizer anew, set load_weights_only: true."
-            )
+    for target, (_, _, source) in zip(targets, to_fill, strict=True):
         fill(target, partial(read_box, source))
     finish_pending_work(targets)
+
+
+def _fits(saved: dict[str, Any], state: dict[str, Any]) -> bool:
+    """Whether the saved slots fill a parameter's state. Some settings, and corrections, change its slots."""
+    shapes = {
+        slot: each.shape for slot, each in saved.items() if isinstance(each, StoredTensor | torch.Tensor)
+    }
+    tensors = {
+        slot: each for slot, each in state.items() if isinstance(each, torch.Tensor) and slot != "step"
+    }
+    return all(shapes.get(slot) == tensor.shape for slot, tensor in tensors.items())
 
 
 def _restore_progress(saved: SavedState, state: State, logger: Logger) -> None:

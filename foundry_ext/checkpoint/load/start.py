@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from foundry_ext.checkpoint.live_run import named_tensors
 from foundry_ext.checkpoint.load import composer_format, migrations
 from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path
-from foundry_ext.checkpoint.load.reader import SavedState, open_checkpoint
+from foundry_ext.checkpoint.load.reader import SavedState
 from foundry_ext.checkpoint.state_tree import drop_matching, is_matched
 from foundry_ext.checkpoint.storage.catalog import (
     Checkpoint,
@@ -128,7 +128,7 @@ def find_earlier(folder: SaveFolder, run_id: str, first: int, last: int, ranks: 
     if (entry := first_whole(candidates, [], ranks)) is None:
         raise CheckpointError(f"{folder.store.uri()} has no checkpoint to roll back to from step {last}.")
     start = Start(run_id, entry.manifest.sequence, continues=True)
-    start.set_saved(ranks.each(lambda: open_checkpoint(entry)), entry.manifest.config)
+    start.set_saved(ranks.each(lambda: migrations.open_checkpoint(entry)), entry.manifest.config)
     return start
 
 
@@ -216,7 +216,7 @@ def _continuing(entry: Checkpoint, config: RunConfig, run_dir: Path, start: Star
             f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
             "To start from its weights, name it as load_path and choose another run_dir and save_folder."
         )
-    saved = ranks.each(lambda: open_checkpoint(entry, config.load_trust_pickle))
+    saved = ranks.each(lambda: migrations.open_checkpoint(entry, config.load_trust_pickle))
     changes = breaking_changes(entry.manifest.config, config)
     if saved.state.get("data_fingerprint"):
         start.data_moved = "; ".join(changes.pop(key) for key in list(changes) if is_data_path(key))
@@ -281,7 +281,7 @@ def _composer_latest(config: RunConfig, folder: SaveFolder, scratch: Path, ranks
 
 def _open(source: Checkpoint | Store, trust_pickle: bool) -> SavedState:
     if isinstance(source, Checkpoint):
-        return open_checkpoint(source, trust_pickle)
+        return migrations.open_checkpoint(source, trust_pickle)
     if not is_file(source):
         return composer_format.open_sharded(source.fetch, source.uri(), trust_pickle)
     # The target of a link tells by its name whether it is compressed.

@@ -1,10 +1,14 @@
 """What a save folder holds, which checkpoint a path or URI means, and whether it is whole."""
 
+import contextlib
+import os
 import re
 import warnings
+import weakref
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import yaml
 from composer.core import Timestamp
@@ -25,6 +29,12 @@ from foundry_ext.errors import CheckpointError, nearest_hint
 from foundry_ext.parallel.ranks import Ranks
 
 _DEEPEST = 4  # how many folders down to look for checkpoints that another save_filename named
+_MOST_HELD_FILES = 512  # Many systems let a process open only 1,024.
+_TRIES = 10
+
+
+class _Superseded(CheckpointError):
+    """A live run has renamed or deleted a checkpoint since it was listed."""
 
 
 @dataclass(frozen=True)
@@ -34,44 +44,78 @@ class Checkpoint:
     store: Store
     name: str
     manifest: Manifest
+    _held: dict[str, int] = field(default_factory=dict, compare=False, repr=False)  # descriptors, by file
 
     @property
     def uri(self) -> str:
         return self.store.uri(self.name)
 
-    def fetch(self, file: str) -> Path:
+    def open(self, file: str) -> BinaryIO:
+        if file in self._held:
+            os.lseek(self._held[file], 0, os.SEEK_SET)
+            return open(self._held[file], "rb", closefd=False)
         try:
             if file not in self.manifest.files:
                 raise FileNotFoundError
-            return self.store.fetch(join(self.name, file))
+            return self.store.fetch(join(self.name, file)).open("rb")
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{self.uri}/{file} is missing") from None
 
+    def read(self, file: str) -> bytes:
+        with self.open(file) as stream:
+            return stream.read()
+
     def assets(self) -> dict[str, bytes]:
         files = [file for file in self.manifest.files if file.startswith(f"{ASSETS}/")]
-        return {file.removeprefix(f"{ASSETS}/"): self.fetch(file).read_bytes() for file in files}
+        return {file.removeprefix(f"{ASSETS}/"): self.read(file) for file in files}
 
     def verify(self, ranks: Ranks) -> None:
-        """Raise DamagedCheckpoint, on every rank, unless each file is as saved. Ranks share the reading."""
+        """Raise DamagedCheckpoint, on every rank, unless each file is as saved. Ranks share the reading.
+
+        Files on a disk are held open from here on, so they can be read even if their run deletes them.
+        """
+
+        def hold_files() -> None:
+            for file in self.manifest.files:  # Every rank must also see the files that others check.
+                with self.open(file) as stream:
+                    if file not in self._held and len(self._held) < _MOST_HELD_FILES:
+                        self._held[file] = os.dup(stream.fileno())
+                        weakref.finalize(self, os.close, self._held[file])
 
         def check_own_share() -> None:
             # A rank takes the files of its own number, as it will need those on the same layout.
             for file in (name for name in self.manifest.files if _writer(name) % ranks.size == ranks.rank):
-                path, saved = self.fetch(file), self.manifest.files[file]
-                if (size := path.stat().st_size) != saved.size:
+                with self.open(file) as stream:
+                    found, saved = FileRecord.of_stream(stream), self.manifest.files[file]
+                if found.size != saved.size:
                     raise DamagedCheckpoint(
-                        f"{self.uri}/{file} has {size} bytes where {saved.size} were saved"
+                        f"{self.uri}/{file} has {found.size} bytes where {saved.size} were saved"
                     )
-                if FileRecord.of_file(path) != saved:
+                if found != saved:
                     raise DamagedCheckpoint(f"{self.uri}/{file} was altered after it was saved")
 
-        ranks.each(check_own_share)
-        if isinstance(self.store, LocalStore):  # Every rank must see the files that others checked.
-            ranks.each(lambda: all(self.fetch(file) for file in self.manifest.files))
+        try:
+            if isinstance(self.store, LocalStore):
+                ranks.each(hold_files)
+            ranks.each(check_own_share)
+        except DamagedCheckpoint:
+            if not ranks.on_first(self.is_still_there):
+                raise _Superseded(f"{self.uri} was deleted while it was being opened.") from None
+            raise
+
+    def is_still_there(self) -> bool:
+        """Its run, or a person, may have moved, deleted or replaced it."""
+        try:
+            found = read_manifest(self.store, self.name)
+        except (OSError, DamagedCheckpoint):
+            return False
+        return (found.run_id, found.sequence) == (self.manifest.run_id, self.manifest.sequence)
 
 
 @dataclass
 class Catalog:
+    """What a save folder holds. `manifests` are by their folders' names."""
+
     manifests: dict[str, Manifest] = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)  # what is wrong with each
     unfinished: list[str] = field(default_factory=list)  # names of saves that were cut short
@@ -93,6 +137,8 @@ def scan(store: Store, depth: int = 1) -> Catalog:
         if join(name, MANIFEST) in files and (is_at_depth or has_our_files):
             try:
                 manifest = read_manifest(store, name)
+            except FileNotFoundError:  # A live run has just deleted it.
+                continue
             except DamagedCheckpoint as damage:
                 if has_our_files and is_at_depth:  # otherwise it may be some other program's manifest.json
                     catalog.unreadable.append(str(damage))
@@ -168,7 +214,15 @@ def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
     """One of our checkpoints, verified, or else the store whose root is a checkpoint of Composer's.
 
     `location` may also be a save folder or a run folder, which mean their newest whole checkpoint.
+    Its run may be saving and deleting checkpoints meanwhile.
     """
+    for _ in range(_TRIES):
+        with contextlib.suppress(_Superseded):
+            return _locate(location, scratch, ranks)
+    return _locate(location, scratch, ranks)
+
+
+def _locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
     store = follow_link(open_store(location, scratch), scratch)
     files = set(ranks.on_first(lambda: store.files(0)))
     try:
@@ -189,7 +243,9 @@ def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
     if isinstance(store, LocalStore):
         places.insert(1, ranks.on_first(lambda: _saved_to(store.root)))
     for folder in (open_store(place, scratch) for place in dict.fromkeys(places)):
-        catalog = ranks.on_first(lambda: scan(folder))  # noqa: B023
+        catalog = ranks.on_first(partial(scan, folder))
+        if not catalog.manifests:  # One listing can miss both a new checkpoint and the one that it replaces.
+            catalog = ranks.on_first(partial(scan, folder))
         if newest := first_whole(newest_run(catalog.checkpoints(folder)), catalog.unreadable, ranks):
             return newest
     raise CheckpointError(f"There is no checkpoint at {store.uri()}.{_hint(store)}")

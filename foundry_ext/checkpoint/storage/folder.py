@@ -22,14 +22,12 @@ from foundry_ext.checkpoint.storage.catalog import (
     expand,
     join,
     lineage,
-    read_manifest,
     save_location,
     scan,
 )
 from foundry_ext.checkpoint.storage.manifest import (
     MANIFEST,
     STARTED,
-    DamagedCheckpoint,
     Manifest,
     is_inside,
     is_our_file,
@@ -168,12 +166,8 @@ class LocalFolder(SaveFolder):
 
     def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
         """Someone may have moved, deleted or replaced a checkpoint while the run went on."""
-        try:
-            found = read_manifest(self.store, name)
-            if (found.run_id, found.sequence) == (manifest.run_id, manifest.sequence):
-                return True
-        except (OSError, DamagedCheckpoint):
-            pass
+        if Checkpoint(self.store, name, manifest).is_still_there():
+            return True
         del self.catalog().manifests[name]
         return False
 

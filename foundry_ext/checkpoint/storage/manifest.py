@@ -4,8 +4,8 @@ import dataclasses
 import hashlib
 import json
 import re
-from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from pathlib import PurePosixPath
+from typing import Any, BinaryIO, NamedTuple
 
 from xxhash import xxh128
 
@@ -34,10 +34,9 @@ class FileRecord(NamedTuple):
         return cls(len(content), xxh128(content).hexdigest())
 
     @classmethod
-    def of_file(cls, path: Path) -> "FileRecord":
-        with path.open("rb") as file:
-            digest = hashlib.file_digest(file, xxh128)  # type: ignore[type-var]
-        return cls(path.stat().st_size, digest.hexdigest())
+    def of_stream(cls, stream: BinaryIO) -> "FileRecord":
+        digest = hashlib.file_digest(stream, xxh128)  # type: ignore[type-var, arg-type]
+        return cls(stream.tell(), digest.hexdigest())
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """`unsent/` in the run folder: a save waits there, each rank's files on its own disk, for its upload."""
 
+import contextlib
 import logging
 import shutil
 import warnings
@@ -82,7 +83,12 @@ class Unsent:
         )
 
     def _whole_files(self, local: str, manifest: Manifest) -> list[str]:
-        paths = {file: self.store.root / local / file for file in manifest.files}
-        return [
-            f for f, path in paths.items() if path.is_file() and FileRecord.of_file(path) == manifest.files[f]
-        ]
+        whole = []
+        for file, saved in manifest.files.items():
+            with (
+                contextlib.suppress(FileNotFoundError),
+                (self.store.root / local / file).open("rb") as stream,
+            ):
+                if FileRecord.of_stream(stream) == saved:
+                    whole.append(file)
+        return whole
