@@ -1,8 +1,12 @@
+import subprocess
+import sys
+
 import pytest
 import yaml
 
 from foundry_ext.config import parse_config, without_secrets
 from foundry_ext.config.redaction import same_apart_from_secrets
+from foundry_ext.redaction import hide_in_text
 from tests.support.configs import VALID, load, mistakes
 
 SECRET = "made-up-secret"
@@ -108,3 +112,45 @@ def test_a_value_stored_with_a_part_hidden_matches_its_original():
     assert not same_apart_from_secrets("REDACTED-docs", "postgres-code")
     assert not same_apart_from_secrets(["REDACTED"], ["a", "b"])
     assert not same_apart_from_secrets("REDACTED", None)
+
+
+def test_a_secret_is_followed_through_relative_and_computed_references(tmp_path):
+    variables = "  length: 64\n  password: hunter2\n  which: password\n  near: a-${.password}"
+    text = VALID.replace("  length: 64", variables)
+    config = load(
+        tmp_path, text, "metadata={far: 'b-${variables.near}', named: '${variables.${variables.which}}'}"
+    )
+    assert config.metadata == {"far": "b-a-hunter2", "named": "hunter2"}
+    assert without_secrets(config)["metadata"] == {"far": "b-a-REDACTED", "named": "REDACTED"}
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("can't open 's3://key:ab/cd+e@bucket/a'", "can't open 's3://bucket/a'"),
+        ("https://me:p@ss@host.example/a", "https://host.example/a"),
+        ("url: /a.pt?X-Amz-Date=1&X-Amz-Signature=abc (refused)", "url: /a.pt (refused)"),
+        ("'https://host.example/a?sv=1&sig=abc' is gone", "'https://host.example/a' is gone"),
+        ("http://127.0.0.1:9000/a@b?page=2", "http://127.0.0.1:9000/a@b?page=2"),
+    ],
+)
+def test_a_url_loses_its_login_and_signature_and_nothing_else(text, shown):
+    assert hide_in_text(text) == shown
+
+
+def test_the_command_line_prints_no_secret_in_an_error_warning_log_or_traceback():
+    program = """
+import logging, sys, warnings
+from foundry_ext.cli import main
+
+url = sys.argv[1]
+main(["list", url])
+warnings.warn(url)
+logging.getLogger("foundry_ext.data").info(url)
+logging.getLogger("a_library").error("%s", url)
+raise OSError(url)
+"""
+    url = f"https://me:{SECRET}@host.example/a?X-Amz-Signature={SECRET}"
+    printed = subprocess.run([sys.executable, "-c", program, url], capture_output=True, text=True).stderr
+    assert SECRET not in printed
+    assert printed.count("https://host.example/a") == 5
