@@ -8,7 +8,11 @@ version = re.search(r'__version__ = "(.+)"', (root / "foundry_ext/__init__.py").
 
 pallas = ["jax==0.7.1", "jaxlib==0.7.1"]
 extras = {
-    "foundry": ["llm-foundry==0.22.0", "setuptools<80"],  # Foundry imports pkg_resources
+    "foundry": [
+        "llm-foundry==0.22.0",
+        "sentencepiece<0.2.3",  # that needs a newer protobuf than Foundry's wandb allows
+        "setuptools<80",  # Foundry imports pkg_resources
+    ],
     "xla": ["torch_xla>=2.7,<2.10"],
     "tpu": ["torch_xla[tpu,pallas]>=2.7,<2.10"],
     "tpu-compile": ["torch_xla[tpu,pallas]>=2.7,<2.10"],

@@ -26,8 +26,8 @@ H100, A100, SM_86, T4 = Card(90, 79.2), Card(80, 79.2), Card(86, 24), Card(75, 1
 def why_unavailable():
     if not (sys.platform == "linux" and shutil.which("g++") and importlib.util.find_spec("triton")):
         return "the stub GPU needs Linux, g++ and Triton"
-    if not importlib.metadata.version("torch").startswith("2.7."):
-        return "the stub GPU answers the calls of torch 2.7"
+    if not importlib.metadata.version("torch").startswith("2.9."):
+        return "the stub GPU answers the calls of torch 2.9"
     return None
 
 
