@@ -55,7 +55,9 @@ def count(run):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_steps_on_each_card_with_flash_kernels_in_bf16(gpu, family, card, tmp_path):
     step = gpu.run(card, count, config(family, tmp_path))
-    assert step.attention == {"triton"}
+    assert step.attention == (
+        {"triton", "flash"} if family == "t5" else {"triton"}
+    )  # unpadded cross-attention
     assert set(step.flops) == {"bf16"}  # rotary angles too go through no product
     assert step.kernels["flash_bias_gradient"] == 4 * (family == "t5")
 

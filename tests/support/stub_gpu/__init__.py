@@ -41,6 +41,7 @@ class StubGpu:
             "TRITON_LIBCUDA_PATH": str(cache),
             "TORCHINDUCTOR_COMPILE_THREADS": "1",
             "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False",  # The stub maps no virtual memory.
+            "PYTORCH_ALLOC_CONF": "expandable_segments:False",
             "PJRT_DEVICE": "CPU",
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",

@@ -74,9 +74,9 @@ OK(__cudaPushCallConfiguration) OK(__cudaPopCallConfiguration)
 STUB(cudaGetDeviceCount, int* count) { *count = 8; return 0; }
 STUB(cudaGetDevice, int* out) { *out = device; return 0; }
 STUB(cudaSetDevice, int index) { device = index; return 0; }
-STUB(cudaDriverGetVersion, int* version) { *version = 12060; return 0; }
+STUB(cudaDriverGetVersion, int* version) { *version = 12080; return 0; }
 STUB(cudaGetDeviceProperties_v2, cudaDeviceProp* p) {
-  memset(p, 0, std::min<size_t>(1032, sizeof *p));  // its size in CUDA 12.6
+  memset(p, 0, std::min<size_t>(1032, sizeof *p));  // its size in CUDA 12.8
   snprintf(p->name, 256, sm == 90 ? "Stub H100" : sm == 80 ? "Stub A100" : "Stub sm_%d", sm);
   p->major = sm / 10, p->minor = sm % 10, p->totalGlobalMem = capacity, p->l2CacheSize = 50 << 20;
   p->multiProcessorCount = 132, p->warpSize = 32, p->maxBlocksPerMultiProcessor = 32;
@@ -136,6 +136,7 @@ STUB(cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags, int* count) { *coun
 STUB(cudaPointerGetAttributes, cudaPointerAttributes* out) { memset(out, 0, sizeof *out); return 0; }
 HANDLE(cudaStreamCreateWithPriority) HANDLE(cudaStreamCreate) HANDLE(cudaEventCreate) HANDLE(cudaEventCreateWithFlags)
 OK(cudaGetLastError) OK(cudaPeekAtLastError) OK(cudaFreeHost) OK(cudaEventDestroy) OK(cudaEventQuery)
+OK(cudaEventRecordWithFlags)
 OK(cudaEventRecord) OK(cudaEventSynchronize) OK(cudaFuncSetAttribute) OK(cudaMemset) OK(cudaMemsetAsync)
 OK(cudaStreamQuery) OK(cudaStreamWaitEvent) OK(cudaStreamDestroy) OK(cudaStreamGetPriority)
 OK(cudaThreadExchangeStreamCaptureMode)
@@ -143,13 +144,17 @@ OK(cudaThreadExchangeStreamCaptureMode)
 // The driver, for Triton.
 STUB(cuDeviceGetAttribute, int* value, int which) { *value = attribute(which); return 0; }
 STUB(cuDevicePrimaryCtxGetState, int index, unsigned*, int* active) { *active = index == device; return 0; }
-STUB(cuFuncGetAttribute, int* value, int which) { *value = which == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0; return 0; }
+STUB(cuFuncGetAttribute, int* value, int which) {
+  *value = which == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : which == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0;
+  return 0;
+}
 STUB(cuModuleGetFunction, char** function, void*, const char* name) { *function = strdup(name); return 0; }
 STUB(cuPointerGetAttribute, void** out, int, void* pointer) { *out = pointer; return 0; }
 STUB(cuLaunchKernel, const char* function) { return launch(function); }
-HANDLE(cuCtxGetCurrent) HANDLE(cuModuleLoadData) HANDLE(cuDevicePrimaryCtxRetain)
+HANDLE(cuModuleLoad) HANDLE(cuCtxGetCurrent) HANDLE(cuModuleLoadData) HANDLE(cuDevicePrimaryCtxRetain)
 OK(cuInit) OK(cuDeviceGet) OK(cuCtxSetCurrent) OK(cuCtxGetLimit) OK(cuCtxSetLimit) OK(cuFuncSetAttribute)
-OK(cuFuncSetCacheConfig) OK(cuGetErrorString) OK(cuLaunchKernelEx)
+OK(cuFuncSetCacheConfig) OK(cuGetErrorString)
+STUB(cuLaunchKernelEx, const void*, const char* function) { return launch(function); }
 
 // cuBLAS, whose FLOPs are counted by type.
 static thread_local bool allows_tf32;
