@@ -17,6 +17,7 @@ from transformers import PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
+from foundry_ext.data.tokenizer_saving import save_tokenizer
 from foundry_ext.parallel.ranks import Ranks
 
 CONFIG = "config.json"
@@ -99,7 +100,7 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
             # Not save_pretrained, which refuses the harmless inconsistencies of many published configs.
             config_for_inference(model.generation_config).to_json_file(Path(folder, "generation_config.json"))
         if (tokenizer := getattr(wrapper, "tokenizer", None)) is not None:
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(tokenizer, folder)
         if (adapted := inner_model(wrapper)) is not model:
             adapted.peft_config[adapted.active_adapter].save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())

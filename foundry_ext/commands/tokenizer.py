@@ -6,6 +6,7 @@ from pathlib import Path
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.validation import validate
+from foundry_ext.data.tokenizer_saving import save_tokenizer
 from foundry_ext.data.tokenizer_training import STYLES, learnt_size, sample_passages, train_tokenizer
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
@@ -39,7 +40,7 @@ def write_tokenizer(dataset: dict[str, object], out: Path, style: str, vocab_siz
             stacklevel=1,
         )
     try:
-        tokenizer.save_pretrained(out)
+        save_tokenizer(tokenizer, out)
     except OSError as failure:
         raise ConfigError(f"{out} can't be written ({failure.strerror}). Give another folder.") from None
     text = "".join(passages[:: len(passages) // _PASSAGES_MEASURED + 1])

@@ -1,9 +1,6 @@
-import io
-
 import numpy as np
 import pytest
-import sentencepiece
-from transformers import T5Tokenizer
+from transformers import ByT5Tokenizer
 
 from foundry_ext.data.tokens import encoder
 from foundry_ext.data.tokens.encoder import DocumentEncoder
@@ -67,16 +64,9 @@ def test_text_that_spells_a_special_token_stays_text(kind):
     assert tokenizer.eos_token_id in tokenizer(text).input_ids, "the caller's tokenizer is as it was"
 
 
-def test_a_slow_tokenizer_works_and_keeps_special_spellings_as_text(tmp_path):
-    model = io.BytesIO()
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(prose(500).split("\n")), model_writer=model, vocab_size=50, minloglevel=2
-    )
-    (tmp_path / "spiece.model").write_bytes(model.getvalue())
-    tokenizer = T5Tokenizer(str(tmp_path / "spiece.model"), legacy=True)
-    assert encode(tokenizer, "the quick fox") == tokenizer("the quick fox").input_ids
-    ids = encode(tokenizer, "the </s> fox <extra_id_0>")[:-1]
-    assert not {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<extra_id_0>")} & set(ids)
+def test_a_slow_tokenizer_works_and_keeps_special_spellings_as_text():
+    text = "the </s> fox <extra_id_0>"
+    assert encode(ByT5Tokenizer(), text) == [*(byte + 3 for byte in text.encode()), EOS]
 
 
 def test_an_earlier_truncating_call_changes_neither_the_tokens_nor_the_cache_key():

@@ -91,7 +91,7 @@ def test_a_conversation_is_its_templates_tokens_and_every_answer_is_scored(tmp_p
     )
     path = write_records(tmp_path / "a.jsonl", [{"messages": messages, "source": "x"}])
     ((ids, labels),) = examples_in(stacked(loader(path, tokenizer)))
-    assert ids == tokenizer.apply_chat_template(messages)
+    assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
     endings = {"last-turn-ends-otherwise": ("<|end|>", "</s>"), "no-end-of-turn": ("\n", "\n</s>")}
     first, last = endings.get(template, ["<|end|>"] * 2)
     assert scored_texts(labels, tokenizer) == [f"the fox{first}", f"fox?\n{last}"]
@@ -129,7 +129,9 @@ def test_the_usual_roles_are_known_in_any_case_and_others_are_kept(tmp_path):
     tokenizer, messages = chat_tokenizer(), [{"role": "Narrator", "content": "Once"}, *turns("a", "b")]
     written = [message | {"role": message["role"].title()} for message in messages]
     path = write_records(tmp_path / "a.jsonl", [{"messages": written}])
-    assert examples_in(stacked(loader(path, tokenizer)))[0][0] == tokenizer.apply_chat_template(messages)
+    assert examples_in(stacked(loader(path, tokenizer)))[0][0] == tokenizer.apply_chat_template(
+        messages, return_dict=False
+    )
 
 
 def test_an_encoder_decoder_gets_an_example_for_each_answer(tmp_path):
@@ -137,7 +139,9 @@ def test_an_encoder_decoder_gets_an_example_for_each_answer(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"messages": messages}])
     rows = stacked(loader(path, tokenizer, context={"is_encoder_decoder": True}))
     for row, (count, answer) in enumerate([(1, "b<|end|>"), (3, "d<|end|>")]):
-        prompt = tokenizer.apply_chat_template(messages[:count], add_generation_prompt=True)
+        prompt = tokenizer.apply_chat_template(
+            messages[:count], add_generation_prompt=True, return_dict=False
+        )
         assert rows["input_ids"][row][rows["attention_mask"][row] == 1].tolist() == prompt
         assert scored_texts(rows["labels"][row].tolist(), tokenizer) == [answer]
 

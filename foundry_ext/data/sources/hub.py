@@ -57,7 +57,7 @@ def _load(name: str, split: str, kwargs: dict[str, Any]) -> datasets.Dataset:
         if any(os.path.isfile(os.path.join(name, file)) for file in ("state.json", "dataset_dict.json")):
             saved = datasets.load_from_disk(name, **kwargs)
             return saved[split] if isinstance(saved, datasets.DatasetDict) else saved
-        return datasets.load_dataset(name, split=split, **{"trust_remote_code": False, **kwargs})
+        return datasets.load_dataset(name, split=split, **kwargs)
     except Exception as failure:  # each builder and file system raises its own kinds
         reason = hide_in_text(str(failure.__cause__ or failure).strip().partition("\n")[0])[:300]
         raise DataError(
