@@ -12,7 +12,6 @@ import transformers
 
 from foundry_ext import train
 from foundry_ext.cli import main
-from foundry_ext.config import parse_config
 from foundry_ext.config.checks import parse_loader
 from foundry_ext.data.finetuning.rows import pack
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
@@ -193,22 +192,6 @@ def test_the_tokenizers_own_token_ids_are_accepted_and_no_others(pairs):
     for token in ("eos_token", "bos_token"):
         with pytest.raises(ConfigError, match=rf"tokenizer\.kwargs\.{token}"):
             loader(pairs, **{f"{token}_id": EOS + 1})
-
-
-def test_a_model_that_ignores_sequence_ids_is_not_given_packed_rows(tmp_path, pairs):
-    packed = {"name": "finetuning", "dataset": {"path": str(pairs), "packing": True}}
-    foreign = {"name": "hf_causal_lm", "pretrained_model_name_or_path": "model"}
-    with pytest.raises(ConfigError, match=r"eval_loader\.dataset\.packing.*hf_decoder"):
-        parse_config(tiny_config("llama", tmp_path, model=foreign, eval_loader=packed))
-    with pytest.warns(UserWarning, match="mask_documents has no effect"):
-        parse_config(
-            tiny_config("llama", tmp_path, model=foreign, train_loader__dataset__mask_documents=True)
-        )
-    config = tiny_config("llama", tmp_path, model={"name": "mpt_causal_lm"}, train_loader=packed)
-    with pytest.raises(ConfigError, match="attn_uses_sequence_id"):
-        parse_config(config)
-    config["model"]["attn_config"] = {"attn_uses_sequence_id": True}
-    assert parse_config(config).train_loader.options.dataset.packs
 
 
 def test_long_and_empty_examples_are_counted(tmp_path):

@@ -127,12 +127,12 @@ def test_a_missing_or_damaged_folder_gets_a_short_message(tmp_path, no_network):
     byte_tokenizer().save_pretrained(tmp_path)
     assert "is a file" in refusal(tmp_path / "tokenizer.json")
     (tmp_path / "tokenizer.json").write_text("{")
-    assert "couldn't be loaded" in refusal(tmp_path)
+    assert "Check its files" in refusal(tmp_path)
 
 
 @pytest.mark.parametrize(
     ("status", "code", "message"),
-    [(401, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the spelling"), (None, "", "be reached")],
+    [(401, "GatedRepo", "is gated"), (404, "RepoNotFound", "Check the name"), (None, "", "be reached")],
 )
 def test_a_hub_that_refuses_or_is_down_gets_a_short_message(local_hub, status, code, message):
     local_hub.answer = (status, code)
@@ -152,6 +152,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
 
 @pytest.fixture
 def local_hub(monkeypatch):
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)  # between retries
     with serving(Hub, monkeypatch) as server:
         server.requests = 0
         yield server

@@ -9,6 +9,7 @@ from tokenizers import pre_tokenizers
 from transformers import AutoConfig, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from foundry_ext import ComposerHFT5
+from foundry_ext.data.tokenizer_saving import save_tokenizer
 from foundry_ext.errors import ConfigError
 from foundry_ext.training.built_ins import build_tokenizer
 from tests.support import model_types
@@ -145,7 +146,7 @@ def test_a_tokenizer_is_what_its_file_says_and_exports_so(class_name, tmp_path):
         json.dumps({**settings, "extra_special_tokens": ["<end>"]})
     )
     loaded = build_tokenizer({"name": str(tmp_path)})
-    loaded.save_pretrained(tmp_path / "again")
+    save_tokenizer(loaded, tmp_path / "again")
     for tokenizer in (loaded, AutoTokenizer.from_pretrained(tmp_path / "again")):
         ids = source.backend_tokenizer.encode(text).ids
         assert tokenizer(text) == {"input_ids": ids, "attention_mask": [1] * len(ids)}

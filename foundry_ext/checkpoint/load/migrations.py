@@ -17,6 +17,7 @@ from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_bo
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import ASSETS, STATE
 from foundry_ext.data.batches import SeekableLoader
+from foundry_ext.data.tokenizer_saving import portable_tokenizer_files
 from foundry_ext.errors import CheckpointError
 from foundry_ext.models.configs import read_config
 from foundry_ext.models.sentinels import LEGACY_SENTINELS, has_other_legacy_sentinels
@@ -174,7 +175,7 @@ def migrated_assets(entry: Checkpoint) -> dict[str, bytes]:
     ):
         settings = {**json.loads(assets[_TOKENIZER_CONFIG]), LEGACY_SENTINELS: True}
         assets[_TOKENIZER_CONFIG] = json.dumps(settings, indent=2).encode()
-    return assets
+    return portable_tokenizer_files(assets)
 
 
 def has_legacy_sentinels(entry: Checkpoint) -> bool:
