@@ -89,6 +89,7 @@ def measure(config: RunConfig, environment: dict[str, str], results: Any) -> Non
     peak = process_bytes("VmHWM") - before
 
     optimizer = spec.build_optimizers_fn(model, config.optimizer)
+    runtime.adopt_optimizer(optimizer)
     runtime.forward_backward(model, OneRow(model))
     optimizer.step()
     parameters = list(model.parameters())

@@ -6,6 +6,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.data.loaders import LoaderContext, build_examples
 from foundry_ext.data.tokens.corpus import load_corpus
+from foundry_ext.models.description import describe
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
 from foundry_ext.models.weights import weightless
 from foundry_ext.parallel.start import find_devices
@@ -30,7 +31,7 @@ def prepare(config: RunConfig) -> None:
         else:  # a pair's tokens depend on the kind of model
             with weightless():
                 model = run.spec.cls.from_model_args(run.model_args(tokenizer))
-            is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+            is_encoder_decoder = describe(model).is_encoder_decoder
             context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len)
             parts = build_examples(loader.options, tokenizer, context).parts
         for part in parts:

@@ -3,15 +3,17 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import PretrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
 from foundry_ext.attention.backbone import backbone_of
+from foundry_ext.models.stacks import find_expert_stacks
 
 # Each family has its own name for these.
 _WEIGHT = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
@@ -45,11 +47,12 @@ class Balancing:
         """Gives the routers' logits of a forward pass that runs inside it, through the head or not."""
         recorded: list[Tensor] = []
 
-        def ask(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        def ask(module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             return args, {**kwargs, "output_router_logits": True}
 
-        def record(module: nn.Module, args: Any, output: Any) -> None:
-            recorded.extend(logits for logits in output.router_logits if logits is not None)
+        def record(module: nn.Module, args: tuple, output: ModelOutput) -> ModelOutput:
+            recorded.extend(logits for logits in output["router_logits"] if logits is not None)
+            return replace(output, router_logits=None)  # some families compute the loss if they see these
 
         backbone, asked = backbone_of(model), model.config.output_router_logits
         with (
@@ -71,34 +74,64 @@ class Balancing:
         return self.weight * self.function(logits, self.experts, self.active, real)
 
 
-def run_idle_experts(model: nn.Module) -> None:
-    """Give an expert that gets no token a gradient of zero. Some families skip it, and leave it none.
+def routes_by_value(model: nn.Module) -> bool:
+    """Whether each expert takes only its own tokens, in tensors whose shapes depend on the data."""
+    return any(
+        _has_expert_backends(module)
+        or (name.endswith(".experts") and isinstance(module, nn.ModuleList | nn.ModuleDict))
+        for name, module in model.named_modules()
+    )
 
-    Ranks would then reduce different sets of gradients, and FSDP2 would add up those of different experts.
+
+def loop_over_experts(model: nn.Module) -> None:
+    """Run the experts one by one, where transformers would use one grouped matrix product."""
+    for module in model.modules():
+        if _has_expert_backends(module):
+            vars(module)["config"]._experts_implementation = "eager"
+
+
+def fits_grouped_product(model: nn.Module) -> bool:
+    """torch's grouped product needs rows that start at multiples of 16 bytes, in bfloat16 too."""
+    return all(size % 8 == 0 for stack in find_expert_stacks(model) for size in stack.shape[1:])
+
+
+def _has_expert_backends(module: nn.Module) -> bool:
+    return "is_concatenated" in vars(module)  # set by transformers' `use_experts_implementation`
+
+
+def run_idle_experts(model: nn.Module) -> None:
+    """Give an expert that is a module of its own a gradient of zero when it gets no token, and not none.
+
+    Ranks would otherwise reduce different sets of gradients, and FSDP2 add up those of different experts.
     """
     for layer in model.modules():
         if isinstance(experts := layer._modules.get("experts"), nn.ModuleList):
+            idle = _IdleExperts(experts)
             for expert in experts:
-                expert.register_forward_pre_hook(_mark_as_run)
-            layer.register_forward_pre_hook(_mark_all_as_idle)
-            layer.register_forward_hook(_add_idle_experts)
+                expert.register_forward_pre_hook(idle.note_run)
+            layer.register_forward_pre_hook(idle.start)
+            layer.register_forward_hook(idle.add_to_output)
 
 
-def _mark_all_as_idle(layer: Any, args: Any) -> None:
-    for expert in layer.experts:
-        vars(expert)["has_run"] = False
+class _IdleExperts:
+    """Hooks that run one layer's idle experts on no tokens."""
 
+    def __init__(self, experts: nn.ModuleList) -> None:
+        self._experts = experts
+        self._have_run: set[nn.Module] = set()
 
-def _mark_as_run(expert: nn.Module, args: Any) -> None:
-    vars(expert)["has_run"] = True
+    def start(self, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._have_run.clear()
 
+    def note_run(self, expert: nn.Module, args: tuple[Tensor, ...]) -> None:
+        self._have_run.add(expert)
 
-def _add_idle_experts(layer: Any, args: tuple[Tensor, ...], output: Any) -> Any:
-    no_tokens = args[0].new_zeros(0, args[0].shape[-1])
-    zeros = [expert(no_tokens).sum() for expert in layer.experts if not expert.has_run]
-    if not zeros:
-        return output
-    return output + sum(zeros) if isinstance(output, Tensor) else (output[0] + sum(zeros), *output[1:])
+    def add_to_output(
+        self, layer: nn.Module, args: tuple[Tensor, ...], output: Tensor | tuple[Tensor, ...]
+    ) -> Tensor | tuple[Tensor, ...]:
+        no_tokens = args[0].new_zeros(0, args[0].shape[-1])
+        zero = sum(expert(no_tokens).sum() for expert in self._experts if expert not in self._have_run)
+        return output + zero if isinstance(output, Tensor) else (output[0] + zero, *output[1:])
 
 
 class EvenRouting(TorchFunctionMode):
@@ -107,12 +140,16 @@ class EvenRouting(TorchFunctionMode):
     def __init__(self, config: PretrainedConfig) -> None:
         super().__init__()
         self._experts = _first(getattr(config, "ffn_config", config), _EXPERT_COUNT)
+        config._experts_implementation = "grouped_mm"  # the loop over experts reads which of them were chosen
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if self._experts and func is torch.where and len(args) == 1:  # the tokens that chose an expert
             (chosen,) = args
             count = -(-chosen.numel() // self._experts)
             return tuple(chosen.new_zeros(count, dtype=torch.long) for _ in chosen.shape)
+        if getattr(func, "__name__", "") in ("grouped_mm", "_grouped_mm"):  # fake tensors take only bfloat16
+            with torch.autocast("cpu", enabled=False):
+                return args[0] @ args[1][0]
         return func(*args, **(kwargs or {}))
 
 

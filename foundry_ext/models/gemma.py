@@ -12,7 +12,7 @@ from foundry_ext.spec import TrainSpec
 class ComposerHFGemma(HuggingFaceModelWithZLoss):
     """Gemma 1, Gemma 2, and the text model of Gemma 3."""
 
-    model_types = ("gemma", "gemma2", "gemma3_text")
+    model_types = tested_model_types = ("gemma", "gemma2", "gemma3_text")
     flavors = GEMMA_FLAVORS
     unused_tokens = ("<image_soft_token>",)  # the last of Gemma 3's tokenizer, which the 1B model lacks
 

@@ -1,23 +1,22 @@
 """The output head: the fused loss where it is exact, and whole logits for whatever needs them."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
+from foundry_ext.models.description import Batch
 from foundry_ext.ops.loss.fused import HeadLoss, VocabShard, head_loss
-from foundry_ext.ops.loss.terms import IGNORE_INDEX
+from foundry_ext.ops.loss.terms import IGNORE_INDEX, ChoosePartition
 
 
 class TokenShare:
     """The tokens of each row that this rank's head scores: all, unless context parallelism replaces this."""
 
-    def hidden_states(
-        self, compute: Callable[[Mapping[str, Any]], Tensor], batch: Mapping[str, Any]
-    ) -> Tensor:
+    def hidden_states(self, compute: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         return compute(batch)
 
     def targets(self, targets: Tensor) -> Tensor:
@@ -27,13 +26,24 @@ class TokenShare:
         """The sums over whole rows."""
         return sums
 
-    def joiner(self, batch: Mapping[str, Any]) -> Callable[[Tensor], Tensor] | None:
+    def joiner(self, batch: Batch) -> Callable[[Tensor], Tensor] | None:
         """What makes whole rows of this share's hidden states, unless they are whole."""
         return None
 
 
+def softcap_of(config: PreTrainedConfig) -> float | None:
+    """The cap that Gemma 2 and its kin put on their logits."""
+    return vars(config).get("final_logit_softcapping")
+
+
 def fused_loss(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, z_loss: float, softcap: float | None
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    z_loss: float,
+    softcap: float | None,
+    partition: ChoosePartition,
 ) -> HeadLoss:
     shard = None
     if isinstance(weight, DTensor):
@@ -41,7 +51,16 @@ def fused_loss(
         rows_per_rank = -(-len(weight) // mesh.size())
         shard = VocabShard(mesh.get_group(), mesh.get_local_rank() * rows_per_rank)
         weight, bias = weight.to_local(), bias.to_local() if isinstance(bias, DTensor) else bias
-    return head_loss(hidden, weight, targets, z_loss=z_loss, softcap=softcap, bias=bias, shard=shard)
+    return head_loss(
+        hidden,
+        weight,
+        targets,
+        z_loss=z_loss,
+        softcap=softcap,
+        bias=bias,
+        shard=shard,
+        choose_partition=partition,
+    )
 
 
 def whole_logits(head: nn.Linear, softcap: float | None, hidden: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from foundry_ext.spec import TrainSpec
 class ComposerHFLlama(HuggingFaceModelWithZLoss):
     """Llama 1 to 3, and models published with its config, such as SmolLM2."""
 
-    model_types = ("llama",)
+    model_types = tested_model_types = ("llama",)
     flavors = LLAMA_FLAVORS
 
 

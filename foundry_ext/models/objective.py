@@ -1,24 +1,28 @@
-"""Checks, as a wrapper is built, that it computes the logits and the loss that the model's own code does."""
+"""Checks that a wrapper computes the logits and the loss that a model's own code does.
+
+Our own families are tested for that. Any other model is tried as its wrapper is built.
+"""
 
 import copy
-import warnings
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
 
+from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.attention.documents import attention_inputs
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, miniature
+from foundry_ext.models.description import Batch
 from foundry_ext.models.experts import Balancing
 from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.weights import is_weightless
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 
 
-def model_inputs(model: PreTrainedModel, batch: Mapping[str, Any]) -> dict[str, Any]:
+def model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, object]:
     """The arguments of the model's forward pass, without labels."""
     inputs = {"input_ids": batch["input_ids"], "use_cache": False}
     if not model.config.is_encoder_decoder:
@@ -37,92 +41,105 @@ def _decoder_inputs(model: PreTrainedModel, labels: Tensor) -> Tensor:
     return shifted.masked_fill(shifted == IGNORE_INDEX, model.config.pad_token_id)
 
 
-def head_is_plain(wrapper: Any) -> bool:
-    """Whether the fused loss may stand in for the head. Some families scale or cap around theirs."""
-    model = wrapper.hf_model
-    if type(model.get_output_embeddings()) is nn.Linear and _reproduces_logits(wrapper):
-        return True
-    warnings.warn(
-        f"{type(model).__name__}'s logits aren't a linear layer on `hidden_states`, so the loss is "
-        "computed from the model's own whole logits, without `hidden_states`. That needs more memory.",
-        stacklevel=3,
-    )
-    return False
+class Comparison(NamedTuple):
+    """What a trial of a model found."""
+
+    difference: str | None  # how its objective differs from ours, as the rest of a sentence
+    has_linear_head: bool  # whether its logits are its head's on its backbone's output, soft-cap apart
 
 
-def _reproduces_logits(wrapper: Any) -> bool:
-    """Tried on a copy without blocks. It keeps its width, on which a subclass's scaling may depend."""
-    tokens, config = torch.arange(8).unsqueeze(0), copy.deepcopy(wrapper.hf_model.config)
-    batch = {"input_ids": tokens} | ({"decoder_input_ids": 7 - tokens} if config.is_encoder_decoder else {})
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
-        try:
-            config.num_hidden_layers = config.num_decoder_layers = 1
-            config.vocab_size, config.pad_token_id, config.decoder_start_token_id = 8, 0, 0
-            config.output_router_logits = False
-            twin = miniature.empty_model(type(wrapper.hf_model), config)
-            for blocks in find_block_lists(twin):
-                del blocks[:]
-            miniature.randomise(twin, std=1)  # large enough to hit a cap
-            stand_in = copy.copy(wrapper)
-            stand_in._modules = {"model": twin}
-            hidden = stand_in.hidden_states(batch)
-            logits = head.whole_logits(twin.get_output_embeddings(), wrapper._softcap, hidden)
-            return torch.allclose(logits, twin(**batch, use_cache=False).logits, rtol=1e-4, atol=1e-3)
-        except Exception:  # any family may come here, and whole logits are right for all of them
-            return False
-
-
-def check_objective(model: PreTrainedModel, only_warn: bool) -> None:
-    """Refuse a model that transformers trains on another loss than ours. Tried on a small copy."""
-    name, failure = type(model).__name__, None
+def compare(model: PreTrainedModel, init_device: str) -> Comparison:
+    """Try a small random copy of the model or, if none can be made, the model itself."""
     # Four layers reach the routers of families that start with dense ones. A few can't lose any layer.
     for depth in (4 if getattr(model.config, "output_router_logits", False) else 2, None):
         try:
-            with torch.random.fork_rng(devices=[]), torch.no_grad():
+            with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                config = miniature.small_config(model.config, depth)
-                difference = _difference(miniature.random_model(type(model), config))
-            break
-        except Exception as error:  # any family may come here, with errors of its own
-            failure = error
-    else:
-        warnings.warn(
-            f"{name}'s own loss couldn't be compared with ours ({type(failure).__name__}: {failure}). "
-            "Any term that it has beside cross-entropy is left out.",
-            stacklevel=3,
-        )
-        return
-    if difference and only_warn:
-        warnings.warn(f"{name} {difference}. Your subclass's loss must see to that.", stacklevel=3)
-    elif difference:
+                return _try(miniature.random_model(type(model), miniature.small_config(model.config, depth)))
+        except Exception as error:  # a family's sizes may depend on each other in any way
+            failure = f"{type(error).__name__}: {error}"
+
+    name = type(model).__name__
+    if init_device != "cpu":
         raise ConfigError(
-            f"{name} {difference}, so this wrapper would train it wrongly. Use Foundry's own hf_causal_lm, "
-            "or a subclass that overrides `loss`."
+            f"{name}'s own loss must be compared with ours, and no small copy of it runs ({failure}). "
+            "Set model.init_device: cpu, to compare them at its real size."
         )
+    if is_weightless():  # only its shapes are wanted, and the model that is trained will be tried
+        return Comparison(None, has_linear_head=False)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return _try(model.eval())
+    except Exception as error:
+        raise ConfigError(
+            f"{name}'s own loss can't be compared with ours, as it fails on a batch of text "
+            f"({type(error).__name__}: {error}). Use Foundry's own hf_causal_lm."
+        ) from error
+    finally:
+        for module, is_training in modes.items():
+            module.training = is_training
 
 
-def _difference(twin: PreTrainedModel) -> str | None:
-    is_causal = not twin.config.is_encoder_decoder
-    labels = torch.randint(4, miniature.VOCABULARY - 1, (1, 8)).repeat(2, 1)
+@torch.no_grad()
+def _try(model: PreTrainedModel) -> Comparison:
+    is_causal = not model.config.is_encoder_decoder
+    labels = torch.randint(4, miniature.VOCABULARY - 1, (1, 8), generator=torch.Generator().manual_seed(0))
+    labels = labels.repeat(2, 1).to(model.device)
     labels[1, -3] += 1  # not the last token, which mBART moves to the front of its decoder's input
     batch = {"input_ids": labels if is_causal else labels[:1].flip(1).repeat(2, 1), "labels": labels}
-    targets = target_tokens(batch, is_causal)
+    inputs, targets = model_inputs(model, batch), target_tokens(batch, is_causal)
 
-    if balancing := Balancing.of(twin):
-        with balancing.recording(twin) as router_logits:
-            logits = twin(**model_inputs(twin, batch), return_dict=True).logits
-        further = balancing.loss(router_logits, None)
-    else:
-        logits, further = twin(**model_inputs(twin, batch), return_dict=True).logits, torch.zeros(())
+    backbone_outputs = []
+    with backbone_of(model).register_forward_hook(
+        lambda module, args, output: backbone_outputs.append(output)
+    ):
+        if balancing := Balancing.of(model):
+            with balancing.recording(model) as router_logits:
+                logits = model(**inputs, return_dict=True).logits
+            balancing_loss = balancing.loss(router_logits, None)
+        else:
+            logits, balancing_loss = model(**inputs, return_dict=True).logits, 0
     if logits.shape[:2] != labels.shape:
-        return "doesn't give one prediction for each token"
+        return Comparison("doesn't give one prediction for each token", False)
+    if not backbone_outputs and model.base_model is not model:  # OPT, for one, calls the decoder inside it
+        backbone_outputs.append(model.base_model(**inputs, return_dict=True))
+    hidden = backbone_outputs[0].get("last_hidden_state") if backbone_outputs else None
+    has_linear_head = hidden is not None and gives_logits(model, hidden, logits)
     if not torch.allclose(logits[0, :-3], logits[1, :-3], rtol=1e-4, atol=1e-4):
-        return "sees the tokens that it is to predict, as its attention isn't causal"
-    ours = functional.cross_entropy(logits.flatten(0, 1), targets.flatten()) + further
+        return Comparison(
+            "sees the tokens that it is to predict, as its attention isn't causal", has_linear_head
+        )
 
+    ours = functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()) + balancing_loss
     # The decoders of BART and its kin leave the shifting of labels to their caller.
     for given in (labels, targets):
-        own = twin(input_ids=batch["input_ids"], labels=given.clone(), use_cache=False, return_dict=True).loss
-        if torch.allclose(own, ours, rtol=1e-5):
-            return None
-    return "has a loss that is not the cross-entropy of the next token, with or without load balancing"
+        own = model(
+            input_ids=batch["input_ids"], labels=given.clone(), use_cache=False, return_dict=True
+        ).loss
+        if torch.allclose(own.float(), ours, rtol=1e-5):
+            return Comparison(None, has_linear_head)
+    difference = "has a loss that is not the cross-entropy of the next token, with or without load balancing"
+    return Comparison(difference, has_linear_head)
+
+
+def gives_logits(model: PreTrainedModel, hidden: Tensor, logits: Tensor) -> bool:
+    """Whether the fused loss, given `hidden`, would score these logits."""
+    output_head = model.get_output_embeddings()
+    if type(output_head) is not nn.Linear or hidden.shape != (*logits.shape[:2], output_head.in_features):
+        return False
+    ours = head.whole_logits(output_head, head.softcap_of(model.config), hidden).to(logits.dtype)
+    return ours.shape == logits.shape and torch.allclose(
+        ours, logits, rtol=1e-5, atol=1e-5 * logits.abs().max()
+    )
+
+
+def without_blocks(model: PreTrainedModel) -> PreTrainedModel:
+    """A random copy with eight tokens and no blocks. It keeps the width, on which a scaling may depend."""
+    config = copy.deepcopy(model.config)
+    config.vocab_size, config.pad_token_id, config.decoder_start_token_id = 8, 0, 0
+    config.output_router_logits = False
+    twin = miniature.empty_model(type(model), config)
+    for blocks in find_block_lists(twin):
+        del blocks[:]
+    return miniature.randomise(twin, std=1)  # large enough to reach a soft-cap

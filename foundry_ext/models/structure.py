@@ -2,39 +2,41 @@
 
 import fnmatch
 from collections.abc import Mapping
-from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
+
+from foundry_ext.models.stacks import find_expert_stacks
 
 
 def find_block_lists(model: nn.Module) -> list[nn.ModuleList]:
-    """The outermost module lists, in order: a decoder's layers, or an encoder's and then a decoder's.
-
-    A wrapper's are those of the model that it trains, whatever a subclass keeps beside it.
-    """
+    """The outermost module lists, in order: a decoder's layers, or an encoder's and then a decoder's."""
     if isinstance(model, nn.ModuleList):
         return [model]
-    children = getattr(model, "hf_model", model).children()
-    return [block_list for child in children for block_list in find_block_lists(child)]
+    return [block_list for child in model.children() for block_list in find_block_lists(child)]
 
 
-def blocks_of_other_models(wrapper: nn.Module) -> list[nn.Module]:
-    """The blocks of the transformers models, such as a teacher, that a subclass keeps beside its own."""
-    if not hasattr(wrapper, "hf_model"):
-        return []
-    own = set(wrapper.get_submodule("model").modules())
-    others = [each for each in wrapper.modules() if isinstance(each, PreTrainedModel) and each not in own]
-    blocks = (block for other in others for blocks in find_block_lists(other) for block in blocks)
-    return [block for block in dict.fromkeys(blocks) if block not in own]
+def matrices_in_blocks(model: nn.Module) -> list[nn.Parameter]:
+    """The weights of linear layers, routers and experts. A table such as T5's position bias is none."""
+    matrices: list[nn.Parameter] = []
+    for blocks in find_block_lists(model):
+        for layer in blocks.modules():
+            if isinstance(layer, nn.Linear | Conv1D):
+                matrices.append(layer.get_parameter("weight"))
+            elif "experts" in dict(layer.named_children()):
+                matrices += _router_weights(layer)
+        matrices += [stack for stack in find_expert_stacks(blocks) if stack.ndim == 3]
+    return list(dict.fromkeys(matrices))
 
 
-def linear_weights_in_blocks(model: nn.Module) -> list[nn.Parameter]:
-    """By the layer's kind, since a table such as T5's position bias is two-dimensional too."""
-    layers = [layer for blocks in find_block_lists(model) for layer in blocks.modules()]
-    linear: list[Any] = [layer for layer in layers if isinstance(layer, nn.Linear | Conv1D)]
-    return [layer.weight for layer in linear]
+def _router_weights(mixture: nn.Module) -> list[nn.Parameter]:
+    """Most routers are linear layers, but of a class of their own."""
+    return [
+        parameter
+        for child in mixture.children()
+        for name, parameter in child.named_parameters(recurse=False)
+        if name == "weight" and parameter.ndim == 2 and not isinstance(child, nn.Embedding)
+    ]
 
 
 def parameter_names(model: nn.Module) -> dict[nn.Parameter, list[str]]:

@@ -9,17 +9,18 @@ from transformers import PretrainedConfig
 
 from foundry_ext.config.flavors import T5_FLAVORS
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import Batch
 from foundry_ext.models.flops import FlopRate, attention_flops, linear_flops
 from foundry_ext.models.mimetic import mimetic
 from foundry_ext.models.weights import InitialWeight
-from foundry_ext.models.wrapper import Batch, HuggingFaceModelWithZLoss
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.spec import TrainSpec
 
 
 class ComposerHFT5(HuggingFaceModelWithZLoss):
     """T5, T5 v1.1, FLAN-T5, UL2, ByT5, mT5 and umT5."""
 
-    model_types = ("t5", "mt5", "umt5")
+    model_types = tested_model_types = ("t5", "mt5", "umt5")
     flavors = T5_FLAVORS
     overflows_in_fp16 = True
     tensor_plan: ClassVar[Mapping[str, str]] = {
@@ -53,11 +54,8 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
             use_cache=False,
             return_dict=True,
         ).last_hidden_state
-        return (
-            hidden * self.config.d_model**-0.5
-            if getattr(self.config, "scale_decoder_outputs", False)
-            else hidden
-        )
+        is_scaled = vars(self.config).get("scale_decoder_outputs")  # mT5 has no such field of its own
+        return hidden * self.config.d_model**-0.5 if is_scaled else hidden
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         config = self.config

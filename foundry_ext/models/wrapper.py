@@ -1,20 +1,20 @@
 """The ComposerModel that every family's wrapper derives from."""
 
+import contextlib
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
-from unittest.mock import patch
 
 import torch
-from composer.models import HuggingFaceModel
+from composer.models import HuggingFaceModel, huggingface
 from composer.models.huggingface import maybe_get_underlying_model
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.utils._pytree import tree_map_only
 from torchmetrics import Metric
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.config.model import ModelOptions
@@ -22,20 +22,22 @@ from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, metrics, objective
 from foundry_ext.models.building import add_weights, build_empty_model
+from foundry_ext.models.configs import first_layer_config
+from foundry_ext.models.description import Batch, DescribesItself, ModelDescription
 from foundry_ext.models.experts import Balancing, run_idle_experts
+from foundry_ext.models.family_init import FamilyInit
 from foundry_ext.models.flops import FlopRate, decoder_flop_rates
 from foundry_ext.models.fsdp1 import describe_to_fsdp1
 from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
-from foundry_ext.models.structure import find_block_lists, linear_weights_in_blocks
+from foundry_ext.models.structure import find_block_lists, matrices_in_blocks
 from foundry_ext.models.tokens import rows_needed
 from foundry_ext.models.weights import InitialWeight, Weights
 from foundry_ext.ops.loss.fused import HeadLoss
-from foundry_ext.ops.loss.terms import target_tokens
+from foundry_ext.ops.loss.terms import ChoosePartition, target_tokens, unpartitioned
 from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
-Batch = Mapping[str, Any]
 _OPTIONS_FOR_BUILDING = set(ModelOptions.model_fields) - {
     "z_loss",
     "use_train_metrics",
@@ -46,14 +48,20 @@ _OPTIONS_FOR_BUILDING = set(ModelOptions.model_fields) - {
 }
 
 
-class HuggingFaceModelWithZLoss(HuggingFaceModel):
+class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
     """A Hugging Face language model trained with a fused head, cross-entropy and z-loss.
 
-    Build it from a `model` section, from the same options as keywords, or around a model of your own.
     As it stands it suits decoders laid out like Llama; a subclass says what is special about its family.
+
+    Args:
+        om_model_config: A YAML's `model` section, or a transformers model that is already built.
+        tokenizer: Gives the special tokens' ids, and is saved with the model.
+        **options: Keys of the `model` section, which win over those in `om_model_config`.
     """
 
     model_types: ClassVar[tuple[str, ...]] = ()  # the configs it takes; empty takes any
+    # The types whose head, loss and first values the class declares. Any other is tried as it is built.
+    tested_model_types: ClassVar[tuple[str, ...]] = ()
     flavors: ClassVar[Mapping[str, BaseModelArgs]] = {}
     Options: ClassVar[type[ModelOptions]] = ModelOptions  # subclass it to declare more, in `self.options`
     overflows_in_fp16: ClassVar[bool] = False
@@ -68,7 +76,9 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         "mlp.down_proj": "rowwise",
     }
 
-    def __init__(self, om_model_config: Any = None, tokenizer: Any = None, **options: Any) -> None:
+    def __init__(
+        self, om_model_config: Any = None, tokenizer: PreTrainedTokenizerBase | None = None, **options: Any
+    ) -> None:
         model = options.pop("model", None)
         if isinstance(om_model_config, nn.Module):
             model, om_model_config = om_model_config, None
@@ -76,12 +86,15 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         flavor = given.pop("flavor") if isinstance(given.get("flavor"), BaseModelArgs) else None
         settings = self.Options.parse(given)
         self.options = getattr(self, "options", settings)  # a subclass may have its own use for the name
+        self._family_init: FamilyInit | None = None
         if model is None:
             flavor = find_flavor(settings.flavor, self.flavors) if settings.flavor else flavor
             config, vocab_size = build_config(settings, flavor, tokenizer, type(self))
             model = build_empty_model(config, settings, tokenizer)
             self.config = model.config  # for initial_weight and transform_model
-            draw = self._weight_drawer(model)
+            if config.model_type not in self.tested_model_types:
+                self._family_init = FamilyInit(model, torch.initial_seed())
+            draw: InitialWeight = self.initial_weight
             if settings.mimetic_init:
                 draw = self._mimetic(draw)
             model, weights = add_weights(model, settings, vocab_size, draw, self.transform_model)
@@ -95,8 +108,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
         is_causal = not model.config.is_encoder_decoder
         train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)
-        # To learn this, Composer would import every causal model in transformers, which takes seconds.
-        with patch("composer.models.huggingface._is_registered_causal_lm", lambda _: is_causal):
+        with _telling_composer(is_causal):
             super().__init__(
                 model,
                 tokenizer,
@@ -109,16 +121,18 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             )
         self.z_loss = settings.z_loss
         self.weights = weights
+        # How devices share the head's work. Context parallelism replaces the first, and XLA the second.
         self.token_share = head.TokenShare()
+        self.loss_partition: ChoosePartition = unpartitioned
         # Counted now, while this process still sees the whole structure.
         self.n_total_params = sum(parameter.numel() for parameter in self.parameters())
         self._flop_rates = self._count_flop_rates()
         self._balancing = Balancing.of(self.hf_model)
         run_idle_experts(self.hf_model)
-        base = HuggingFaceModelWithZLoss
-        has_own_loss = type(self).loss is not base.loss or type(self).forward is not base.forward
-        objective.check_objective(self.hf_model, only_warn=has_own_loss)
-        self.fuses_head = objective.head_is_plain(self)
+        self._parameters_as_built = {
+            name: each.requires_grad for name, each in self.named_parameters(remove_duplicate=False)
+        }
+        self.fuses_head = self._check_objective(settings.init_device)
         describe_to_fsdp1(self.model, weights)
 
     @classmethod
@@ -131,8 +145,56 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         with torch.random.fork_rng(devices=[]):
             return cls(tokenizer=args.tokenizer, **options)
 
-    def _weight_drawer(self, model: PreTrainedModel) -> InitialWeight:
-        return self.initial_weight
+    def _check_objective(self, init_device: str) -> bool:
+        """Refuse a model that this class would train wrongly. Returns whether the fused loss fits it."""
+        model, cls, base = self.hf_model, type(self), HuggingFaceModelWithZLoss
+        name = type(model).__name__
+        is_stock = type(model).__module__.startswith("transformers.")
+        if is_stock and self.config.model_type in self.tested_model_types:
+            difference, has_linear_head = None, True
+        else:
+            difference, has_linear_head = objective.compare(model, init_device)
+        if difference and cls.loss is base.loss and cls.forward is base.forward:
+            raise ConfigError(
+                f"{name} {difference}, so this wrapper would train it wrongly. Use Foundry's own "
+                "hf_causal_lm, or a subclass that overrides `loss`."
+            )
+        if difference:
+            warnings.warn(f"{name} {difference}. Your subclass's loss must see to that.", stacklevel=3)
+
+        if type(model.get_output_embeddings()) is not nn.Linear:  # as with LoRA on the head
+            has_linear_head = False
+        elif not cls.hidden_states.__module__.startswith("foundry_ext."):
+            self._check_own_hidden_states()
+            has_linear_head = True
+        if not has_linear_head:
+            warnings.warn(
+                f"{name}'s logits aren't a linear layer on `hidden_states`, so the loss is computed from the "
+                "model's own whole logits. That needs more memory.",
+                stacklevel=3,
+            )
+        return has_linear_head
+
+    @torch.no_grad()
+    def _check_own_hidden_states(self) -> None:
+        """An export has only the transformers model, so it must compute what a subclass's override does."""
+        tokens = torch.arange(8).unsqueeze(0)
+        batch = {"input_ids": tokens}
+        if self.config.is_encoder_decoder:
+            batch["decoder_input_ids"] = tokens.flip(1)
+        model = self.model
+        try:
+            with torch.random.fork_rng(devices=[]):
+                self.model = objective.without_blocks(self.hf_model)
+                logits = self.model(**batch, use_cache=False).logits
+                is_right = objective.gives_logits(self.model, self.hidden_states(batch), logits)
+        finally:
+            self.model = model
+        if not is_right:
+            raise ConfigError(
+                f"{type(self).__name__}.hidden_states doesn't give what {type(self.hf_model).__name__}'s "
+                "head takes, so an export would compute other logits. Mend it, or remove it."
+            )
 
     def _mimetic(self, usual: InitialWeight) -> InitialWeight:
         raise ConfigError(f"model.mimetic_init is for T5 and its kin, not {type(self).__name__}. Remove it.")
@@ -165,28 +227,53 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     @classmethod
     def correct_config(cls, config: PretrainedConfig) -> None:
-        """Mend or refuse the config before the model is built. It has its overrides, and keeps them."""
+        """Mend or refuse the config before the model is built.
+
+        Args:
+            config: To change in place. It has its overrides, and what they set stays.
+        """
 
     def transform_model(self, model: PreTrainedModel) -> PreTrainedModel:
-        """Change the model before LoRA is added and before it is sharded."""
+        """Change the model before LoRA is added and before it is sharded, and return it.
+
+        Args:
+            model: Under `init_device: meta` or `mixed`, its weights have no values yet.
+        """
         return model
 
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
-        """A parameter's first value when training from scratch. Draw only from `generator`."""
+        """A parameter's first value when training from scratch, on the CPU.
+
+        Args:
+            name: Its name in the transformers model.
+            shape: The whole shape, however it will be sharded.
+            generator: Draw only from this, so that every layout starts alike.
+        """
+        if self._family_init and name in self._family_init.names:
+            return self._family_init.value(name, shape)
         if len(shape) > 1:
             return torch.empty(shape).normal_(std=initial_std(self.config), generator=generator)
         return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
 
     def hidden_matrices(self) -> list[nn.Parameter]:
         """The parameters that `muon` orthogonalises. The others take AdamW."""
-        return linear_weights_in_blocks(self.hf_model)
+        return matrices_in_blocks(self.hf_model)
 
     def hidden_states(self, batch: Batch) -> Tensor:
-        """The head's input."""
+        """The head's input, as [rows, positions, width].
+
+        Args:
+            batch: Has `input_ids`, and perhaps masks, `sequence_id` and `labels`.
+        """
         return backbone_of(self.hf_model)(**self._model_inputs(batch), return_dict=True).last_hidden_state
 
     def loss(self, outputs: HeadOutput, batch: Batch) -> dict[str, Tensor]:
-        """Means over this batch's label tokens. `total` is minimised, and every term is logged."""
+        """Means over this batch's label tokens. `total` is minimised, and every term is logged.
+
+        Args:
+            outputs: What `forward` gave for the batch.
+            batch: One microbatch. `self.targets(batch)` lines its labels up with the outputs.
+        """
         terms = ("cross_entropy", "z_loss", "load_balancing")
         return {"total": outputs["loss"], **{name: outputs[name] for name in terms if name in outputs}}
 
@@ -197,10 +284,6 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
         """The Hugging Face model, inside the PEFT wrapper if there is one."""
         return maybe_get_underlying_model(self.model)
 
-    @property
-    def _softcap(self) -> float | None:
-        return getattr(self.config, "final_logit_softcapping", None)
-
     def targets(self, batch: Batch) -> Tensor:
         """The token that each position should predict, or -100."""
         return target_tokens(batch, self.shift_labels)
@@ -208,7 +291,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
     def forward(self, batch: Batch) -> HeadOutput:
         device_type = batch["input_ids"].device.type
         if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
-            self.warn_about_fp16()
+            self.check_fp16()
         if self._balancing is None:
             return self._score(batch)
         with self._balancing.recording(self.hf_model) as router_logits:
@@ -231,23 +314,26 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     def _score_hidden(self, hidden: Tensor, weight: Tensor, batch: Batch) -> HeadOutput:
         """The head and the loss, without ever holding all the logits."""
-        output_head = self.hf_model.get_output_embeddings()
+        output_head, softcap = self.hf_model.get_output_embeddings(), head.softcap_of(self.config)
         join = self.token_share.joiner(batch)
         fields = {"hidden_part" if join else "hidden": hidden}
         if "labels" in batch:
             targets = self.token_share.targets(self.targets(batch))
-            sums = head.fused_loss(hidden, weight, output_head.bias, targets, self.z_loss, self._softcap)
+            sums = head.fused_loss(
+                hidden, weight, output_head.bias, targets, self.z_loss, softcap, self.loss_partition
+            )
             fields |= _means(self.token_share.add_up(sums))
-        return HeadOutput(fields, partial(head.whole_logits, output_head, self._softcap), join)
+        return HeadOutput(fields, partial(head.whole_logits, output_head, softcap), join)
 
-    def _model_inputs(self, batch: Batch) -> dict[str, Any]:
+    def _model_inputs(self, batch: Batch) -> dict[str, object]:
         return objective.model_inputs(self.hf_model, batch)
 
-    def warn_about_fp16(self) -> None:
+    def check_fp16(self) -> None:
+        """Refuse float16 for a family that overflows in it."""
         if self.overflows_in_fp16:
             name = type(self.hf_model).__name__
-            warnings.warn(
-                f"{name} overflows in fp16, giving NaN losses. Use precision: amp_bf16.", stacklevel=1
+            raise ConfigError(
+                f"{name} overflows in fp16, giving NaN losses. Use precision: amp_bf16 or fp32."
             )
 
     # Evaluation.
@@ -292,16 +378,33 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
             self.weights.fill(self, device)
         return super().to(*args, **kwargs)
 
+    def describe(self) -> ModelDescription:
+        return ModelDescription(
+            network=self.hf_model,
+            config=self.config,
+            block_lists=self.block_lists(),
+            hidden_matrices=self.hidden_matrices,
+            targets=self.targets,
+            flops_per_batch=self.flops_per_batch,
+            weights=self.weights,
+            fuses_head=self.fuses_head,
+            tensor_plan=self.tensor_plan,
+            head_counts=self.head_counts(),
+            split_refusals=self.split_refusals(),
+            parameters_as_built=self._parameters_as_built,
+        )
+
     def block_lists(self) -> list[nn.ModuleList]:
+        """A decoder's layers, or an encoder's and then a decoder's."""
         return find_block_lists(self.hf_model)
 
     def head_counts(self) -> dict[str, int]:
         """What tensor parallelism must divide, by the config's name for it."""
-        names = ("num_attention_heads", "num_key_value_heads")
-        counts = {
-            self.config.attribute_map.get(name, name): getattr(self.config, name, None) for name in names
-        }
-        return {name: count for name, count in counts.items() if count}
+        config = first_layer_config(self.config)
+        names = [
+            config.attribute_map.get(name, name) for name in ("num_attention_heads", "num_key_value_heads")
+        ]
+        return {name: count for name in names if (count := getattr(config, name, None))}
 
     def split_refusals(self) -> dict[str, str]:
         """By axis of `parallelism`, why this model can't be split along it."""
@@ -318,6 +421,17 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel):
 
     def _count_flop_rates(self) -> dict[str, FlopRate]:
         return decoder_flop_rates(self.hf_model)
+
+
+@contextlib.contextmanager
+def _telling_composer(is_causal: bool) -> Iterator[None]:
+    """To find that out itself, Composer would import every causal model in transformers, for seconds."""
+    original = huggingface._is_registered_causal_lm
+    huggingface._is_registered_causal_lm = lambda model: is_causal
+    try:
+        yield
+    finally:
+        huggingface._is_registered_causal_lm = original
 
 
 def _means(sums: HeadLoss) -> dict[str, Tensor]:

@@ -1,29 +1,42 @@
 """AdamW with Composer's decoupled decay, and AdamW scaled by each parameter's size."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import composer.optim
 import torch
 from torch import Tensor
+from torch.optim.optimizer import ParamsT
 
-from foundry_ext.optim.base import HostCountedOptimizer, check_range, decoupled_decay, step_scalars
-from foundry_ext.optim.shards import has_foreach_kernels, local, local_gradient, root_mean_squares
+from foundry_ext.optim.base import (
+    Group,
+    HostCountedOptimizer,
+    Scalar,
+    check_range,
+    decoupled_decay,
+    step_scalars,
+)
+from foundry_ext.optim.shards import (
+    has_foreach_kernels,
+    local,
+    local_gradient,
+    root_mean_square_of_each,
+    root_mean_squares,
+)
 
 _WEIGHTS_AT_ONCE = 32
 
 
 class _Adam(HostCountedOptimizer):
-    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    def initial_state(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         return {name: torch.zeros_like(parameter) for name in _moment_names(group)}
 
-    def _operands(self, parameter: Tensor, group: dict[str, Any]) -> list[Tensor]:
+    def _operands(self, parameter: Tensor, group: Group) -> list[Tensor]:
         """This rank's weight, gradient and moments."""
         moments = [local(self.state[parameter][name]) for name in _moment_names(group)]
         return [local(parameter), local_gradient(parameter), *moments]
 
-    def adamw_update(self, parameters: list[Tensor], group: dict[str, Any], step: int, decay: float) -> None:
+    def adamw_update(self, parameters: list[Tensor], group: Group, step: int, decay: float) -> None:
         """A plain AdamW step, which also takes the share `decay` off each weight."""
         lr, (beta1, beta2) = group["lr"], group["betas"]
         operands = [self._operands(parameter, group) for parameter in parameters]
@@ -43,7 +56,7 @@ class _Adam(HostCountedOptimizer):
 class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
     """Composer's rule and state, in one fused pass over the parameters."""
 
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
         self.adamw_update(parameters, group, step, decoupled_decay(group))
 
 
@@ -57,7 +70,7 @@ class ScaledAdamW(_Adam):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         lr: float = 1e-2,
         betas: Sequence[float] = (0.9, 0.999),
         eps: float = 1e-6,
@@ -72,12 +85,23 @@ class ScaledAdamW(_Adam):
             for beta in group["betas"]:
                 check_range("Each of betas", beta, 0, below=1)
 
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
         lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
         correction = math.sqrt(1 - beta2**step)
         keep, size = step_scalars(
             parameters[0], 1 - lr * group["weight_decay"], lr * correction / (1 - beta1**step)
         )
+        for parameter in (each for each in parameters if each in self.stacks):
+            stack = self.stacks[parameter]
+            weight, gradient, *moments = self._operands(parameter, group)
+            mean, spread = _update_moments(gradient, moments, beta1, beta2)
+            scales = root_mean_square_of_each(stack.split(weight)).clamp(min=self.SMALLEST_SCALE)
+            change = stack.join(stack.split(mean / (spread + eps)) * (size * scales))
+            weight.copy_((weight - change) * keep)
+
+        parameters = [each for each in parameters if each not in self.stacks]
+        if not parameters:
+            return
         operands = [self._operands(parameter, group) for parameter in parameters]
         weights = [tensors[0] for tensors in operands]
         scales = torch._foreach_clamp_min(root_mean_squares(weights, parameters), self.SMALLEST_SCALE)
@@ -97,7 +121,12 @@ class ScaledAdamW(_Adam):
 
 
 def _scaled_steps_together(
-    operands: list[list[Tensor]], scales: Sequence[Tensor], step: int, lr: float, betas: Any, eps: float
+    operands: list[list[Tensor]],
+    scales: Sequence[Tensor],
+    step: int,
+    lr: float,
+    betas: Sequence[float],
+    eps: float,
 ) -> None:
     """The fused kernel takes one rate, and on one weight it leaves most of a GPU idle.
 
@@ -112,7 +141,7 @@ def _scaled_steps_together(
             weight.addcmul_(change, scale)
 
 
-def _moment_names(group: dict[str, Any]) -> list[str]:
+def _moment_names(group: Group) -> list[str]:
     return ["exp_avg", "exp_avg_sq"] + (["max_exp_avg_sq"] if group.get("amsgrad") else [])
 
 
@@ -122,7 +151,12 @@ def _can_fuse(operands: list[Tensor]) -> bool:
 
 
 def _fused_step(
-    operands: list[list[Tensor]], step: int, lr: Any, betas: Sequence[float], eps: float, weight_decay: float
+    operands: list[list[Tensor]],
+    step: int,
+    lr: Scalar,
+    betas: Sequence[float],
+    eps: float,
+    weight_decay: float,
 ) -> None:
     """torch.optim.AdamW's kernel, called directly because its wrapper keeps step counts on the device."""
     operands = [tensors for tensors in operands if tensors[0].numel()]  # An uneven shard can be empty.

@@ -1,22 +1,31 @@
 """The step loop that our optimizers share."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from foundry_ext.models.stacks import ExpertStack
+
+Group = dict[str, Any]  # one of an optimizer's `param_groups`
+Scalar = float | Tensor
 
 
 class HostCountedOptimizer(torch.optim.Optimizer):
     """Keeps each parameter's step count on the host, so that a step never reads from the device."""
 
     counts_steps = True
+    # The parameters that hold several experts. A rule that looks at a whole matrix takes each one's apart.
+    stacks: Mapping[Tensor, ExpertStack] = MappingProxyType({})
 
-    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    def initial_state(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
+        """The state of a parameter before its first step, laid out like it."""
         raise NotImplementedError
 
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
         """Take step number `step` (from 1) on parameters of one group, device and type."""
         raise NotImplementedError
 
@@ -38,7 +47,7 @@ class HostCountedOptimizer(torch.optim.Optimizer):
                 self.update(parameters, group, step)
         return loss
 
-    def _count_step(self, parameter: Tensor, group: dict[str, Any]) -> int:
+    def _count_step(self, parameter: Tensor, group: Group) -> int:
         state = self.state[parameter]
         if not state:
             state.update(self.initial_state(parameter, group))
@@ -50,20 +59,20 @@ class HostCountedOptimizer(torch.optim.Optimizer):
         return step
 
 
-def state_bytes(optimizer: Any) -> dict[Tensor, int]:
+def state_bytes(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:
     """Over all ranks. Ours can describe their state. Any other is taken to keep two values, as Adam does."""
     sizes = {}
     for group in optimizer.param_groups:
         for parameter in (each for each in group["params"] if each.requires_grad):
             whole = torch.empty(parameter.shape, dtype=parameter.dtype, device="meta")
-            if hasattr(optimizer, "initial_state"):
+            if isinstance(optimizer, HostCountedOptimizer):
                 sizes[parameter] = sum(each.nbytes for each in optimizer.initial_state(whole, group).values())
             else:
                 sizes[parameter] = 2 * whole.nbytes
     return sizes
 
 
-def step_scalars(like: Tensor, *values: float) -> Sequence[Any]:
+def step_scalars(like: Tensor, *values: float) -> Sequence[Scalar]:
     """Numbers that differ from step to step, in a form that XLA takes as input to the compiled step.
 
     As Python numbers some would be compiled in (0, 1 and any `alpha=`), and a new value would recompile.
@@ -75,13 +84,13 @@ def step_scalars(like: Tensor, *values: float) -> Sequence[Any]:
     return torch.tensor([*values, 0.0], dtype=dtype).to(like.device).unbind()[:-1]
 
 
-def decoupled_decay(group: dict[str, Any]) -> float:
+def decoupled_decay(group: Group) -> float:
     """The share of a weight that Composer's decay takes: it follows the schedule but not the lr's size."""
     initial_lr = group.setdefault("initial_lr", group["lr"])
     return group["weight_decay"] * (group["lr"] / initial_lr if initial_lr else 1.0)
 
 
-def check_range(name: str, value: Any, low: float, below: float = float("inf")) -> None:
+def check_range(name: str, value: object, low: float, below: float = float("inf")) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not low <= value < below:
         limit = f" and below {below:g}" if below != float("inf") else ""
         raise ValueError(f"{name} must be a number that is at least {low:g}{limit}, not {value!r}.")

@@ -8,19 +8,22 @@ from typing import Any
 
 import torch
 from composer.optim import ComposerScheduler
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.sections import OptimizerSection, plain_copy
 from foundry_ext.errors import ConfigError, nearest_hint
-from foundry_ext.models.structure import linear_weights_in_blocks, parameter_names
+from foundry_ext.models.description import ModelDescription, describe
+from foundry_ext.models.stacks import ExpertStack, find_expert_stacks, unknown_expert_weights
+from foundry_ext.models.structure import parameter_names
 from foundry_ext.optim.adafactor import Adafactor
 from foundry_ext.optim.adamw import DecoupledAdamW, ScaledAdamW
 from foundry_ext.optim.base import HostCountedOptimizer
 from foundry_ext.optim.muon import Muon
 from foundry_ext.optim.schedule import InverseSquareRootScheduler, WarmupStableDecayScheduler
-from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
+from foundry_ext.optim.shards import sharded_dim
+from foundry_ext.optim.whole_matrices import MatricesOverRanks
 
 OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
     "adafactor": Adafactor,
@@ -42,46 +45,68 @@ def build_optimizer(
     """Call this once the model is on its device and sharded. `disable_grad` freezes parameters."""
     is_ours = isinstance(constructor, type) and issubclass(constructor, HostCountedOptimizer)
     _check_placement(section.name, is_ours, model)
-    _check_patterns(model, section)
-    for name, parameter in model.named_parameters(remove_duplicate=False):  # a tied weight has several
+    description = describe(model)
+    named = dict(model.named_parameters(remove_duplicate=False))  # a tied weight has several names
+    # A pipeline stage has only some of the parameters, and must judge the patterns as the others do.
+    is_trainable = {
+        **description.parameters_as_built,
+        **{name: each.requires_grad for name, each in named.items()},
+    }
+    _check_patterns(list(is_trainable), section)
+    for name in is_trainable:
         if any(re.search(pattern, name) for pattern in section.disable_grad):
-            parameter.requires_grad = False
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        warnings.warn("Every parameter here is frozen; check optimizer.disable_grad.", stacklevel=2)
+            is_trainable[name] = False
+            if name in named:
+                named[name].requires_grad = False
+    if not any(named[name].requires_grad if name in named else is_trainable[name] for name in is_trainable):
+        raise ConfigError("Every parameter is frozen, so nothing would train. Check optimizer.disable_grad.")
     optimizer = construct("optimizer", section.name, constructor, section.kwargs, _groups(model, section))
     if is_ours:  # torch keeps any key in a group, and never looks at those it doesn't know.
         per_group = [key for key in inspect.signature(constructor).parameters if key in optimizer.defaults]
         for group in section.param_groups or []:
             _check_keys("optimizer.param_groups", section.name, group, ["param_str_match", *per_group])
+    if isinstance(optimizer, Adafactor | ScaledAdamW):
+        optimizer.stacks = _expert_stacks(model, section.name)
     if isinstance(optimizer, Muon):
-        optimizer.assign_matrices(_hidden_matrices(model), _whole_matrices(model))
+        optimizer.assign_matrices(_hidden_matrices(description, optimizer.stacks))
+        sharded = next(
+            (parameter for parameter in model.parameters() if isinstance(parameter, DTensor)), None
+        )
+        if sharded is not None:
+            optimizer.whole_matrices = MatricesOverRanks(torch.device(sharded.device_mesh.device_type))
     return optimizer
 
 
-def _hidden_matrices(model: Any) -> list[nn.Parameter]:
-    matrices = (
-        model.hidden_matrices() if hasattr(model, "hidden_matrices") else linear_weights_in_blocks(model)
-    )
-    if any(matrix.ndim != 2 for matrix in matrices):
+def _expert_stacks(model: nn.Module, optimizer_name: str) -> dict[Tensor, ExpertStack]:
+    stacks = find_expert_stacks(model)
+    unusable = unknown_expert_weights(model)
+    for name, parameter in model.named_parameters():
+        if (
+            parameter in stacks
+            and isinstance(parameter, DTensor)
+            and any(map(sharded_dim, parameter.placements))
+        ):
+            unusable.append(name)  # it is cut along another dimension than the experts'
+    if unusable:
         raise ConfigError(
-            f"{type(model).__name__}.hidden_matrices must give only two-dimensional parameters."
+            f"{optimizer_name} treats each expert's matrices apart, and can't tell them apart in "
+            f"{unusable[0]}. Use optimizer.name: decoupled_adamw."
         )
+    return dict(stacks.items())
+
+
+def _hidden_matrices(
+    description: ModelDescription, stacks: Mapping[Tensor, ExpertStack]
+) -> list[nn.Parameter]:
+    matrices = description.hidden_matrices()
+    if any(matrix.ndim != (3 if matrix in stacks else 2) for matrix in matrices):
+        raise ConfigError("hidden_matrices must give only two-dimensional parameters, and stacks of experts.")
     if not any(matrix.requires_grad for matrix in matrices):
         warnings.warn(
             "muon finds no trainable matrix in the model's blocks here, so every parameter takes AdamW.",
             stacklevel=3,
         )
     return matrices
-
-
-def _whole_matrices(model: Any) -> WholeMatrices:
-    """`parallelize` leaves the runtime's choice on the model. One that was laid out by hand has none."""
-    if hasattr(model, "whole_matrices"):
-        return model.whole_matrices
-    sharded = next((parameter for parameter in model.parameters() if isinstance(parameter, DTensor)), None)
-    if sharded is None:
-        return WholeMatrices()
-    return MatricesOverRanks(torch.device(sharded.device_mesh.device_type))
 
 
 def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
@@ -142,7 +167,7 @@ def _check_placement(name: str, is_ours: bool, model: nn.Module) -> None:
         )
 
 
-def _check_patterns(model: nn.Module, section: OptimizerSection) -> None:
+def _check_patterns(names: list[str], section: OptimizerSection) -> None:
     patterns = [("disable_grad", pattern) for pattern in section.disable_grad]
     for group in section.param_groups or []:
         if not isinstance(group, Mapping) or "param_str_match" not in group:
@@ -151,16 +176,12 @@ def _check_patterns(model: nn.Module, section: OptimizerSection) -> None:
                 f"{{param_str_match: norm, weight_decay: 0}}, but one is {group!r}."
             )
         patterns.append(("param_groups", group["param_str_match"]))
-    names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for key, pattern in patterns:
         try:
             expression = re.compile(pattern)
         except (re.error, TypeError) as error:
             raise ConfigError(f"optimizer.{key}: {pattern!r} isn't a regular expression: {error}.") from error
-        # Not an error, as the parameters may belong to another pipeline stage.
         if names and not any(map(expression.search, names)):
-            warnings.warn(
-                f"optimizer.{key}: {pattern!r} matches no parameter of this process. "
-                f"Their names are like {names[-1]!r}.",
-                stacklevel=3,
+            raise ConfigError(
+                f"optimizer.{key}: {pattern!r} matches no parameter. Their names are like {names[-1]!r}."
             )

@@ -1,14 +1,14 @@
 """Muon: each hidden matrix steps along its momentum, orthogonalised. The other parameters take AdamW."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import ParamsT
 
 from foundry_ext.optim.adamw import ScaledAdamW
-from foundry_ext.optim.base import check_range, step_scalars
-from foundry_ext.optim.shards import local, local_gradient, root_mean_squares
+from foundry_ext.optim.base import Group, check_range, step_scalars
+from foundry_ext.optim.shards import local, local_gradient, root_mean_square_of_each, root_mean_squares
 from foundry_ext.optim.whole_matrices import WholeMatrices
 
 # Keller Jordan's quintic, as in torch.optim.Muon. It takes singular values to about 0.7-1.2, not to 1.
@@ -25,7 +25,7 @@ class Muon(ScaledAdamW):
 
     def __init__(
         self,
-        params: Iterable[Any],
+        params: ParamsT,
         lr: float = 3e-3,
         momentum: float = 0.95,
         betas: Sequence[float] = (0.9, 0.95),
@@ -38,9 +38,9 @@ class Muon(ScaledAdamW):
         self.param_groups = [self.defaults | group for group in self.param_groups]
         for group in self.param_groups:
             check_range("momentum", group["momentum"], 0, below=1)
-        self._whole = WholeMatrices()
+        self.whole_matrices = WholeMatrices()  # how the devices share the work; a run sets its runtime's
 
-    def assign_matrices(self, matrices: Iterable[nn.Parameter], whole: WholeMatrices) -> None:
+    def assign_matrices(self, matrices: Iterable[nn.Parameter]) -> None:
         """Move `matrices` into groups of their own, each with the settings of the group that it left."""
         chosen = set(matrices)
         groups = []
@@ -48,14 +48,14 @@ class Muon(ScaledAdamW):
             for use_muon in (True, False):
                 members = [each for each in group["params"] if (each in chosen) == use_muon]
                 groups.append({**group, "params": members, "use_muon": use_muon})
-        self.param_groups, self._whole = groups, whole
+        self.param_groups = groups
 
-    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    def initial_state(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         if group["use_muon"]:
             return {"momentum_buffer": torch.zeros_like(parameter)}
         return super().initial_state(parameter, group)
 
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
         if group["use_muon"]:
             self._update_matrices(parameters, group)
         elif group["scale_parameter"]:
@@ -63,23 +63,38 @@ class Muon(ScaledAdamW):
         else:
             self.adamw_update(parameters, group, step, group["lr"] * group["weight_decay"])
 
-    def _update_matrices(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
+    def _update_matrices(self, parameters: list[Tensor], group: Group) -> None:
         def nesterov(matrix: Tensor) -> Tensor:
             gradient, buffer = local_gradient(matrix), local(self.state[matrix]["momentum_buffer"])
             buffer.lerp_(gradient, 1 - group["momentum"])
             return gradient.lerp(buffer, group["momentum"])
 
-        lr, keep = step_scalars(matrices[0], group["lr"], 1 - group["lr"] * group["weight_decay"])
+        lr, keep = step_scalars(parameters[0], group["lr"], 1 - group["lr"] * group["weight_decay"])
+
+        def take_step(parameter: Tensor, change: Tensor) -> None:
+            if group["weight_decay"]:
+                local(parameter).mul_(keep)
+            local(parameter).sub_(change)
+
+        # Sharding leaves each expert whole on some rank, so nothing is sent for these.
+        for parameter in (each for each in parameters if each in self.stacks):
+            stack = self.stacks[parameter]
+            weights = stack.split(local(parameter))
+            momenta = stack.split(nesterov(parameter)).flatten(0, 1)
+            directions = self.whole_matrices.apply_here(orthogonalise, momenta).view(weights.shape)
+            size = lr * (_ADAMW_RMS * max(weights.shape[2:]) ** 0.5)
+            if group["scale_parameter"]:
+                size = size * root_mean_square_of_each(weights).clamp(min=self.SMALLEST_SCALE)
+            take_step(parameter, stack.join(directions.to(weights) * size))
+
+        matrices = [each for each in parameters if each not in self.stacks]
         scales: dict[Tensor, Tensor] = {}
-        if group["scale_parameter"]:
+        if matrices and group["scale_parameter"]:
             sizes = root_mean_squares([local(matrix) for matrix in matrices], matrices)
             scales = dict(zip(matrices, torch._foreach_clamp_min(sizes, self.SMALLEST_SCALE), strict=True))
-        for matrix, direction in self._whole.apply(orthogonalise, matrices, nesterov):
-            weight = local(matrix)
+        for matrix, direction in self.whole_matrices.apply(orthogonalise, matrices, nesterov):
             size = lr * (_ADAMW_RMS * max(matrix.shape) ** 0.5) * scales.get(matrix, 1)
-            if group["weight_decay"]:
-                weight.mul_(keep)
-            weight.sub_(direction.to(weight) * size)
+            take_step(matrix, direction.to(local(matrix)) * size)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

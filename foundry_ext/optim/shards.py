@@ -117,6 +117,21 @@ def root_mean_squares(parts: Sequence[Tensor], parameters: Sequence[Tensor]) -> 
     return list(torch._foreach_sqrt(torch._foreach_div(squares, [each.numel() for each in parameters])))
 
 
+def root_mean_square_of_each(parts: Tensor) -> Tensor:
+    """Of each matrix or vector in what `ExpertStack.split` gives, in a shape that broadcasts against it."""
+    squares = parts.to(torch.promote_types(parts.dtype, torch.float32)).square()
+    return squares.mean(tuple(range(2, parts.ndim)), keepdim=True).sqrt()
+
+
+def zeros_for_each_expert(parameter: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Zeros of [experts, *shape], sharded by expert as `parameter` is."""
+    part = local(parameter)
+    zeros = torch.zeros(len(part), *shape, dtype=dtype, device=part.device)
+    if not isinstance(parameter, DTensor):
+        return zeros
+    return _distributed(zeros, parameter, parameter.placements, (len(parameter), *shape))
+
+
 def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     """Zeros shaped and sharded like `parameter` summed over `dim`."""
     dim %= parameter.ndim
@@ -125,9 +140,14 @@ def zeros_without_dim(parameter: Tensor, dim: int, dtype: torch.dtype) -> Tensor
     if not isinstance(parameter, DTensor):
         return zeros
     placements = [_without_dim(placement, dim) for placement in parameter.placements]
-    whole = torch.empty(parameter.shape[:dim] + parameter.shape[dim + 1 :], device="meta")
-    mesh = parameter.device_mesh
-    sharded = DTensor.from_local(zeros, mesh, placements, shape=whole.shape, stride=whole.stride())
+    return _distributed(zeros, parameter, placements, parameter.shape[:dim] + parameter.shape[dim + 1 :])
+
+
+def _distributed(
+    part: Tensor, like: DTensor, placements: Sequence[Placement], shape: Sequence[int]
+) -> Tensor:
+    whole = torch.empty(shape, device="meta")
+    sharded = DTensor.from_local(part, like.device_mesh, placements, shape=whole.shape, stride=whole.stride())
     return sharded.to(part.device)  # from_local moves an offloaded tensor to the mesh's device.
 
 

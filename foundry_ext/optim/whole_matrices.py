@@ -30,6 +30,11 @@ class WholeMatrices:
             results = function(torch.stack([self._cast(part_of(parameter)) for parameter in batch]))
             yield from zip(batch, results, strict=True)
 
+    def apply_here(self, function: BatchFunction, matrices: Tensor) -> Tensor:
+        """For a batch of matrices that this rank holds whole."""
+        count = max(self.BATCH_ELEMENTS // matrices.shape[1:].numel(), 1)
+        return torch.cat([function(self._cast(batch)) for batch in matrices.split(count)])
+
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._dtype or tensor.dtype)
 

@@ -21,9 +21,10 @@ from foundry_ext.attention.blockwise import BLOCKWISE, blockwise_attention, is_a
 from foundry_ext.attention.select import CONTEXT_PARALLEL, set_backend, training_backend
 from foundry_ext.config.layout import heads_per_context_rank
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import Batch
 from foundry_ext.models.head import TokenShare
 from foundry_ext.models.structure import find_block_lists
-from foundry_ext.models.wrapper import Batch, HuggingFaceModelWithZLoss
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.ops.attention.pattern import repeat_heads
 from foundry_ext.ops.loss.fused import HeadLoss
 from foundry_ext.ops.loss.terms import IGNORE_INDEX

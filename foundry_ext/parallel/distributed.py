@@ -19,6 +19,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import describe
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
 from foundry_ext.parallel.context import require_context_splits, split_context
@@ -122,7 +123,7 @@ class DistributedRuntime(Runtime):
         }
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
-        weights = getattr(model, "weights", None)
+        weights = describe(model).weights
         if weights is None:
             super().materialise(model, module)
             _copy_from_first_rank(module)  # Each rank may have initialised such a model differently.

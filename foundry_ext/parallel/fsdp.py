@@ -23,6 +23,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import DTensor, Shard
 
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel import gloo
 
 log = logging.getLogger(__name__)
@@ -183,7 +184,7 @@ def _prepare_root_dtype(
 
     Hooks cast their results back, so that the residual stream stays in full precision as on one device.
     """
-    if dtype is None or not hasattr(model, "hf_model"):
+    if dtype is None or not isinstance(model, HuggingFaceModelWithZLoss):
         return None
     in_blocks = {part for block in blocks for part in block.modules()}
     in_root = {part for part in model.modules() if part not in in_blocks and list(part.parameters(False))}

@@ -1,7 +1,6 @@
 """The one order in which a model is materialised, split, compiled, checkpointed and sharded."""
 
 import warnings
-from typing import Any
 
 from torch import nn
 
@@ -9,7 +8,8 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.layout import Layout
 from foundry_ext.errors import ConfigError
-from foundry_ext.models.structure import blocks_of_other_models, find_block_lists
+from foundry_ext.models.description import blocks_of_other_models, describe
+from foundry_ext.models.experts import routes_by_value
 from foundry_ext.parallel.compile import compile_block, usable_compile_config
 from foundry_ext.parallel.float8 import use_float8
 from foundry_ext.parallel.recompute import recompute_in_backward, selective_checkpoint
@@ -22,7 +22,7 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
     # A pipeline stage keeps weightless stand-ins for the other stages' blocks.
     blocks = [
         (index, block)
-        for block_list in find_block_lists(model)
+        for block_list in describe(model).block_lists
         for index, block in enumerate(block_list)
         if next(block.parameters(), None) is not None
     ]
@@ -51,27 +51,24 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
         runtime.shard_block(model, block)
     runtime.materialise(model, model)
     runtime.shard_rest(model)
-    vars(model)["whole_matrices"] = runtime.whole_matrices()  # an optimizer is built from the model alone
 
 
 def refuse_varying_work(model: nn.Module, layout: Layout, device_type: str) -> None:
     """Refuse a model that decides as it runs what to compute, where the devices must agree on that."""
-    modules = list(getattr(model, "hf_model", model).modules())
+    description = describe(model)
+    settings = vars(description.config) if description.config else {}
+    layerdrop_keys = [key for key, value in settings.items() if key.endswith("layerdrop") and value]
     if DEVICE_TYPES[device_type].is_spmd:
-        if layout.devices > 1 and any(
-            isinstance(getattr(each, "experts", None), nn.ModuleList) for each in modules
-        ):
+        if layout.devices > 1 and routes_by_value(description.network):
             raise ConfigError(
                 "This model's experts take tensors whose shapes depend on the data, which XLA can't split "
                 "over devices. Train it on GPUs or CPUs."
             )
     # FSDP2 would hang, or put one block's weights together from two.
-    elif layout.devices > layout.tensor and any(getattr(each, "layerdrop", 0) for each in modules):
-        config: Any = getattr(model, "config", None)
-        keys = [key for key, value in vars(config).items() if key.endswith("layerdrop") and value]
+    elif layout.devices > layout.tensor and layerdrop_keys:
         raise ConfigError(
             "LayerDrop skips blocks at random, and the ranks would skip different ones. "
-            f"In model.config_overrides, set {' and '.join(keys)} to 0."
+            f"In model.config_overrides, set {' and '.join(layerdrop_keys)} to 0."
         )
 
 

@@ -17,7 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from foundry_ext.config import RunConfig
 from foundry_ext.config.placement import Placement
+from foundry_ext.models.description import describe
 from foundry_ext.ops.cpu import tuned_cpu
+from foundry_ext.optim.muon import Muon
 from foundry_ext.optim.shards import foreach_norms, has_foreach_kernels
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import CudaDevice, HostDevice
@@ -171,7 +173,7 @@ class Runtime:
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
         """Give `module`, which is `model` or a part of it, whole tensors on this device."""
-        weights = getattr(model, "weights", None)
+        weights = describe(model).weights
         if weights is None:
             module.to(self.device)
         else:
@@ -188,6 +190,11 @@ class Runtime:
 
     def shard_rest(self, model: nn.Module) -> None:
         """Lay out what lies outside the blocks. It has just been materialised."""
+
+    def adopt_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer is built from the model alone, so it learns here how the devices share its work."""
+        if isinstance(optimizer, Muon):
+            optimizer.whole_matrices = self.whole_matrices()
 
     def whole_matrices(self) -> WholeMatrices:
         """How an optimizer that needs whole matrices, as Muon does, shares them out among the devices."""

@@ -18,6 +18,7 @@ from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.attention.blockwise import no_padding, row_mask
 from foundry_ext.errors import TrainingError
 from foundry_ext.models.structure import find_block_lists, split_style
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.ops.attention.pattern import masked_score
 from foundry_ext.parallel import collectives
 from foundry_ext.parallel.compile import CACHE_ARGUMENTS
@@ -37,7 +38,7 @@ def can_split_norms(model: Any) -> bool:
 
     Anything else, a hook included, may expect whole rows. Such a model keeps them on every tensor rank.
     """
-    if not hasattr(model, "hf_model") or model.config.is_encoder_decoder:
+    if not isinstance(model, HuggingFaceModelWithZLoss) or model.config.is_encoder_decoder:
         return False
     backbone = backbone_of(model.hf_model)
     block_lists = find_block_lists(backbone)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import describe
 from foundry_ext.models.structure import split_style
 from foundry_ext.parallel import tensor_layers as layers
 from foundry_ext.parallel.collectives import (
@@ -189,7 +190,7 @@ class _RegionHooks:
 def _regions(model: nn.Module, block: nn.Module) -> dict[str, dict[str, str]]:
     """The block's planned layers and their styles, by the name of the module that holds them."""
     owner = type(model).__name__
-    plan: Mapping[str, str] = getattr(model, "tensor_plan", None) or {}
+    plan = describe(model).tensor_plan
     regions: dict[str, dict[str, str]] = {}
     for name, layer in block.named_modules():
         style = split_style(name, plan)

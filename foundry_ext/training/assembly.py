@@ -16,6 +16,7 @@ from foundry_ext.config.layout import check_layout
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.loaders import LoaderContext, held_out_sections
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import describe
 from foundry_ext.models.metrics import is_in_context
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
@@ -71,11 +72,13 @@ def build_trainer(
     if runtime.layout.pipeline > 1 and spec.pipelining_fn is not None:
         spec.pipelining_fn(model, runtime, config)
     spec.parallelize_fn(model, runtime, config)
+    optimizer = run.build_optimizer(model)
+    runtime.adopt_optimizer(optimizer)
     trainer = RuntimeTrainer(
         runtime=runtime,
         model=model,
         loss_fn=spec.build_loss_fn(model, config),
-        optimizers=run.build_optimizer(model),
+        optimizers=optimizer,
         schedulers=run.build_scheduler(),
         algorithms=components.build_all("algorithm", config.algorithms),
         # An export that fails must not cost the step's checkpoint, so exporters come last.
@@ -123,12 +126,8 @@ def _build_model(run: ResolvedRun, runtime: Runtime) -> tuple[Any, int]:
     if runtime.is_main:
         print_attn_implementation(model.config)
     if runtime.precision == "amp_fp16":
-        model.warn_about_fp16()
+        model.check_fp16()
     return model, args.get_nparams_and_flops(model, config.max_seq_len)[0]
-
-
-def _is_encoder_decoder(model: Any) -> bool:
-    return getattr(getattr(model, "config", None), "is_encoder_decoder", False)
 
 
 def _build_loader(
@@ -144,7 +143,7 @@ def _build_loader(
         max_seq_len=run.config.max_seq_len,
         max_duration=run.config.max_duration,
         epoch_batches=run.config.train_subset_num_batches,
-        is_encoder_decoder=_is_encoder_decoder(model),
+        is_encoder_decoder=describe(model).is_encoder_decoder,
         pin_memory=runtime.device_type == "cuda",
     )
     return run.build_loader(section, context)
@@ -178,7 +177,7 @@ def _in_context_evaluators(
         if config.eval_gauntlet or config.eval_gauntlet_str:
             raise ConfigError("eval_gauntlet averages icl_tasks, and there are none. Add them, or remove it.")
         return [], []
-    if _is_encoder_decoder(model):
+    if describe(model).is_encoder_decoder:
         raise ConfigError("icl_tasks need a decoder-only model. Remove them, and use an eval_loader.")
     # Foundry gives every process its own questions, which processes that work on one batch can't take.
     if dist.get_world_size() > 1 and not runtime.ranks_take_own_batches:

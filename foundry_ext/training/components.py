@@ -15,6 +15,7 @@ from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.config.placement import Placement
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import describe
 from foundry_ext.training import registry
 from foundry_ext.training.direction import set_default_direction
 
@@ -106,7 +107,7 @@ class GenerateWithAnyModel(Generate):
 
     def generate(self, state: State, logger: Logger) -> None:
         model = state.model
-        if not getattr(getattr(model, "config", None), "is_encoder_decoder", False):
+        if not describe(model).is_encoder_decoder:
             super().generate(state, logger)
             return
         generate = model.generate

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from composer.core import Batch, DataSpec
 from torch import Tensor
 
+from foundry_ext.models.description import describe
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel.runtime import Outputs, Runtime, Scalar
 from foundry_ext.training.device_step import DeviceStep, Totals
@@ -38,13 +39,13 @@ class StepMicrobatches:
         self.loss_scale: float = state.scaler.get_scale()
         self.totals: Totals = {}
 
-        batch, model = state.batch, state.model
+        batch, self._model = state.batch, describe(state.model)
         rows = state.device_train_microbatch_size * runtime.devices_per_slice
         self.batches: Sequence[Batch] = data.split_batch(
             batch, min(rows, data.get_num_samples_in_batch(batch))
         )
         sizes = [self._size(microbatch) for microbatch in self.batches]
-        flops = model.flops_per_batch(batch) if hasattr(model, "flops_per_batch") else 0
+        flops = self._model.flops_per_batch(batch) if self._model.flops_per_batch else 0
         counts = [sum(sizes), data.get_num_tokens_in_batch(batch), flops]
         global_size, self.tokens, self.flops = runtime.sum_over_data(counts)
         self._shares = [size / max(global_size, 1) for size in runtime.loss_sizes(sizes)]
@@ -53,8 +54,8 @@ class StepMicrobatches:
         if not self._weighs_by_tokens:
             return self._data.get_num_samples_in_batch(batch)
         # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
-        if hasattr(self._state.model, "targets"):
-            return int((self._state.model.targets(batch) != IGNORE_INDEX).sum())
+        if self._model.targets:
+            return int((self._model.targets(batch) != IGNORE_INDEX).sum())
         return self._data.get_num_tokens_in_batch(batch, token_type="loss_generating")
 
     def _share(self, index: int) -> Scalar:

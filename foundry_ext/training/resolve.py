@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from composer import DataSpec
 from composer.optim import ComposerScheduler
@@ -22,8 +21,8 @@ from foundry_ext.config.problems import Problems
 from foundry_ext.config.sections import LoaderSection, Section
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.models import hub
+from foundry_ext.models.description import describe
 from foundry_ext.models.hf_config import find_flavor
-from foundry_ext.models.structure import find_block_lists
 from foundry_ext.optim.times import check_times
 from foundry_ext.parallel.context import context_obstacle
 from foundry_ext.spec import BaseModelArgs, TrainSpec, spec_for_model_type, train_specs
@@ -62,17 +61,16 @@ class ResolvedRun:
         args.update_from_config(self.config, tokenizer)
         return args
 
-    def split_limits(self, model: Any) -> SplitLimits:
-        can_split = getattr(model, "fuses_head", False)
+    def split_limits(self, model: nn.Module) -> SplitLimits:
+        description = describe(model)
         obstacle = context_obstacle(model)
         return SplitLimits(
             self.spec.name,
-            can_split,
+            description.fuses_head,
             has_pipelining_fn=self.spec.pipelining_fn is not None,
-            head_counts=model.head_counts() if can_split else {},
-            block_count=sum(map(len, find_block_lists(getattr(model, "hf_model", model)))),
-            refusals=(model.split_refusals() if can_split else {})
-            | ({"context": obstacle} if obstacle else {}),
+            head_counts=description.head_counts,
+            block_count=sum(map(len, description.block_lists)),
+            refusals=dict(description.split_refusals) | ({"context": obstacle} if obstacle else {}),
         )
 
     def build_loader(self, section: LoaderSection, context: LoaderContext) -> DataSpec:

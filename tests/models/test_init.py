@@ -154,8 +154,10 @@ def test_the_text_model_of_a_multimodal_gemma_3_loads(tmp_path):
 
     source = build("gemma3", seed=5)
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    whole = Gemma3ForConditionalGeneration(Gemma3Config(source.config.to_dict(), vision))
-    whole.language_model.load_state_dict(source.model.state_dict())
+    whole = Gemma3ForConditionalGeneration(
+        Gemma3Config(text_config=source.config.to_dict(), vision_config=vision)
+    )
+    whole.model.language_model.load_state_dict(source.model.model.state_dict())
     whole.save_pretrained(tmp_path)
     loaded = build("gemma3", pretrained_model_name_or_path=str(tmp_path))
     assert_same_weights(everything(loaded), everything(source))

@@ -177,7 +177,7 @@ def test_a_plain_composer_trainer_takes_the_exact_step(architecture, init_device
     }
 
 
-def test_t5_warns_under_fp16_autocast():
+def test_t5_is_refused_under_fp16_autocast():
     wrapper = build("t5")
-    with pytest.warns(UserWarning, match="amp_bf16"), torch.autocast("cpu", dtype=torch.float16):
+    with pytest.raises(ConfigError, match="amp_bf16"), torch.autocast("cpu", dtype=torch.float16):
         wrapper(make_batch(wrapper))

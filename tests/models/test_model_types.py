@@ -36,7 +36,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*whole logits")
         ("qwen3_moe", True),
         ("granitemoe", True),  # balanced through whole logits, since it scales them
         ("deepseek_v3", True),  # has a trained buffer
-        ("gpt2", False),
+        ("gpt_oss", True),  # has attention sinks, and stacks its experts' biases
+        ("qwen3_5_text", False),  # has recurrent layers, and norms that start at zero
+        ("gpt2", True),
         ("pegasus", False),  # has a fixed table of positions
         ("bart", False),  # leaves shifting to the caller
     ],
@@ -57,7 +59,7 @@ def test_an_encoder_decoder_trains_its_own_objective(model_type, tmp_path):
     assert_same_objective(wrapper, load_plain(folder))
     if "t5" in model_type:
         assert type(wrapper) is ComposerHFT5 and wrapper.fuses_head
-        assert "Blockwise" in type(wrapper.model.encoder.block[1].layer[0].SelfAttention).__name__
+        assert wrapper.model.encoder.config._attn_implementation == "blockwise"
 
 
 @pytest.mark.parametrize(
@@ -65,7 +67,7 @@ def test_an_encoder_decoder_trains_its_own_objective(model_type, tmp_path):
     [
         ("bert", False, {"is_decoder": False}, "isn't causal"),
         ("prophetnet", True, {}, "not the cross-entropy"),
-        ("switch_transformers", True, {}, "not the cross-entropy"),
+        ("switch_transformers", True, {"output_router_logits": True}, "not the cross-entropy"),
     ],
 )
 def test_another_objective_is_refused(model_type, seq2seq, settings, reason, tmp_path):
@@ -121,7 +123,7 @@ def test_flops_are_those_of_the_active_experts(model_type, tmp_path):
 def test_an_expert_without_tokens_has_a_gradient_of_zero(model_type, tmp_path):
     wrapper, tokens = load(saved_tiny(model_type, tmp_path)), torch.tensor([[5]])
     wrapper({"input_ids": tokens}).logits.sum().backward()
-    experts = [each.grad for name, each in wrapper.named_parameters() if ".experts." in name]
+    experts = [one for name, each in wrapper.named_parameters() if ".experts." in name for one in each.grad]
     assert sum(bool(gradient.any()) for gradient in experts) == len(experts) // 2
 
 
@@ -174,9 +176,25 @@ def test_hf_decoder_trains_from_a_yaml_alone(mixtral, tmp_path):
     torch.testing.assert_close(exported(**batch).loss, wrapper(batch).loss)
 
 
-def test_a_recurrent_model_is_refused_from_scratch(tmp_path):
-    with pytest.raises(ConfigError, match="only pretrained"):
-        load(saved_tiny("mamba", tmp_path), pretrained=False)
+def test_a_model_that_cannot_be_shrunk_is_compared_at_its_real_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("foundry_ext.models.miniature._MOST_PARAMETERS", 0)
+    folder = saved_tiny("mistral", tmp_path / "right")
+    assert load(folder).fuses_head
+    with pytest.raises(ConfigError, match="init_device: cpu"):
+        load(folder, init_device="mixed")
+    with pytest.raises(ConfigError, match="isn't causal"):
+        load(saved_tiny("bert", tmp_path / "wrong", is_decoder=False))
+
+
+def test_hidden_states_that_an_export_would_not_compute_are_refused(tmp_path):
+    class Scaled(HuggingFaceModelWithZLoss):
+        def hidden_states(self, batch):
+            return super().hidden_states(batch) / 4
+
+    right, wrong = (saved_tiny("granite", tmp_path / str(by), logits_scaling=by) for by in (4.0, 2.0))
+    assert Scaled(pretrained_model_name_or_path=str(right)).fuses_head
+    with pytest.raises(ConfigError, match="an export would compute other logits"):
+        Scaled(pretrained_model_name_or_path=str(wrong))
 
 
 def test_weights_published_without_the_backbones_name_load(tmp_path):

@@ -30,7 +30,6 @@ def test_groups_and_frozen_parameters_follow_foundrys_keys():
     assert [name for name, p in model.named_parameters() if not p.requires_grad] == ["linear.bias"]
 
 
-@pytest.mark.filterwarnings("error:.*matches no parameter")
 def test_patterns_see_every_name_of_a_tied_weight():
     model = nn.ModuleDict({"embedding": nn.Embedding(2, 2), "head": nn.Linear(2, 2)})
     model.head.weight = model.embedding.weight
@@ -71,8 +70,8 @@ def test_a_bad_optimizer_section_is_explained(config, message):
 
 
 @pytest.mark.parametrize(("pattern", "message"), [("nrom", "matches no parameter"), (".", "is frozen")])
-def test_a_pattern_that_matches_nothing_or_everything_is_reported(pattern, message):
-    with pytest.warns(UserWarning, match=message):
+def test_a_pattern_that_matches_nothing_or_everything_is_refused(pattern, message):
+    with pytest.raises(ConfigError, match=message):
         build_optimizer(small_model(), {"name": "adafactor", "disable_grad": pattern})
 
 

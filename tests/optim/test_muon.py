@@ -92,8 +92,9 @@ def test_matrices_follow_the_rule_and_the_rest_adamw(options, dtype, tolerance, 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_the_steps_are_those_of_torchs_muon(dtype):
     start, ours, theirs = (small_model(torch.float32) for _ in range(3))
-    ours.whole_matrices = WholeMatrices(dtype)
-    take_steps(ours, build_optimizer(ours, {"name": "muon", "weight_decay": 0.1}))
+    optimizer = build_optimizer(ours, {"name": "muon", "weight_decay": 0.1})
+    optimizer.whole_matrices = WholeMatrices(dtype)
+    take_steps(ours, optimizer)
     take_steps(theirs, torch.optim.Muon(split(theirs)[0], adjust_lr_fn="match_rms_adamw"))
     for first, own, other in zip(*(split(model)[0] for model in (start, ours, theirs)), strict=True):
         assert (own - other).norm() < 0.03 * (other - first).norm()  # torch's always rounds to bf16
@@ -159,8 +160,10 @@ def test_a_bad_option_is_explained(options, message):
 
 @pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("amp_bf16", torch.bfloat16)])
 def test_the_products_are_in_the_runs_precision(precision, dtype):
-    wrapper, _ = lay_out(Case("llama", {}, run={"precision": precision}))
-    results = wrapper.whole_matrices.apply(orthogonalise, wrapper.hidden_matrices(), torch.ones_like)
+    wrapper, runtime = lay_out(Case("llama", {}, run={"precision": precision}))
+    optimizer = build_optimizer(wrapper, {"name": "muon"})
+    runtime.adopt_optimizer(optimizer)
+    results = optimizer.whole_matrices.apply(orthogonalise, wrapper.hidden_matrices(), torch.ones_like)
     assert {result.dtype for _, result in results} == {dtype}
 
 

@@ -45,6 +45,7 @@ def take_steps(case):
     """The weights after two steps, and what the second step's update took."""
     wrapper, runtime = lay_out(case)
     optimizer = build_optimizer(wrapper, {**OPTIMIZER, "scale_parameter": case.family == "t5"})
+    runtime.adopt_optimizer(optimizer)
     for step in range(2):
         one_step(wrapper, runtime, step)
         with (

@@ -16,11 +16,15 @@ from tests.support import layouts
 _SETTINGS = {
     "deepseek_v3": {"first_k_dense_replace": 1},
     "roc_bert": {"shape_vocab_size": 8, "shape_embed_dim": 8, "pronunciation_embed_dim": 8},
-    "dbrx": {"attn_config": {"clip_qkv": 8.0}, "ffn_config": {"moe_num_experts": 4, "moe_top_k": 2}},
+    "dbrx": {
+        "attn_config": {"clip_qkv": 8.0, "rope_theta": 1e4},
+        "ffn_config": {"moe_num_experts": 4, "moe_top_k": 2},
+    },
     "fsmt": {"src_vocab_size": 67, "tgt_vocab_size": 67},
     "gpt_neo": {"num_layers": 2, "attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_offset": 1, "use_mamba_kernels": False},
     "bamba": {"attn_layer_indices": [1]},
+    "qwen3_5_text": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
     "nemotron": {"num_key_value_heads": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 16},
     "xmod": {"default_language": "en_XX"},
@@ -46,12 +50,14 @@ def saved_tiny(model_type, folder, seq2seq=False, **settings):
         config.update({"output_router_logits": not seq2seq, "router_aux_loss_coef": 0.1})
     if not seq2seq:
         config.is_decoder = True
-    elif config.decoder_start_token_id is None:
+    elif getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
     config.update(settings)
     torch.manual_seed(0)
     auto = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
     model = auto.from_config(config)
+    if model_type == "mt5":  # as published
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() * 0.1)
     with torch.no_grad():
         saved = model.state_dict(keep_vars=True)
         for tensor in {each for each in saved.values() if each.is_floating_point()}:
@@ -73,7 +79,7 @@ def wrapper_class(config):
 def load(folder, **options):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*whole logits")
-        warnings.filterwarnings("error", ".*(couldn't be compared|has no place)")
+        warnings.filterwarnings("error", ".*has no place")
         cls = wrapper_class(AutoConfig.from_pretrained(folder))
         return cls(pretrained_model_name_or_path=str(folder), **options).eval()
 
@@ -81,7 +87,7 @@ def load(folder, **options):
 def load_plain(folder):
     config = AutoConfig.from_pretrained(folder)
     auto = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    return auto.from_pretrained(folder, attn_implementation="eager").eval()
+    return auto.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()
 
 
 def padded_batch(is_encoder_decoder):

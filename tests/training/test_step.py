@@ -100,8 +100,8 @@ def test_mixed_precision_gives_the_unscaled_gradient(precision, tmp_path):
         assert_tensors_close(probe.gradients, gradients(probe.plain))
 
 
-def test_t5_in_fp16_warns_before_the_first_step(tmp_path):
-    with pytest.warns(UserWarning, match="amp_bf16"):
+def test_t5_in_fp16_is_refused_before_the_first_step(tmp_path):
+    with pytest.raises(ConfigError, match="amp_bf16"):
         train(tiny_config("t5", tmp_path, precision="amp_fp16", only_composer_checkpoint=True))
 
 

@@ -6,7 +6,15 @@ import torch
 from torch import Tensor
 
 from foundry_ext.ops.loss.static import static_loss
-from foundry_ext.ops.loss.terms import IGNORE_INDEX, Gradients, LossOptions, Sums, VocabShard
+from foundry_ext.ops.loss.terms import (
+    IGNORE_INDEX,
+    ChoosePartition,
+    Gradients,
+    LossOptions,
+    Sums,
+    VocabShard,
+    unpartitioned,
+)
 from foundry_ext.ops.loss.tiled import tiled_loss
 
 __all__ = ["HeadLoss", "VocabShard", "head_loss"]
@@ -32,6 +40,7 @@ def head_loss(
     softcap: float | None = None,
     bias: Tensor | None = None,
     shard: VocabShard | None = None,
+    choose_partition: ChoosePartition = unpartitioned,
 ) -> HeadLoss:
     """Score `hidden` [batch, time, width] against `targets` [batch, time] through a linear head.
 
@@ -48,7 +57,7 @@ def head_loss(
         dtype = torch.get_autocast_dtype(device)
     # float16 gradients can underflow without the loss scale, which is only known in the backward pass.
     precompute = torch.is_grad_enabled() and dtype != torch.float16
-    options = LossOptions(float(z_loss), softcap, dtype, shard)
+    options = LossOptions(float(z_loss), softcap, dtype, shard, choose_partition)
     return HeadLoss(*_HeadLoss.apply(hidden, weight, bias, targets.long(), options, precompute))
 
 

@@ -1,8 +1,6 @@
 """The fused loss for XLA: fixed shapes, no host reads, and a sharding that is chosen, not inferred."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,21 +9,6 @@ from foundry_ext.ops.loss.terms import IGNORE_INDEX, Gradients, LossOptions, Sum
 
 LOGITS_PER_SLICE = 2**28  # on one device
 MOST_SLICES = 16  # The loop is unrolled into the graph, and compile time grows with it.
-
-
-class Partition(NamedTuple):
-    """`mark(tensor, dims)` lays a tensor out, given a letter for each dimension: b(atch), t(ime), d, v."""
-
-    devices: int = 1
-    mark: Callable[[Tensor, str], Tensor] = lambda tensor, dims: tensor
-
-
-def _unpartitioned(rows: int, length: int, vocabulary: int) -> Partition:
-    return Partition()
-
-
-# The runtime that has the mesh replaces this.
-choose_partition: Callable[[int, int, int], Partition] = _unpartitioned
 
 
 def slice_count(logits_per_device: float) -> int:
@@ -45,7 +28,7 @@ def static_loss(
         raise ValueError("On XLA the compiler shards the vocabulary: pass the whole weight and no shard.")
     accum, dtype, softcap = options.accum_dtype, options.matmul_dtype, options.softcap
     vocabulary, (rows, length) = len(weight), targets.shape
-    devices, mark = choose_partition(rows, length, vocabulary)
+    devices, mark = options.choose_partition(rows, length, vocabulary)
     step = math.ceil(length / slice_count(rows * length * vocabulary / devices))
     weight = mark(weight.to(dtype), "vd")
     # Zeroed so that a NaN at an ignored position stays out of the weight's gradient.

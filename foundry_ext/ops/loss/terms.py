@@ -1,6 +1,6 @@
 """The types and per-token formulas that the tiled and the static loss share."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,20 @@ class VocabShard(NamedTuple):
     start: int
 
 
+class Partition(NamedTuple):
+    """`mark(tensor, dims)` shards an XLA tensor. `dims` has a letter for each: b(atch), t(ime), d, v."""
+
+    devices: int = 1
+    mark: Callable[[Tensor, str], Tensor] = lambda tensor, dims: tensor
+
+
+ChoosePartition = Callable[[int, int, int], Partition]  # from the rows, their length and the vocabulary
+
+
+def unpartitioned(rows: int, length: int, vocabulary: int) -> Partition:
+    return Partition()
+
+
 class LossOptions(NamedTuple):
     """The gradients are those of `cross_entropy_scale * cross_entropy + z_loss_scale * z_loss`."""
 
@@ -46,6 +60,7 @@ class LossOptions(NamedTuple):
     softcap: float | None
     matmul_dtype: torch.dtype
     shard: VocabShard | None = None
+    choose_partition: ChoosePartition = unpartitioned
     cross_entropy_scale: Tensor | float = 1.0
     z_loss_scale: Tensor | float = 1.0
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import ConfigError, TrainingError
-from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 
 # What crosses a stage boundary: the last block's output, and by number those of finished stacks (encoders).
 Carry = dict[int | str, Any]
@@ -23,7 +23,7 @@ _BLOCK = "block"
 
 def split_into_stages(model: Any, runtime: Any, config: RunConfig) -> None:
     """Keep only this rank's stage of `model`. Call it before the weights are materialised."""
-    if not hasattr(model, "hf_model"):
+    if not isinstance(model, HuggingFaceModelWithZLoss):
         raise ConfigError(
             f"parallelism.pipeline needs one of this package's model wrappers, and {type(model).__name__} "
             "is not one. Set parallelism.pipeline to 1; replicate and shard work with any model."
@@ -64,7 +64,7 @@ class Stage:
         self._received: Carry | None = None
         self._outgoing: Carry = {}
 
-        block_lists = find_block_lists(model)
+        block_lists = model.block_lists()
         stacks = _stacks_of(model, block_lists)
         flat = iter(stages_of_blocks(sum(map(len, block_lists)), count))
         owners = [[next(flat) for _ in blocks] for blocks in block_lists]

@@ -25,9 +25,12 @@ from foundry_ext.config.layout import Layout
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
 from foundry_ext.files import cache_folder
+from foundry_ext.models.description import describe
+from foundry_ext.models.experts import loop_over_experts
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.weights import Weights
-from foundry_ext.ops.loss import static as static_loss
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
+from foundry_ext.ops.loss.terms import Partition
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.failures import operation_timeout
@@ -66,7 +69,6 @@ class XlaRuntime(Runtime):
         order = device_order(_chips(), shape) if has_tpu() else range(count)
         self.mesh = xs.Mesh(np.array(order), shape, xla_sharding.AXES)
         xs.set_global_mesh(self.mesh)
-        static_loss.choose_partition = functools.partial(_partition_loss, self.mesh, self.layout)
         set_matmul_precision(self.precision == "fp32", for_tpu=has_tpu())
         self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
@@ -81,14 +83,14 @@ class XlaRuntime(Runtime):
         return super().supervise()
 
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
-        weights = getattr(model, "weights", None) or Weights()
+        weights = describe(model).weights or Weights()
         weights.fill(module, self.device)  # `module.to` would untie shared parameters
 
     def recompute_block(self, block: nn.Module) -> None:
         recompute_in_backward(block, functools.partial(xla_checkpoint, block))
 
     def shard_block(self, model: nn.Module, block: nn.Module) -> None:
-        plan = getattr(model, "tensor_plan", {})
+        plan = describe(model).tensor_plan
         for name, parameter in block.named_parameters():
             is_embedding = isinstance(block.get_submodule(name.rpartition(".")[0]), nn.Embedding)
             self._shard(parameter, xla_sharding.tensor_dim(name, plan, is_embedding))
@@ -99,6 +101,10 @@ class XlaRuntime(Runtime):
         xs.xla_sharding.apply_backward_optimization_barrier(block)
 
     def shard_rest(self, model: nn.Module) -> None:
+        loop_over_experts(model)  # XLA has no grouped matrix product
+        for wrapper in model.modules():
+            if isinstance(wrapper, HuggingFaceModelWithZLoss):
+                wrapper.loss_partition = functools.partial(_partition_loss, self.mesh, self.layout)
         for parameter in model.parameters():
             self._shard(parameter, 0 if parameter.ndim > 1 else None)  # embeddings and heads, by vocabulary
         self.run_traced()
@@ -266,15 +272,11 @@ def _marked(tensor: Tensor, mesh: xs.Mesh, spec: PartitionSpec) -> Tensor:
     return mark_sharding(tensor * 1, mesh, spec)
 
 
-def _partition_loss(
-    mesh: xs.Mesh, layout: Layout, rows: int, length: int, vocabulary: int
-) -> static_loss.Partition:
+def _partition_loss(mesh: xs.Mesh, layout: Layout, rows: int, length: int, vocabulary: int) -> Partition:
     if layout.devices == 1:
-        return static_loss.Partition()
+        return Partition()
     axes = xla_sharding.loss_axes(rows, length, vocabulary, layout)
-    return static_loss.Partition(
-        layout.devices, lambda tensor, dims: _marked(tensor, mesh, tuple(map(axes.get, dims)))
-    )
+    return Partition(layout.devices, lambda tensor, dims: _marked(tensor, mesh, tuple(map(axes.get, dims))))
 
 
 def _chips() -> list[tuple[int, Sequence[int]]]:

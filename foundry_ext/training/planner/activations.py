@@ -16,8 +16,9 @@ from torch._subclasses.fake_tensor import (
 )
 
 from foundry_ext.errors import ConfigError
+from foundry_ext.models.description import describe
 from foundry_ext.models.experts import EvenRouting
-from foundry_ext.models.structure import find_block_lists, split_style
+from foundry_ext.models.structure import split_style
 from foundry_ext.training.planner.memory import SavedActivations, Stack
 
 _TRACED_BLOCKS = 2  # a stack's first block can be special; the second stands for all the others
@@ -40,7 +41,7 @@ def trace_activations(
 
     This uses `model` up: its weights are replaced, and its blocks cut down.
     """
-    block_lists = find_block_lists(model)
+    block_lists = describe(model).block_lists
     depths = [len(blocks) for blocks in block_lists]
     for blocks in block_lists:
         del blocks[_TRACED_BLOCKS:]
@@ -144,7 +145,7 @@ def _trace(
             hooks.enter_context(block.register_forward_pre_hook(enter))
             hooks.enter_context(block.register_forward_hook(leave))
             # Tensor parallelism divides what lies between a column-wise layer and the next row-wise one.
-            for layer, style in _planned_layers(block, getattr(model, "tensor_plan", {})):
+            for layer, style in _planned_layers(block, describe(model).tensor_plan):
                 if style == "colwise":
                     hooks.enter_context(layer.register_forward_pre_hook(enter_layer))
                 hooks.enter_context(
@@ -153,7 +154,7 @@ def _trace(
         hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(record, lambda tensor: tensor))
         hooks.enter_context(torch.autocast("cpu", dtype, enabled=dtype is not None))
         model.train()
-        if getattr(model, "fuses_head", False):
+        if describe(model).fuses_head:
             record(model.hidden_states(batch))  # the fused loss reads label values, and is sized by formula
         else:
             model.loss(model(copy.copy(batch)), batch)

@@ -96,6 +96,7 @@ def trace_programs(
     xla_attention.kernels_without_tpu = "trace"
     run.spec.parallelize_fn(model, runtime, config)
     loss_fn, optimizer = run.spec.build_loss_fn(model, config), run.build_optimizer(model)
+    runtime.adopt_optimizer(optimizer)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def batch_of(rows: int) -> Any:
