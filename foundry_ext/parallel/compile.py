@@ -51,6 +51,11 @@ def compile_block(block: nn.Module, compile_config: CompileOptions, selective: b
     and every layer. `selective` checkpointing goes inside the graph, where the compiler sees its choices.
     """
     options = dict(compile_config)
+    for kind in {type(part) for part in block.modules() if "_kernel_funcs" in vars(part)}:
+        # For kernels from the hub, which we don't use, this wrapper changes a global. Dynamo can't trace that
+        # inside a checkpoint.
+        if kind.forward.__code__.co_name == "new_forward":
+            kind.forward = kind.forward.__wrapped__  # type: ignore[method-assign, attr-defined]
     block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options, selective)
 
 

@@ -11,6 +11,8 @@ _WARNINGS = (
     ("pkg_resources is deprecated", ""),
     # peft's note on quantised models. The torchao that fits torch 2.9 is older than it wants.
     ("Found an incompatible version of torchao", r"peft\."),
+    # Composer sets TF32 by the names that torch 2.9 deprecates, and later versions keep.
+    ("Please use the new API settings to control TF32", r"torch\."),
     # An evaluation's last batch may be smaller than the others.
     (r"Cannot split (tensor|list) of length \d+ into batches", r"composer\."),
 )
