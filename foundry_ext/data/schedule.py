@@ -1,11 +1,11 @@
 """Lay a dataset over the length of a run: where its phases start, and how much of each stream is read."""
 
-import math
 from dataclasses import dataclass
 from typing import Self
 
 from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import CachedDataset, DatasetOptions
+from foundry_ext.config.times import StepSize
 from foundry_ext.config.values import split_time
 from foundry_ext.data.examples import Examples
 from foundry_ext.data.mixture import Mixture, Phase
@@ -47,13 +47,12 @@ class RunLength:
         amount, unit = split_time(time)
         if unit == "ep":
             return int(amount) * self.epoch_rows
-        rows = {"ba": self.batch_rows, "sp": 1, "tok": 1 / max(self.tokens_per_row, 1)}.get(unit)
-        if unit == "dur":
-            rows = self.rows_until(self.max_duration)
-        # Rounded first, or 0.7 of 10 steps could come to a little over 7.
-        return (
-            None if rows is None else math.ceil(round(amount * rows / self.batch_rows, 6)) * self.batch_rows
+        tokens, epochs = (
+            self.batch_rows * max(self.tokens_per_row, 1),
+            self.batch_rows / max(self.epoch_rows, 1),
         )
+        steps = StepSize(self.batch_rows, tokens, self.max_duration, epochs).steps_until(time)
+        return None if steps is None else steps * self.batch_rows
 
 
 def plan_streams(examples: Examples, dataset: CachedDataset, length: RunLength) -> list[str]:
