@@ -23,7 +23,7 @@ from typing import Any
 import torch
 import yaml
 from step_turns import SOCKET_VARIABLE
-from step_workloads import WORKLOADS, Workload
+from step_workloads import WORKLOADS
 
 from foundry_ext.ops.cpu import tuned_cpu
 
@@ -62,7 +62,8 @@ class Side:
         program = SIDES.get(name) or [options.against.resolve() / "scripts" / "train.py"]
         if name == "checkout":
             environment["PYTHONPATH"] = str(options.against.resolve())
-        launcher = [Path(sys.executable).with_name("composer"), "-n", "1"]
+        python = other_python(options) if name in ("checkout", "stock") else Path(sys.executable)
+        launcher = [python.with_name("composer"), "-n", "1"]
         with self.log.open("w") as log:
             self.process = subprocess.Popen(
                 [*launcher, *program, config_path], env=environment, cwd=folder, stdout=log, stderr=log
@@ -96,6 +97,12 @@ class Side:
         return SystemExit(f"The {self.name} side stopped:\n{self.log.read_text()[-4000:]}")
 
 
+def other_python(options: argparse.Namespace) -> Path:
+    """That of the other checkout, which may have older libraries."""
+    own = options.against and options.against.resolve() / ".venv/bin/python"
+    return own if own and own.exists() else Path(sys.executable)
+
+
 def matmul_rate() -> float:
     """FLOP/s of a large fp32 matmul, averaged over three."""
     left, right, result = (torch.randn(2048, 2048) for _ in range(3))
@@ -106,11 +113,14 @@ def matmul_rate() -> float:
     return 3 * 2 * 2048**3 / (time.perf_counter() - started)
 
 
-def measure(workload: Workload, options: argparse.Namespace) -> dict[str, Any]:
+def measure(work: str, options: argparse.Namespace) -> dict[str, Any]:
+    workload = WORKLOADS[work]
     steps = WARM_UP + options.rounds + 2  # one to profile, and one never taken so that no side saves
     with tempfile.TemporaryDirectory() as temporary, ExitStack() as stack:
         folder = Path(temporary)
-        workload.write(folder / "model", steps)
+        # Newer libraries read older files, and not the reverse.
+        writer = [other_python(options), HERE / "step_workloads.py", work, folder / "model", str(steps)]
+        subprocess.run(writer, check=True)
         config = workload.run_config(folder / "model", steps)
         sides = []
         for name in options.sides + (["checkout"] if options.against else []):
@@ -182,20 +192,23 @@ def print_table(name: str, result: dict[str, Any]) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--work", nargs="+", choices=WORKLOADS, default=["t5", "llama", "gemma"])
-    parser.add_argument(
-        "--sides", nargs="+", choices=SIDES, default=list(SIDES), help="the first is the base"
-    )
+    sides = ["transformers", "eager", "compiled"]
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=sides, help="the first is the base")
     parser.add_argument("--rounds", type=int, default=5, help="timed steps of each side, after the warm-up")
-    parser.add_argument("--against", type=Path, help="add another checkout of this project, uncompiled")
+    parser.add_argument("--against", type=Path, help="add another checkout, uncompiled, in its own .venv")
     parser.add_argument("--cold", action="store_true", help="start from empty compile caches")
     parser.add_argument("--profile", action="store_true", help="profile one more step of our sides")
     parser.add_argument("--json", type=Path, help="write every measurement to this file")
     options = parser.parse_args()
     if options.rounds < 1 or len(set(options.sides)) < len(options.sides):
         parser.error("give at least one round, and each side once")
+    if "stock" in options.sides and not options.against:
+        parser.error(
+            "stock Foundry loads weights only under transformers 4: give --against a checkout of 0.1.0"
+        )
     results, agreements = {}, []
     for name in options.work:
-        results[name] = measure(WORKLOADS[name], options)
+        results[name] = measure(name, options)
         agreements.append(print_table(name, results[name]))
         if options.json:
             options.json.write_text(json.dumps({"version": 1, "work": results}, indent=1))

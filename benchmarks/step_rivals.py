@@ -21,8 +21,8 @@ def train_with_tuned_transformers(path: str) -> None:
     folder = config["model"]["pretrained_model_name_or_path"]
     hf_config = transformers.AutoConfig.from_pretrained(folder)
     is_t5 = hf_config.is_encoder_decoder
-    # T5 has no SDPA, and Gemma 2's drops the soft-cap.
-    sdpa_is_exact = not is_t5 and getattr(hf_config, "attn_logit_softcapping", None) is None
+    # SDPA has no soft-cap.
+    sdpa_is_exact = getattr(hf_config, "attn_logit_softcapping", None) is None
     model_class = transformers.AutoModelForSeq2SeqLM if is_t5 else transformers.AutoModelForCausalLM
     model = model_class.from_pretrained(folder, attn_implementation="sdpa" if sdpa_is_exact else "eager")
     compiled = torch.compile(model.train())

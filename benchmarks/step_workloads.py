@@ -1,5 +1,6 @@
 """The models, batches and settings that every side of the step benchmark trains with."""
 
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -57,7 +58,8 @@ class Workload:
         torch.manual_seed(0)
         model = self.new_model()
         if self.target_length:  # HF's untied T5 head would start the loss near 100.
-            torch.nn.init.normal_(model.lm_head.weight, std=model.config.d_model**-0.5)
+            head = torch.randn(model.lm_head.weight.shape) * model.config.d_model**-0.5
+            model.lm_head.weight = torch.nn.Parameter(head)  # a new one, since transformers 5 ties every T5
         model.save_pretrained(folder)
         words = Tokenizer(models.WordLevel({"<pad>": 0, "</s>": 1, "<unk>": 2}, unk_token="<unk>"))
         transformers.PreTrainedTokenizerFast(
@@ -137,3 +139,6 @@ WORKLOADS = {
     # To try the benchmark itself.
     "tiny": Workload(_decoder("llama", 512, 32, 64, layers=2, heads=2, kv=1), rows=2, length=32),
 }
+
+if __name__ == "__main__":
+    WORKLOADS[sys.argv[1]].write(Path(sys.argv[2]), int(sys.argv[3]))
