@@ -54,7 +54,7 @@ setup(
         "datasets>=5.2",
         "filelock>=3.30",
         "google-cloud-storage>=2.10",
-        "huggingface_hub>=2.4",
+        "huggingface_hub>=1.31",
         "matplotlib>=3.7",
         "omegaconf>=2.4,<2.5",  # config/ uses its loader, which is internal
         "protobuf>=5.26",
