@@ -17,6 +17,8 @@ _WARNINGS = (
     (r"Cannot split (tensor|list) of length \d+ into batches", r"composer\."),
 )
 _LOG_RECORDS = {
+    # A model that is only planned has no tokenizer, and saves no checkpoint.
+    "composer.models.huggingface": "The tokenizer was not provided",
     # torch's advice to whoever compiles selective checkpointing, which is this package.
     "torch._higher_order_ops.wrap": "\nDetected that context_fn is passed",
 }

@@ -26,7 +26,7 @@ from tests.support.runs import step_metrics, tiny_config
 def test_t5_base_takes_the_rows_that_the_card_has_room_for(card, rows):
     recipe = shipped_yamls()["recipes/t5_v1_1_base_c4"]
     config = load_config(recipe, ["tokenizer.name=./not-downloaded", "device=gpu"])
-    assert make_plan(config, HARDWARE[card], Devices("cuda", 1, True)).settings.rows == rows
+    assert make_plan(config, HARDWARE[card], Devices("cuda", 1, True)).placement.microbatch_size == rows
 
 
 def size_where_the_second_rank_has_no_estimate(settings):

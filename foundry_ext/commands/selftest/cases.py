@@ -1,5 +1,6 @@
 """What is tried: small models with their families' real head widths, and the ways to run them."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ LENGTH = 256  # several of an attention kernel's tiles
 LONG_LENGTH = 1024  # the shortest rows that take cuDNN's kernel
 
 _DECODER = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
-FAMILIES: dict[str, dict[str, Any]] = {
+FAMILIES: dict[str, dict[str, object]] = {
     "t5": {
         "model_type": "t5",
         "d_model": 128,
@@ -59,7 +60,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 }
 
 
-def hf_config(family: str, **sizes: Any) -> transformers.PretrainedConfig:
+def hf_config(family: str, **sizes: int) -> transformers.PretrainedConfig:
     depth = "num_layers" if family == "t5" else "num_hidden_layers"
     return transformers.AutoConfig.for_model(
         **{"vocab_size": VOCABULARY, depth: 2, **FAMILIES[family], **sizes}
@@ -92,7 +93,7 @@ def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
         overflows = getattr(get_train_spec(f"hf_{family}").cls, "overflows_in_fp16", False)
         usable = [each for each in precisions if not (overflows and each == "amp_fp16")]
         usual = fast if fast in usable else "fp32"
-        kinds = ["full", "padded"] + ["packed"] * (not hf_config(family).is_encoder_decoder)
+        kinds = ["full", "padded"] if hf_config(family).is_encoder_decoder else ["full", "padded", "packed"]
         for precision in usable:
             for rows in kinds if precision in ("fp32", usual) else kinds[-1:]:
                 yield Case("gradients", family, precision, sharded, rows)
@@ -109,9 +110,9 @@ def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
             for layout in (sharded, *(each for each in layouts if each.context > 1)):
                 yield Case("gradients", family, usual, layout, "long")
         for layout in layouts:
-            # Where ranks trade activations, 16 bits take other code.
-            for precision in sorted({"fp32", usual if layout.data_size < devices.count else "fp32"})[::-1]:
-                yield Case("gradients", family, precision, layout, kinds[-1])
+            yield Case("gradients", family, "fp32", layout, kinds[-1])
+            if usual != "fp32" and layout.data_size < devices.count:  # 16-bit activations take other code
+                yield Case("gradients", family, usual, layout, kinds[-1])
         yield Case("resume", family, "fp32", sharded)
         if on_gpu:
             yield Case("resume", family, usual, sharded, variant="deterministic")
@@ -123,7 +124,8 @@ def usable_precisions(devices: Devices) -> list[str]:
     if devices.type != "cuda":
         return ["fp32", "amp_bf16"]
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9) and transformers.utils.is_torchao_available()
-    return ["fp32", "amp_fp16", *["amp_bf16"] * devices.has_bf16, *["amp_fp8"] * has_fp8]
+    offered = {"fp32": True, "amp_fp16": True, "amp_bf16": devices.has_bf16, "amp_fp8": has_fp8}
+    return [precision for precision in offered if offered[precision]]
 
 
 def _exact_backends(family: str) -> Iterator[str]:
@@ -142,7 +144,7 @@ def _layouts(devices: Devices, splits_context: bool) -> Iterator[Layout]:
     if count % 2:
         return
     # With `tensor`, shards must divide the model's width, so any odd factor replicates.
-    shard = min((count // 2) & -(count // 2), 32)
+    shard = math.gcd(count // 2, 32)
     yield Layout(replicate=count // 2 // shard, shard=shard, tensor=2)
     if count > 2:
         yield Layout(replicate=2, shard=count // 2)

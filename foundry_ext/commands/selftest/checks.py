@@ -4,7 +4,7 @@ import json
 import math
 import tempfile
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,15 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.commands.selftest import reference
-from foundry_ext.commands.selftest.cases import LARGE_SIZES, LENGTH, LIMITS, VARIANTS, Case, hf_config
+from foundry_ext.commands.selftest.cases import (
+    FAMILIES,
+    LARGE_SIZES,
+    LENGTH,
+    LIMITS,
+    VARIANTS,
+    Case,
+    hf_config,
+)
 from foundry_ext.config import parse_config
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.parallel.local_shards import finish_pending_work, wait_for_copies
@@ -29,7 +37,7 @@ _WARM_UP_STEPS, _TIMED_STEPS = 4, 4
 _TIMED_LENGTH = 1024  # on an accelerator
 
 # A whole config. Each case replaces the model, the tokenizer and the text.
-COMMON_SETTINGS: dict[str, Any] = {
+COMMON_SETTINGS = {
     "run_name": "selftest",
     "max_seq_len": LENGTH,
     "max_duration": "1ba",
@@ -114,8 +122,7 @@ class Bench:
         ours, steps = _Stopwatch(), _WARM_UP_STEPS + _TIMED_STEPS
         runtime = _fit(settings, {k: v.repeat(copies, 1) for k, v in batch.items()}, ours, steps).runtime
 
-        # SDPA would drop a soft-cap, and T5 has none but eager attention.
-        is_eager = config.is_encoder_decoder or getattr(config, "attn_logit_softcapping", None)
+        is_eager = "attn_logit_softcapping" in FAMILIES[case.family]  # which SDPA would drop
         model = reference.plain_model(config, "eager" if is_eager else "sdpa").to(runtime.device)
         optimizer, plain = torch.optim.AdamW(model.parameters(), lr=1e-4), _Stopwatch()
         with runtime.tuned():
@@ -167,11 +174,11 @@ def _save_inputs(family: str, folder: Path) -> None:
 
 
 def _fit(
-    settings: Mapping[str, Any], batch: Mapping[str, Tensor], probe: Callback, steps: int = 1
+    settings: Mapping[str, object], batch: Mapping[str, Tensor], probe: Callback, steps: int = 1
 ) -> RuntimeTrainer:
     """Train on one global batch, without checkpoints."""
 
-    def own_rows(section: Any, tokenizer: Any, context: LoaderContext) -> DataSpec:
+    def own_rows(section: object, tokenizer: object, context: LoaderContext) -> DataSpec:
         own = {name: rows.chunk(context.data_size)[context.data_rank] for name, rows in batch.items()}
         return DataSpec([dict(own) for _ in range(steps)])
 
@@ -179,7 +186,7 @@ def _fit(
     return _train(settings, build_dataloader_fn=own_rows, build_metrics_processor_fn=lambda _: probe)
 
 
-def _train(settings: Mapping[str, Any], **spec_functions: Any) -> RuntimeTrainer:
+def _train(settings: Mapping[str, object], **spec_functions: Callable[..., object]) -> RuntimeTrainer:
     trainer = fit(parse_config(settings), exports=False, **spec_functions)
     trainer.close()
     return trainer

@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
@@ -17,6 +16,7 @@ import torch
 import transformers
 
 from foundry_ext import quantities
+from foundry_ext.commands.launch import launch
 from foundry_ext.commands.selftest.cases import Case, all_cases, usable_precisions
 from foundry_ext.commands.selftest.checks import COMMON_SETTINGS, Bench, Result
 from foundry_ext.config import parse_config
@@ -38,8 +38,7 @@ def selftest(device: str = "auto", only: Sequence[str] = (), folder: str | None 
     devices = find_devices(config)
     if devices.type == "cuda" and "WORLD_SIZE" not in os.environ and torch.cuda.device_count() > 1:
         options = [*(["--only", *only] if only else []), *(["--folder", folder] if folder else [])]
-        launcher = [sys.executable, "-m", "composer", "-n", str(torch.cuda.device_count())]
-        return subprocess.call([*launcher, "-m", "foundry_ext", "selftest", *options])
+        return launch([sys.executable, "-m", "foundry_ext", "selftest", *options], torch.cuda.device_count())
 
     offered = list(all_cases(devices, usable_precisions(devices)))
     cases = [case for case in offered if all(word in " ".join(case.cells) for word in only)]
@@ -68,7 +67,7 @@ def selftest(device: str = "auto", only: Sequence[str] = (), folder: str | None 
             if crashed and ranks.size > 1:  # The ranks may be in different collectives by now.
                 show(text="\nStopped, as a rank has failed. --only runs the other lines.")
                 return 1
-        ranks.all_max(0)
+        ranks.all_max(0)  # a barrier, before the folder is removed
     verdict = f"{failures} of {len(cases)} FAILED" if failures else f"All {len(cases)} passed"
     show(text=f"\n{verdict}, in {quantities.duration(time.perf_counter() - start)}.")
     ranks.all_max(0)  # The launcher ends every rank as soon as one exits with an error.

@@ -2,7 +2,6 @@
 
 import functools
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import transformers
@@ -17,7 +16,9 @@ _REAL_TOKENS = (LENGTH, 200, 129, 37)
 _DOCUMENT_STARTS = ((90, 91), (128,), (), (20,))
 
 
-def plain_model(config: Any, attention: str = "eager") -> transformers.PreTrainedModel:
+def plain_model(
+    config: transformers.PretrainedConfig, attention: str = "eager"
+) -> transformers.PreTrainedModel:
     auto = (
         transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
     )

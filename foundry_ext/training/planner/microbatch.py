@@ -7,9 +7,8 @@ from dataclasses import replace
 from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.placement import Placement
-from foundry_ext.ops.loss.tiled import GPU_TILING
 from foundry_ext.parallel.runtime import Runtime
-from foundry_ext.training.planner.memory import Footprint, MemorySettings, step_memory
+from foundry_ext.training.planner.memory import Footprint, step_memory
 from foundry_ext.training.planner.model_summary import summarize_model
 from foundry_ext.training.resolve import ResolvedRun
 
@@ -22,7 +21,7 @@ _USABLE_MEMORY = 0.8
 def size_microbatch(run: ResolvedRun, runtime: Runtime) -> None:
     """Fit the run's microbatch to the runtime's devices. All ranks must call this."""
     memory = runtime.device_memory()
-    if memory is None or not _is_open(run.config, run.placement):
+    if memory is None or not _is_sized_by_memory(run.config, run.placement):
         return
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -39,26 +38,23 @@ def size_microbatch(run: ResolvedRun, runtime: Runtime) -> None:
     )
 
 
-def with_fitting_microbatch(
-    config: RunConfig, placement: Placement, model: Footprint, memory: int
-) -> Placement:
-    if not _is_open(config, placement):
-        return placement
+def with_fitting_microbatch(config: RunConfig, run: Placement, model: Footprint, memory: int) -> Placement:
+    if not _is_sized_by_memory(config, run):
+        return run
 
-    def fits(candidate: Placement) -> bool:
-        parts = step_memory(model, MemorySettings.of(config, candidate), GPU_TILING.most_bytes)
+    def fits(rows: int) -> bool:
+        parts = step_memory(model, config, replace(run, microbatch_size=rows))
         return sum(parts.values()) <= _USABLE_MEMORY * memory
 
-    # A pipeline idles less with many small microbatches.
-    most = DEVICE_TYPES[placement.device_type].planned_tokens // config.max_seq_len
-    most = placement.microbatch_size if placement.layout.pipeline > 1 else most
-    sizes = (rows for rows in range(most, 0, -1) if placement.batch_size % rows == 0)
-    rows = next((rows for rows in sizes if fits(replace(placement, microbatch_size=rows))), 1)
+    most = DEVICE_TYPES[run.device_type].planned_tokens // config.max_seq_len
+    if run.layout.pipeline > 1:  # A pipeline idles less with many small microbatches.
+        most = run.microbatch_size
+    rows = next((rows for rows in range(most, 0, -1) if run.batch_size % rows == 0 and fits(rows)), 1)
     # Evaluation may build whole logits, which the estimate leaves out, so its batch doesn't grow.
-    evaluated = config.device_eval_batch_size or min(rows, placement.eval_batch_size)
-    return replace(placement, microbatch_size=rows, eval_batch_size=evaluated)
+    evaluated = config.device_eval_batch_size or min(rows, run.eval_batch_size)
+    return replace(run, microbatch_size=rows, eval_batch_size=evaluated)
 
 
-def _is_open(config: RunConfig, placement: Placement) -> bool:
+def _is_sized_by_memory(config: RunConfig, run: Placement) -> bool:
     is_auto = not isinstance(config.device_train_microbatch_size, int)
-    return is_auto and placement.batch_size > 1 and DEVICE_TYPES[placement.device_type].planned_tokens > 0
+    return is_auto and run.batch_size > 1 and DEVICE_TYPES[run.device_type].planned_tokens > 0

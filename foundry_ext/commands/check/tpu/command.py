@@ -50,7 +50,7 @@ def start_tracing(config: RunConfig, hardware: Hardware, devices: Devices, keep:
 
 def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[dict[str, str], bool]:
     """What to print, and whether the run fits."""
-    generation, layout = _generation(plan.hardware), plan.settings.layout
+    generation, layout = _generation(plan.hardware), plan.placement.layout
     with tempfile.TemporaryDirectory() as folder:
         _show("Tracing the programs")
         programs = {program.path: program for program in _trace(plan, devices, Path(folder))}
@@ -70,7 +70,7 @@ def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[di
                     shutil.copy(path.with_suffix(".txt"), keep)
 
     cycles_per_flop = _CYCLES_PER_SECOND[generation] / plan.hardware.half_precision_flops
-    passes = 6 if plan.precision == "fp32" else 1  # of the matrix unit, which multiplies in bf16
+    passes = 6 if plan.placement.precision == "fp32" else 1  # of the matrix unit, which multiplies in bf16
     lines, peak, step = [], 0, Costs()
     for path, program in programs.items():
         for kernel, flops in program.kernel_flops.items():
@@ -127,7 +127,7 @@ def _add(step: Costs, program: Costs, times: int) -> None:
 def _step_rows(plan: "Plan", step: Costs, cycles_per_second: float) -> dict[str, str]:
     cycles = step.cycles.total()
     seconds = cycles / cycles_per_second
-    peak = plan.hardware.half_precision_flops * plan.settings.layout.devices
+    peak = plan.hardware.half_precision_flops * plan.placement.layout.devices
     share = plan.config.global_train_batch_size * plan.model.flops_per_row / (seconds * peak)
     whole_run = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
     loops = f", and the trips of {step.uncounted_loops} loops" if step.uncounted_loops else ""
