@@ -121,9 +121,14 @@ def _parser() -> argparse.ArgumentParser:
         "--average", type=int, metavar="N", default=1, help="the mean of the last N checkpoints"
     )
 
-    report = command("report", _report, "draw the curves of one or several runs")
+    report = command("report", _report, "compare runs in a table, and draw their curves")
     report.add_argument("runs", metavar="RUN", nargs="+", help="a run's folder")
     report.add_argument("--output", metavar="FILE", default="report.png", help="default: %(default)s")
+    report.add_argument("--csv", metavar="FILE", help="write the table here too")
+    report.add_argument("--metric", metavar="KEY", help="what to rank by (default: eval_cross_entropy)")
+    report.add_argument(
+        "--x", choices=("step", "tokens", "flops", "time"), default="step", help="what curves are drawn over"
+    )
 
     listing = command("list", _list, "show the models, flavors and shipped YAMLs, or print one YAML")
     listing.add_argument("name", metavar="YAML", nargs="?", help="the shipped YAML to print")
@@ -222,10 +227,18 @@ def _export(args: argparse.Namespace) -> None:
 
 
 def _report(args: argparse.Namespace) -> None:
+    from foundry_ext.training import comparison
     from foundry_ext.training.report import draw
+    from foundry_ext.training.run_log import RunLog
 
     output = Path(args.output).expanduser()
-    draw([Path(run).expanduser() for run in args.runs], output)
+    runs = [RunLog.read(Path(run).expanduser()) for run in args.runs]
+    metric = comparison.choose_metric(runs, args.metric)
+    rows = comparison.compare(runs, metric)
+    print(printable(comparison.as_text(rows)))
+    if args.csv:
+        comparison.write_csv(rows, Path(args.csv).expanduser())
+    draw(runs, output, args.x, metric)
     print(f"Wrote {output}")
 
 

@@ -102,7 +102,7 @@ def test_to_fsdp2_says_what_it_did(tmp_path):
 @pytest.mark.slow
 def test_report_needs_no_torch(tmp_path):
     (tmp_path / "metrics.jsonl").write_text('{"step": 1, "loss": 2.0}\n')
-    assert without_torch("report", ".", cwd=tmp_path).stdout == "Wrote report.png\n"
+    assert without_torch("report", ".", cwd=tmp_path).stdout.endswith("2.0000\nWrote report.png\n")
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 

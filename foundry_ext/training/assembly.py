@@ -100,6 +100,7 @@ def build_trainer(
         progress_bar=False,
         **{key: getattr(config, key) for key in _KEYS_THAT_COMPOSER_TAKES},
     )
+    trainer.parameter_count = parameters
     if config.log_config:
         trainer.logger.log_hyperparameters(logged)
     if foundry.is_loaded():

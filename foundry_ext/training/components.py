@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import torch
 from composer import Logger, State
-from composer.callbacks import Generate
+from composer.callbacks import EarlyStopper, Generate, ThresholdStopper
 from composer.core import Callback
 from composer.profiler import JSONTraceHandler, Profiler, cyclic_schedule
 
@@ -17,7 +17,7 @@ from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import describe
 from foundry_ext.training import registry
-from foundry_ext.training.direction import set_default_direction
+from foundry_ext.training.direction import lower_is_better
 
 
 def logged_config(config: RunConfig, placement: Placement, parameters: int) -> dict[str, Any]:
@@ -62,8 +62,10 @@ def build_callbacks(
             callbacks.append(GenerateWithAnyModel(**settings))
         else:
             callbacks.append(_build("callback", name, settings, logged))
-        if settings.get("comp") is None:
-            set_default_direction(callbacks[-1])
+        # Without `comp`, Composer's stoppers would want a cross-entropy to rise.
+        added = callbacks[-1]
+        if isinstance(added, EarlyStopper | ThresholdStopper) and settings.get("comp") is None:
+            added.comp_func = torch.less if lower_is_better(added.monitor) else added.comp_func
     exporters = hf_checkpointers(callbacks)
     if config.only_hf_checkpoint and len(exporters) != 1:
         raise ConfigError("only_hf_checkpoint needs the hf_checkpointer callback. Add it under callbacks.")

@@ -22,6 +22,7 @@ from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
 from foundry_ext.training.planner.microbatch import size_microbatch
 from foundry_ext.training.resolve import resolve_run
+from foundry_ext.training.run_log import RunLog
 from foundry_ext.training.spikes import LossSpikes, RollBack
 from foundry_ext.training.trainer import LoaderFailed, RuntimeTrainer
 
@@ -67,6 +68,7 @@ def fit(
             spikes.forget()
         if runtime.is_main:
             run_folder.write_config(config, run_dir)
+            run_folder.write_sizes(trainer.parameter_count, run_dir)
         if config.only_composer_checkpoint:
             checkpointer.save_now(trainer.state)
         elif config.only_hf_checkpoint:
@@ -139,6 +141,6 @@ def _write_results(trainer: RuntimeTrainer, run_dir: Path) -> None:
     if trainer.runtime.is_main:
         if results["Metrics"].exists():
             results["Curves"] = run_dir / "report.png"
-            draw([run_dir], results["Curves"])
+            draw([RunLog.read(run_dir)], results["Curves"])
         for name, path in results.items():
             log.info("%-8s %s", name, path)

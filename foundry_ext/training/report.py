@@ -1,27 +1,27 @@
-"""Draw the curves in runs' metrics.jsonl. Imports no torch."""
+"""Draw runs' curves, and a sweep's final losses. Imports no torch."""
 
-import json
 import math
-import os
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib import rc_context
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from foundry_ext.errors import DataError
+from foundry_ext.training.comparison import choose_metric, differing_settings
+from foundry_ext.training.direction import lower_is_better
+from foundry_ext.training.run_log import RunLog, run_names
 
-Record = dict[str, Any]
-# By a record's key, and then by evaluator: steps and values in turn. A long run has millions.
-Curves = dict[str, dict[str, array]]
+Style = dict[str, Any]  # matplotlib's keywords for a line
 
+# Every other `eval_` key that a run has gets a panel too.
 _PANELS = {
     "loss": "Training loss",
     "eval_cross_entropy": "Held-out cross-entropy",
@@ -29,147 +29,213 @@ _PANELS = {
     "grad_norm": "Gradient norm, before clipping",
     "lr": "Learning rate",
     "throughput": "Tokens per second",
-}
-# Every other `eval_` key that a run has gets a panel too.
-_EVAL_TITLES = {
     "eval_accuracy": "Held-out token accuracy",
     "eval_exact_match": "Exact match",
     "eval_rouge1": "ROUGE-1",
     "eval_rouge2": "ROUGE-2",
     "eval_rougeL": "ROUGE-L",
 }
+# For each choice of `x` but the step: the key that is added up, and the axis's label.
+_TOTALS = {"tokens": ("tokens", "tokens"), "flops": ("flops", "FLOPs"), "time": ("step_seconds", "seconds")}
 _NEVER_NEAR_ZERO = ("loss", "eval_cross_entropy")
-_COLOURS = 10  # in matplotlib's cycle
 _LINE_STYLES = ("-", "--", ":", "-.")
 _MARKERS = ".sx^+vD*"
 _MOST_POINTS = 400  # longer curves are drawn faintly, under their means over windows of steps
-_MOST_BYTES_PARSED = 1 << 23  # a longer file's ordinary steps are sampled evenly
 
 
 @rc_context({"text.parse_math": False})  # a name may have dollar signs in it
-def draw(run_dirs: Sequence[str | os.PathLike[str]], out_path: str | os.PathLike[str]) -> Figure:
-    """Save one picture of all the runs, in the format that the file's suffix names."""
-    files = [Path(run) if Path(run).is_file() else Path(run) / "metrics.jsonl" for run in run_dirs]
-    runs = [_read_curves(file) for file in files]
-    evaluated = [key for run in runs for key in run if key.startswith("eval_")]
-    titles = {
-        key: _EVAL_TITLES.get(key, key.removeprefix("eval_")) for key in evaluated if key not in _PANELS
-    }
-    titles = _PANELS | titles
-    labels = list(dict.fromkeys(label for run in runs for key in evaluated for label in run.get(key, ())))
-    looks = {label: _look(number, by_colour=len(runs) == 1) for number, label in enumerate(labels)}
+def draw(runs: list[RunLog], out_path: Path, x: str = "step", metric: str | None = None) -> Figure:
+    """Save one picture of all the runs, in the format that the file's suffix names.
 
-    columns = 4 if len(titles) % 3 else 3
-    rows = math.ceil(len(titles) / columns)
-    legend_rows = math.ceil(len(looks) / 5) if len(looks) > 1 else 0
-    # No pyplot: it would pick a window system, and keep the figure alive in the user's process.
-    figure = Figure(
-        figsize=(4 * columns + 1, 3.75 * rows + 0.25 * legend_rows), dpi=110, layout="constrained"
+    Args:
+        runs: What to draw.
+        out_path: The file to write.
+        x: What the curves are drawn over: `step`, `tokens`, `flops` or `time`.
+        metric: The figure for a sweep's panel; by default the held-out loss.
+    """
+    evaluated = [key for run in runs for key in run.curves if key.startswith("eval_")]
+    keys = [key for key in dict.fromkeys([*_PANELS, *evaluated]) if any(_has_curve(run, key) for run in runs)]
+    labels = list(
+        dict.fromkeys(label for run in runs for key in evaluated for label in run.curves.get(key, ()))
     )
+    styles = _evaluator_styles(labels, by_colour=len(runs) == 1)
+    names, colours, swept = run_names(runs), _colours(len(runs)), _swept_settings(runs)
+
+    count = len(keys) + bool(swept) or 1
+    rows = math.ceil(count / 4)
+    columns = math.ceil(count / rows)
+    legend_rows = math.ceil(len(runs) / columns) + math.ceil(len(labels) / columns)
+    # No pyplot: it would pick a window system, and keep the figure alive in the user's process.
+    figure = Figure(figsize=(4 * columns + 1, 3.6 * rows + 0.25 * legend_rows), dpi=110, layout="constrained")
     FigureCanvasAgg(figure)
-    for number, (key, title) in enumerate(titles.items(), start=1):
+    for number, key in enumerate(keys, start=1):
         axes = figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None)
-        axes.set_title(title, loc="left", fontsize=11)
-        _draw_panel(axes, key, runs, looks)
-    for axes in figure.axes[-columns:]:
-        axes.set_xlabel("step")
-    handles = [Line2D([], [], color=f"C{index}") for index in range(len(runs))]
-    figure.legend(handles, _labels(files), loc="outside upper center", ncols=min(len(runs), 4), frameon=False)
-    if legend_rows:
-        handles = [Line2D([], [], **{"color": "grey", **look}) for look in looks.values()]
-        figure.legend(handles, labels, loc="outside lower center", ncols=min(len(looks), 5), frameon=False)
+        axes.set_title(_title(key), loc="left", fontsize=11)
+        _draw_panel(axes, key, x, list(zip(runs, names, colours, strict=True)), styles)
+    if swept:
+        _draw_sweep(figure.add_subplot(rows, columns, count), runs, swept, choose_metric(runs, metric))
+    for axes in figure.axes:
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    handles = [Line2D([], [], color=colour) for colour in colours]
+    figure.legend(handles, names, loc="outside upper center", ncols=columns, frameon=False)
+    if len(labels) > 1:
+        handles = [Line2D([], [], **{"color": "grey", **style}) for style in styles.values()]
+        figure.legend(handles, labels, loc="outside lower center", ncols=columns, frameon=False)
     try:
-        Path(out_path).parent.mkdir(parents=True, exist_ok=True)
+        out_path.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(out_path)
     except (OSError, ValueError) as error:
         raise DataError(f"Can't write the picture {out_path}: {error}") from None
     return figure
 
 
-def _read_curves(file: Path) -> Curves:
-    curves: Curves = {}
-    for record in _records(file):
-        if record.get("tokens") and record.get("step_seconds"):
-            record["throughput"] = record["tokens"] / record["step_seconds"]
-        if record.get("spike"):
-            record["spike"] = record.get("loss")
-        label = str(record.get("label", "eval"))
-        for key, value in record.items():
-            is_drawn = key in _PANELS or key == "spike" or key.startswith("eval_")
-            if is_drawn and isinstance(value, int | float) and math.isfinite(value):
-                curves.setdefault(key, {}).setdefault(label, array("d")).extend((record["step"], value))
-    if not curves:
-        raise DataError(f"{file} has no steps yet. Try again when the run has taken one.")
-    return curves
+def _title(key: str) -> str:
+    return _PANELS.get(key, key.removeprefix("eval_"))
 
 
-def _records(file: Path) -> Iterator[Record]:
-    try:
-        with file.open(encoding="utf-8-sig", errors="replace") as lines:
-            stride = 1 + file.stat().st_size // _MOST_BYTES_PARSED
-            for number, line in enumerate(lines, start=1):
-                if (number - 1) % stride and '"spike"' not in line and '"eval_' not in line:
-                    continue
-                try:
-                    record = json.loads(line)
-                except ValueError:
-                    record = None
-                if isinstance(record, dict) and isinstance(record.get("step"), int):
-                    yield record
-                # A last line with no end is still being written, or was cut off by a kill.
-                elif line.strip() and line.endswith("\n"):
-                    raise DataError(
-                        f"{file}:{number}: not a JSON record with a step. Repair or delete the line."
-                    )
-    except OSError as error:
-        raise DataError(f"{file}: {error.strerror}. Give the folder of a run that has trained.") from None
+def _has_curve(run: RunLog, key: str) -> bool:
+    """A run without z-loss records zeros."""
+    values = [value for curve in run.curves.get(key, {}).values() for value in curve[:, 1]]
+    return any(np.isfinite(value) and (value or key != "z_loss") for value in values)
 
 
-def _look(number: int, by_colour: bool) -> dict[str, Any]:
+def _colours(count: int) -> list[str]:
+    if count <= 10:
+        return [f"C{number}" for number in range(count)]
+    return [to_hex(colour) for colour in colormaps["turbo"](np.linspace(0.03, 0.97, count))]
+
+
+def _evaluator_styles(labels: list[str], by_colour: bool) -> dict[str, Style]:
     """How an evaluator's lines differ from the others'. With several runs, colour is taken."""
-    look = {"color": f"C{number % _COLOURS}"} if by_colour else {}
-    marker, style = divmod(number // _COLOURS if by_colour else number, len(_LINE_STYLES))
-    # A lone point has no line to show a style on.
-    return look | {"linestyle": _LINE_STYLES[style], "marker": _MARKERS[(marker + style) % len(_MARKERS)]}
+    if by_colour:
+        return {
+            label: {"color": c, "marker": "."} for label, c in zip(labels, _colours(len(labels)), strict=True)
+        }
+    styles = {}
+    for number, label in enumerate(labels):
+        marker, line = divmod(number, len(_LINE_STYLES))
+        # A lone point has no line to show a style on.
+        styles[label] = {"linestyle": _LINE_STYLES[line], "marker": _MARKERS[(marker + line) % len(_MARKERS)]}
+    return styles
 
 
-def _draw_panel(axes: Axes, key: str, runs: list[Curves], looks: dict[str, dict[str, Any]]) -> None:
-    for index, run in enumerate(runs):
-        for label, points in run.get(key, {}).items():
-            look = looks[label] if key.startswith("eval_") else {"marker": "."}
-            _draw_curve(axes, points, {"color": f"C{index}", **look})
-        for points in run.get("spike", {}).values() if key == "loss" else ():
-            axes.scatter(points[::2], points[1::2], marker="x", color="red", zorder=3, label="loss spike")
-    if axes.collections:
-        axes.legend(handles=axes.collections[:1], frameon=False)
+def _draw_panel(
+    axes: Axes, key: str, x: str, runs: list[tuple[RunLog, str, str]], styles: dict[str, Style]
+) -> None:
+    """`runs` come with their names and colours."""
+    by_label: dict[str, dict[str, np.ndarray]] = {}
+    for run, name, colour in runs:
+        for label, curve in run.curves.get(key, {}).items():
+            steps, values = curve[np.isfinite(curve[:, 1])].T
+            if len(steps):
+                style = styles[label] if key.startswith("eval_") else {"marker": "."}
+                _draw_curve(axes, _positions(run, steps, x), values, {"color": colour, **style})
+                by_label.setdefault(label, {})[name] = values
 
-    axes.grid(alpha=0.25)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=True))
-    if not axes.lines:
-        axes.text(0.5, 0.5, "not recorded", transform=axes.transAxes, ha="center", color="grey")
-        axes.set_yticks([])
-    elif key not in _NEVER_NEAR_ZERO and axes.dataLim.y0 >= 0:
-        axes.set_ylim(0, axes.dataLim.y1 * 1.08 or 1)
+    bottom, top = axes.dataLim.intervaly
+    if key == "grad_norm" or lower_is_better(key):
+        top = max(_usual_top(list(curves.values())) for curves in by_label.values())
+        above = [name for curves in by_label.values() for name, values in curves.items() if values[-1] > top]
+        if above and len(runs) > 1:
+            named = list(dict.fromkeys(above))
+            note = ", ".join(named) if len(named) < 3 else f"{len(named)} runs"
+            axes.text(1, 1, f"↑ {note}", transform=axes.transAxes, ha="right", va="top", fontsize=8)
+    if key not in _NEVER_NEAR_ZERO and bottom >= 0:
+        axes.set_ylim(0, top * 1.08 or 1)
+    elif top > bottom:
+        axes.set_ylim(bottom - (top - bottom) * 0.05, top + (top - bottom) * 0.08)
+
+    for run, *_ in runs if key == "loss" and top > bottom else ():
+        steps, values = run.mean_curve("spike").T
+        if len(steps):
+            marks = _positions(run, steps, x), np.fmin(values, top)
+            axes.scatter(*marks, marker="x", color="red", zorder=3, label="loss spike")
+            axes.legend(handles=axes.collections[:1], frameon=False, loc="lower left")
+    axes.set_xlabel(_TOTALS[x][1] if x in _TOTALS else "step")
+    axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=x != "time"))
+    if x == "flops":  # models of different sizes lie far apart
+        axes.set_xscale("log")
+    if x in ("tokens", "flops"):
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def _draw_curve(axes: Axes, points: array, look: dict[str, Any]) -> None:
-    steps, values = np.array(points).reshape(-1, 2).T
-    if len(steps) > _MOST_POINTS:
-        axes.plot(steps, values, color=look["color"], alpha=0.15, linewidth=0.5)
-        steps, values = (
+def _positions(run: RunLog, steps: np.ndarray, x: str) -> np.ndarray:
+    if x == "step":
+        return steps
+    totals = run.running_total(_TOTALS[x][0])
+    if not len(totals) or not totals[-1, 1]:
+        raise DataError(f"{run.folder} has no record of its {_TOTALS[x][1]}. Choose another --x.")
+    return np.interp(steps, *totals.T, left=0)
+
+
+def _usual_top(curves: Sequence[np.ndarray]) -> float:
+    """The highest value to show, so that neither a spike nor a run that diverges flattens the rest."""
+    # Up to three quarters of the runs may have diverged. A curve's start is never an outlier.
+    highs = sorted(max(np.percentile(values, 95), values[0]) for values in curves)
+    usual, values = highs[len(highs) // 4], np.concatenate(curves)
+    limit = usual + max(usual - values.min(), abs(usual) / 2)
+    return float(values[values <= limit].max())
+
+
+def _draw_curve(axes: Axes, positions: np.ndarray, values: np.ndarray, style: Style) -> None:
+    if len(values) > _MOST_POINTS:
+        axes.plot(positions, values, color=style["color"], alpha=0.15, linewidth=0.5)
+        positions, values = (
             np.array([window.mean() for window in np.array_split(series, _MOST_POINTS)])
-            for series in (steps, values)
+            for series in (positions, values)
         )
-    if len(steps) >= 30:
-        look = look | ({"marker": None} if look["marker"] == "." else {"markevery": 0.1})
-    axes.plot(steps, values, linewidth=1.3, markersize=5, **look)
+    if len(values) >= 30:
+        style = style | ({"marker": None} if style["marker"] == "." else {"markevery": 0.1})
+    axes.plot(positions, values, linewidth=1.3, markersize=5, **style)
 
 
-def _labels(files: list[Path]) -> list[str]:
-    """The shortest ends of the runs' paths that tell them apart."""
-    folders = [file.resolve().parent.parts for file in files]
-    length = 1
-    while len({parts[-length:] for parts in folders}) < len(set(folders)):
-        length += 1
-    return ["/".join(parts[-length:]) for parts in folders]
+def _swept_settings(runs: list[RunLog]) -> list[tuple[str, list[Any]]]:
+    """The setting for a sweep's axis, which is a number, and any other that varies. Or nothing.
+
+    Settings that always change together, such as a model's width and its heads, count as one.
+    """
+    groups: dict[tuple[int, ...], list[tuple[str, list[Any]]]] = {}
+    for key, values in differing_settings(runs).items():
+        groups.setdefault(tuple(map(values.index, values)), []).append((key, values))
+    swept = []
+    for members in groups.values():
+        key, values = max(members, key=lambda member: _are_numbers(member[1]))
+        swept.append((key if len(members) == 1 else f"{key} (and {len(members) - 1} more)", values))
+    swept.sort(key=lambda each: (_are_numbers(each[1]), len(set(each[1]))), reverse=True)
+    return swept if len(swept) in (1, 2) and _are_numbers(swept[0][1]) else []
+
+
+def _are_numbers(values: list[object]) -> bool:
+    return all(type(value) in (int, float) for value in values)
+
+
+def _draw_sweep(axes: Axes, runs: list[RunLog], swept: list[tuple[str, list[Any]]], metric: str) -> None:
+    """The final figure over one setting, with a line for each value of the other."""
+    (name, positions), (other, series) = swept[0], swept[1] if len(swept) > 1 else ("", [""] * len(runs))
+    finals = np.array([run.final(metric) for run in runs])
+    finite = finals[np.isfinite(finals)]
+    top = finite.max(initial=0)
+    if len(finite) and lower_is_better(metric):
+        top = _usual_top(list(finite[:, None]))
+    distinct = sorted(set(series), key=lambda value: (0, value) if _are_numbers([value]) else (1, str(value)))
+    # Not the runs' colours, which mean something else.
+    for value, colour in zip(distinct, colormaps["copper"](np.linspace(0, 0.9, len(distinct))), strict=True):
+        own = sorted(
+            (positions[index], finals[index]) for index in range(len(runs)) if series[index] == value
+        )
+        places, values = np.array(own).T
+        shown = values <= top
+        axes.plot(places[shown], values[shown], "o-", color=colour, label=str(value))
+        # A run that diverged, or that lacks the figure, is a triangle at the top.
+        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        axes.plot(places[~shown], np.ones(sum(~shown)), "^", color=colour, **edge)
+    if min(positions) > 0 and max(positions) >= 4 * min(positions):
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    ticks = sorted(set(positions))[:: math.ceil(len(set(positions)) / 7)]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xlabel(name)
+    axes.set_title(f"{_title(metric)}, at the end", loc="left", fontsize=11)
+    if other:
+        axes.legend(title=other.rpartition(".")[2], frameon=False, fontsize=9, title_fontsize=9)

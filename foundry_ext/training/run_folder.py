@@ -48,6 +48,10 @@ def write_config(config: RunConfig, run_dir: Path) -> None:
     )
 
 
+def write_sizes(parameters: int, run_dir: Path) -> None:
+    replace_file(run_dir / "sizes.json", json.dumps({"parameters": parameters}) + "\n")
+
+
 class MetricsFile(Callback):
     """Appends a line to metrics.jsonl for every training step and every evaluation."""
 

@@ -45,7 +45,7 @@ class StepResult:
             record["cross_entropy"] = cross_entropy / max(count, 1)
         record |= {name: value for name, value in self.terms.items() if name != "total"}
         record |= {"grad_norm": self.grad_norm, "lr": self.lr, "tokens": self.tokens}
-        record["step_seconds"] = self.seconds
+        record |= {"flops": self.flops, "step_seconds": self.seconds}
         if not self.accepted:
             record["skipped"] = True
         return record

@@ -77,6 +77,7 @@ class RuntimeTrainer(Trainer):
     """
 
     state: RunState
+    parameter_count: int  # of the whole model, which this rank may hold only a part of
 
     def __init__(
         self,

@@ -13,7 +13,7 @@ from foundry_ext.training.run_folder import MetricsFile
 from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config
 from tests.support.wrappers import assert_tensors_close, make_batch, plain_logits
 
-STEP_KEYS = ["step", "loss", "cross_entropy", "z_loss", "grad_norm", "lr", "tokens", "step_seconds"]
+STEP_KEYS = ["step", "loss", "cross_entropy", "z_loss", "grad_norm", "lr", "tokens", "flops", "step_seconds"]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
