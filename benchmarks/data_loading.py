@@ -109,8 +109,9 @@ def plain_span_corruption(chunk: np.ndarray, sentinels: np.ndarray, eos: int, rn
 def measure_denoising(args: argparse.Namespace, folder: Path) -> None:
     import torch
 
-    from foundry_ext.data.loaders import LoaderContext, build_dataloader
+    from foundry_ext.data.loaders import LoaderContext
     from foundry_ext.models.sentinels import sentinel_ids
+    from foundry_ext.training.built_ins import build_dataloader
 
     tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     path = write_corpus(folder / "a.jsonl", repeated(documents_of(args), args.megabytes))

@@ -19,7 +19,7 @@ from foundry_ext.config.placement import place_run
 from foundry_ext.models.weights import weightless
 from foundry_ext.ops.cpu import tuned_cpu
 from foundry_ext.parallel.start import find_devices, start_runtime
-from foundry_ext.spec import get_train_spec
+from foundry_ext.training.specs import get_train_spec
 
 LAYOUTS = [
     ("shard", 1, "meta"),

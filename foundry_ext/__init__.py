@@ -4,9 +4,7 @@ Names load on first use, so importing the package loads no torch.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
-
-from foundry_ext import spec
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
@@ -16,16 +14,15 @@ if TYPE_CHECKING:
     from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
     from foundry_ext.models.t5 import ComposerHFT5
     from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-    from foundry_ext.parallel.hf_trainer import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
-    from foundry_ext.spec import (
-        BaseModelArgs,
-        ModelProtocol,
+    from foundry_ext.spec import BaseModelArgs, ModelProtocol
+    from foundry_ext.training.hf_trainer import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
+    from foundry_ext.training.run import train
+    from foundry_ext.training.specs import (
         TrainSpec,
         apply_to_train_specs,
         get_train_spec,
         register_train_spec,
     )
-    from foundry_ext.training.run import train
 
 __version__ = "0.2.0"
 
@@ -57,31 +54,22 @@ _HOMES = {
     "ComposerHFT5": "models.t5",
     "HuggingFaceModelWithZLoss": "models.wrapper",
     "ModelProtocol": "spec",
-    "TrainSpec": "spec",
+    "TrainSpec": "training.specs",
     "adapt_tokenizer_for_denoising": "models.sentinels",
-    "apply_to_train_specs": "spec",
+    "apply_to_train_specs": "training.specs",
     "configure_attn_implementation": "attention.select",
     "convert_config_to_fsdp2": "config.convert",
-    "get_fsdp_config": "parallel.hf_trainer",
-    "get_fsdp_training_args": "parallel.hf_trainer",
-    "get_train_spec": "spec",
+    "get_fsdp_config": "training.hf_trainer",
+    "get_fsdp_training_args": "training.hf_trainer",
+    "get_train_spec": "training.specs",
     "print_attn_implementation": "attention.select",
-    "register_train_spec": "spec",
+    "register_train_spec": "training.specs",
     "train": "training.run",
-    "use_fsdp_v2": "parallel.hf_trainer",
+    "use_fsdp_v2": "training.hf_trainer",
 }
 
 
-def _load_built_ins() -> Any:
-    from foundry_ext.training import built_ins
-
-    return built_ins
-
-
-spec.built_ins = _load_built_ins
-
-
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -20,7 +20,7 @@ from transformers import AutoConfig
 from transformers.models.auto import modeling_auto
 
 from foundry_ext.errors import ConfigError
-from foundry_ext.spec import spec_for_model_type
+from foundry_ext.training.specs import spec_for_model_type
 from tests.support import model_types
 from tests.support.processes import run_ranks
 

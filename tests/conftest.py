@@ -29,7 +29,7 @@ def pytest_unconfigure():
 @pytest.fixture
 def restored_specs():
     """Undoes what a test registers or replaces."""
-    from foundry_ext.spec import train_specs
+    from foundry_ext.training.specs import train_specs
 
     before = dict(train_specs())
     yield

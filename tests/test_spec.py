@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("restored_specs")
 
 
 def test_importing_the_package_loads_no_torch():
-    code = "import sys, foundry_ext; foundry_ext.TrainSpec; sys.exit('torch' in sys.modules)"
+    code = "import sys, foundry_ext; foundry_ext.BaseModelArgs; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

@@ -29,9 +29,9 @@ from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.start import find_devices
-from foundry_ext.spec import spec_for_model_type, train_specs
 from foundry_ext.storage import is_remote
 from foundry_ext.training.resolve import ResolvedRun, resolve_run
+from foundry_ext.training.specs import spec_for_model_type, train_specs
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # A config must have these, and nothing here reads them.

@@ -34,7 +34,6 @@ from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import Part, Weight, checked_tokens, load_corpus
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
-from foundry_ext.spec import TrainSpec
 
 _EVAL_SEED = 0  # not the run's, so that runs with different seeds are scored on the same examples
 
@@ -61,8 +60,11 @@ class LoaderContext:
 def build_dataloader(
     loader_config: Mapping[str, Any], tokenizer: PreTrainedTokenizerBase, context: LoaderContext
 ) -> DataSpec:
-    """Any loader, as a TrainSpec builds it by default."""
-    return TrainSpec.build_dataloader_fn(loader_config, tokenizer, context)
+    """One of our loaders, from its block of a config."""
+    options = parse_loader(loader_config).options
+    if options is None:
+        raise ConfigError(f"The loader '{loader_config.get('name')}' doesn't read through our token cache.")
+    return build_cached_loader(options, tokenizer, context)
 
 
 def build_cached_loader(

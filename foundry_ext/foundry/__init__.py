@@ -3,9 +3,13 @@
 import importlib.metadata
 import importlib.util
 import sys
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 from foundry_ext.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torchmetrics import Metric
 
 INSTALL_COMMAND = "python -m foundry_ext.install foundry"
 
@@ -32,3 +36,11 @@ def may_have_plugin(registry: str, **selection: Any) -> bool:
 def is_instance(callback: object, class_name: str) -> bool:
     """Whether it is one of Foundry's callbacks of this class, without importing Foundry to ask."""
     return is_loaded() and isinstance(callback, getattr(sys.modules["llmfoundry.callbacks"], class_name))
+
+
+def build_metrics(names: Sequence[str]) -> "list[Metric]":
+    """The metrics with these names in Foundry's registry."""
+    require(f"The metric '{names[0]}'")
+    from foundry_ext.foundry import registry
+
+    return registry.build_metrics(names)

@@ -6,7 +6,6 @@ from transformers import PretrainedConfig
 
 from foundry_ext.config.flavors import GEMMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-from foundry_ext.spec import TrainSpec
 
 
 class ComposerHFGemma(HuggingFaceModelWithZLoss):
@@ -25,6 +24,3 @@ class ComposerHFGemma(HuggingFaceModelWithZLoss):
     def initial_weight(self, name: str, shape: torch.Size, generator: torch.Generator) -> Tensor:
         # Its norms multiply by 1 + weight.
         return torch.zeros(shape) if len(shape) == 1 else super().initial_weight(name, shape, generator)
-
-
-SPEC = TrainSpec(name="hf_gemma", cls=ComposerHFGemma, config=GEMMA_FLAVORS)

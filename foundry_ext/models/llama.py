@@ -2,7 +2,6 @@
 
 from foundry_ext.config.flavors import LLAMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-from foundry_ext.spec import TrainSpec
 
 
 class ComposerHFLlama(HuggingFaceModelWithZLoss):
@@ -10,6 +9,3 @@ class ComposerHFLlama(HuggingFaceModelWithZLoss):
 
     model_types = tested_model_types = ("llama",)
     flavors = LLAMA_FLAVORS
-
-
-SPEC = TrainSpec(name="hf_llama", cls=ComposerHFLlama, config=LLAMA_FLAVORS)

@@ -7,7 +7,7 @@ import composer.metrics
 from torch import Tensor
 from torchmetrics import Metric
 
-from foundry_ext import spec
+from foundry_ext import foundry
 
 Number = Tensor | float
 _IN_CONTEXT_METRICS = (
@@ -68,4 +68,4 @@ def is_in_context(metric: Metric) -> bool:
 
 
 def foundry_metrics(names: Sequence[str]) -> list[Metric]:
-    return spec.built_ins().build_foundry_metrics(names) if names else []
+    return foundry.build_metrics(names) if names else []

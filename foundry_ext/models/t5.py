@@ -14,7 +14,6 @@ from foundry_ext.models.flops import FlopRate, attention_flops, linear_flops
 from foundry_ext.models.mimetic import mimetic
 from foundry_ext.models.weights import InitialWeight
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-from foundry_ext.spec import TrainSpec
 
 
 class ComposerHFT5(HuggingFaceModelWithZLoss):
@@ -91,6 +90,3 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
             "cross_attention": FlopRate(on_encoded, cross - on_encoded, per_cross_pair=decoder_attention),
             "head": FlopRate(per_target=linear_flops(model.lm_head)),
         }
-
-
-SPEC = TrainSpec(name="hf_t5", cls=ComposerHFT5, config=T5_FLAVORS)

@@ -1,28 +1,23 @@
-"""Our TrainSpecs and their default functions. Each takes our own part, or else asks Foundry for it."""
+"""A TrainSpec's default functions. Each takes our own part, or else asks Foundry for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 
-from composer import DataSpec
+from composer import ComposerModel, DataSpec
 from composer.optim import ComposerScheduler
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
-from torchmetrics import Metric
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext import foundry
+from foundry_ext.config import RunConfig
 from foundry_ext.config.checks import parse_loader
 from foundry_ext.config.sections import OptimizerSection, Section, TokenizerSection
 from foundry_ext.data import loaders
 from foundry_ext.data.tokenizer import load_tokenizer
-from foundry_ext.models import decoder, gemma, llama, t5
 from foundry_ext.optim import build
-from foundry_ext.parallel.parallelize import parallelize
-from foundry_ext.parallel.pipeline import split_into_stages
 from foundry_ext.training import registry
 
-__all__ = ["parallelize", "split_into_stages"]
-
-SPECS = (t5.SPEC, llama.SPEC, gemma.SPEC, decoder.SPEC)
+LossFunction = Callable[..., Tensor | Mapping[str, Tensor]]
 
 
 def build_tokenizer(tokenizer_config: Mapping[str, object]) -> PreTrainedTokenizerBase:
@@ -57,8 +52,5 @@ def build_scheduler(scheduler_config: Mapping[str, object]) -> ComposerScheduler
     return build.construct("scheduler", section.name, constructor, section.without("name"))
 
 
-def build_foundry_metrics(names: Sequence[str]) -> list[Metric]:
-    foundry.require(f"the metric '{names[0]}'")
-    from foundry_ext.foundry.registry import build_metrics
-
-    return build_metrics(names)
+def build_loss(model: ComposerModel, config: RunConfig) -> LossFunction:
+    return model.loss

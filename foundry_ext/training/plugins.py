@@ -22,8 +22,8 @@ from foundry_ext.config.problems import Problems
 from foundry_ext.config.sections import LoaderSection, ModelSection, Section
 from foundry_ext.errors import ConfigError, FoundryExtError
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-from foundry_ext.spec import TrainSpec, train_specs
 from foundry_ext.training import registry
+from foundry_ext.training.specs import TrainSpec, train_specs
 
 # Constructor arguments that the run supplies.
 _SUPPLIED = {

@@ -25,9 +25,10 @@ from foundry_ext.models.description import describe
 from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.optim.times import check_times
 from foundry_ext.parallel.context import context_obstacle
-from foundry_ext.spec import BaseModelArgs, TrainSpec, spec_for_model_type, train_specs
+from foundry_ext.spec import BaseModelArgs
 from foundry_ext.training import registry
 from foundry_ext.training.plugins import load_plugins
+from foundry_ext.training.specs import TrainSpec, spec_for_model_type, train_specs
 
 
 @dataclass

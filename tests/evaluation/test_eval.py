@@ -19,7 +19,7 @@ from foundry_ext.config.layout import Layout
 from foundry_ext.errors import CheckpointError, ConfigError, DataError
 from foundry_ext.evaluation.likelihood import byte_lengths
 from foundry_ext.parallel.runtime import Runtime
-from foundry_ext.spec import train_specs
+from foundry_ext.training.specs import train_specs
 from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, saved_corpus, tiny_config
 from tests.support.scoring import command, evaluated, plain_model

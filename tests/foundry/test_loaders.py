@@ -9,8 +9,9 @@ from streaming import MDSWriter
 
 from foundry_ext import train
 from foundry_ext.config import parse_config
-from foundry_ext.data.loaders import LoaderContext, build_dataloader
+from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.errors import ConfigError
+from foundry_ext.training.built_ins import build_dataloader
 from tests.support.chats import turns, write_records
 from tests.support.processes import run_ranks
 from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config

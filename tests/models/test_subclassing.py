@@ -5,7 +5,7 @@ import torch
 import yaml
 from torch.distributed.tensor import DTensor
 
-from foundry_ext import ComposerHFLlama, TrainSpec, get_train_spec, register_train_spec, spec, train
+from foundry_ext import ComposerHFLlama, TrainSpec, get_train_spec, register_train_spec, train
 from foundry_ext.errors import ConfigError
 from tests.support.docs import examples
 from tests.support.observing import FirstGradients, train_with
@@ -83,7 +83,7 @@ def test_a_family_arrives_through_an_entry_point(target, tmp_path, monkeypatch):
         f"[foundry_ext.train_specs]\nqwen2 = {target}\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(spec, "_installed_specs_loaded", False)
+    monkeypatch.setattr("foundry_ext.training.specs._installed_specs_loaded", False)
     try:
         assert get_train_spec("hf_qwen2").cls.__name__ == "ComposerHFQwen2"
     finally:

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 from foundry_ext import HuggingFaceModelWithZLoss, get_train_spec
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import miniature
-from foundry_ext.spec import spec_for_model_type
+from foundry_ext.training.specs import spec_for_model_type
 from tests.support import layouts
 
 # Where a family's default config isn't one that a published model has, or can't be shrunk by name alone.

@@ -5,7 +5,7 @@ import dataclasses
 from composer.core import Callback
 
 from foundry_ext import apply_to_train_specs, train
-from foundry_ext.spec import train_specs
+from foundry_ext.training.specs import train_specs
 
 
 def train_with(config, /, **spec_fields):

@@ -12,7 +12,7 @@ import transformers
 from foundry_ext.attention.select import configure_attn_implementation
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices
 from foundry_ext.config.layout import Layout
-from foundry_ext.spec import get_train_spec
+from foundry_ext.training.specs import get_train_spec
 
 VOCABULARY = 384  # ByT5's, the tokenizer that needs no files
 LENGTH = 256  # several of an attention kernel's tiles

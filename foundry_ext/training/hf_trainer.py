@@ -3,7 +3,6 @@
 from typing import Any
 
 from foundry_ext.errors import ConfigError
-from foundry_ext.spec import spec_for_model_type, train_specs
 
 
 def use_fsdp_v2() -> None:
@@ -36,6 +35,8 @@ def get_fsdp_config(*class_names: str) -> dict[str, object]:
 
 def get_fsdp_training_args(model: Any) -> dict[str, object]:
     """The `TrainingArguments` keywords that shard a model of a registered family, with or without PEFT."""
+    from foundry_ext.training.specs import spec_for_model_type, train_specs
+
     model = getattr(model, "hf_model", model)
     if hasattr(model, "get_base_model"):
         model = model.get_base_model()

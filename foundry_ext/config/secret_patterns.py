@@ -1,3 +1,0 @@
-from foundry_ext.redaction import hide_in_text
-
-__all__ = ["hide_in_text"]
