@@ -48,6 +48,7 @@ class ModelOptions(BaseModel):
     adapt_vocab_for_denoising: bool = False
 
     trust_remote_code: bool = False
+    load_trust_pickle: bool = False  # for `.bin` weights; a run passes its own key of this name on
     use_auth_token: bool | str = Field(default=False, repr=False)
     use_flash_attention_2: bool = False
     attn_implementation: str | None = None

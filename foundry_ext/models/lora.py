@@ -15,7 +15,7 @@ from transformers.utils import cached_file
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
-from foundry_ext.models.pickles import warn_if_unpickler_is_unsafe
+from foundry_ext.models.pickles import load_weights
 from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import Initialiser, Weights, is_weightless, named_generator
 
@@ -47,8 +47,9 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
                 cached_file, path, token=options.hub_token, _raise_exceptions_for_missing_entries=False
             )
             if not found("adapter_model.safetensors") and (pickled := found("adapter_model.bin")):
-                warn_if_unpickler_is_unsafe(pickled)
-            saved = peft.load_peft_weights(path, device="cpu", token=options.hub_token)
+                saved = load_weights(pickled, options.load_trust_pickle)
+            else:
+                saved = peft.load_peft_weights(path, device="cpu", token=options.hub_token)
         config.inference_mode, config.revision = False, None
     else:
         config = _lora_config(peft, dict(options.peft_config or {}), model)

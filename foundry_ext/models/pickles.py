@@ -9,7 +9,6 @@ import io
 import mmap
 import pickle
 import struct
-import warnings
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -98,13 +97,16 @@ def load_trusted(source: Path | io.BytesIO) -> Any:
 def load_weights(file: str, trust_pickle: bool) -> dict[str, torch.Tensor]:
     """The tensors of a `.bin` file. `trust_pickle` is the run's `load_trust_pickle`."""
     try:
-        return load_pickled(Path(file))
+        content = load_pickled(Path(file))
     except ForeignObject as name:
         if not trust_pickle:
             raise ConfigError(needs_trust(file, str(name))) from None
+        content = load_trusted(Path(file))
     except UnreadablePickle as error:
         raise ConfigError(f"{file} can't be read as weights ({error}). Fetch it again.") from None
-    return load_trusted(Path(file))
+    if not isinstance(content, dict):
+        raise ConfigError(f"{file} can't be read as weights: it is no state dict.")
+    return {name: value for name, value in content.items() if isinstance(value, torch.Tensor)}
 
 
 def needs_trust(where: str, what: str) -> str:
@@ -227,15 +229,3 @@ class _InertUnpickler(pickle.Unpickler):
             raise ForeignObject("view of a storage")
         self.dtypes[key] = _DTYPES[kind.name]
         return _Storage(key, self.dtypes[key])
-
-
-_FIRST_SAFE_TORCH = "2.10"
-
-
-def warn_if_unpickler_is_unsafe(file: str) -> None:
-    if torch.__version__ < _FIRST_SAFE_TORCH:  # torch's version compares by its numbers
-        warnings.warn(
-            f"{file} is a pickle, and before torch {_FIRST_SAFE_TORCH} a crafted one can run code even under "
-            "weights_only (CVE-2026-24747). Open it only if you trust where it came from.",
-            stacklevel=2,
-        )

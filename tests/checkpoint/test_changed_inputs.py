@@ -73,7 +73,7 @@ def nudge_one_weight(folder):
 
 
 def raise_rope_theta(folder):
-    edit_json(folder / "llama/config.json", lambda config: config.update(rope_theta=5e5))
+    edit_json(folder / "llama/config.json", lambda config: config["rope_parameters"].update(rope_theta=5e5))
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from foundry_ext.checkpoint.export import hf_folder as exporting
 from foundry_ext.checkpoint.export.hf_folder import export, write_hf_folder
 from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.cli import main
+from foundry_ext.commands.saved_model import open_model
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import contents, save_step, saved_tensors
@@ -179,6 +180,16 @@ def test_lora_as_an_adapter_and_merged(tmp_path, family, adapter):
     assert contents(out) == contents(tmp_path / "run/hf")
     merged = load_whole(export(tmp_path / "run", tmp_path / "merged", merge_lora=True))
     torch.testing.assert_close(logits(merged), trained, rtol=1e-4, atol=1e-4)
+
+
+def test_a_moved_adapter_is_opened_on_its_own_base(tmp_path):
+    lora = {"max_duration": "1ba", "model__peft_config": {"r": 2, "target_modules": ["q_proj"]}}
+    trained = logits(train(tiny_config("llama", tmp_path, **lora)).state.model.model)
+    (tmp_path / "run").rename(tmp_path / "old")
+    train(tiny_config("llama", tmp_path, seed=1, **lora))  # another base, where the adapter's was
+    with open_model(str(tmp_path / "old/hf"), trust_remote_code=False) as saved:
+        model = saved.build(saved.resolve("cpu", "fp32", to_generate=True)).to("cpu")
+    torch.testing.assert_close(logits(model.model), trained)
 
 
 def test_a_checkpoint_of_only_the_adapter_resumes_and_exports(tmp_path):

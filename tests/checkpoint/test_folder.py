@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+from foundry_ext.checkpoint.load.reader import read_box
+from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
 from foundry_ext.checkpoint.storage.manifest import FORMAT_VERSION, DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import LocalStore
 from foundry_ext.errors import CheckpointError, TrainingError
-from tests.support.checkpoints import contents, names_in, save_step, step_at
+from tests.support.checkpoints import contents, names_in, opened, save_step, step_at
 
 
 def test_rotation_keeps_the_newest_and_points_latest_at_it(tmp_path):
@@ -194,3 +196,23 @@ def test_non_finite_weights_are_not_saved_and_rotate_nothing_away(tmp_path, valu
     with pytest.raises(TrainingError, match=r"step 2, model\.w is not finite"):
         save_step(tmp_path, 2, keep=1, model={"w": torch.tensor([1.0, value, 3.0])})
     assert contents(tmp_path) == before
+
+
+def test_an_opened_checkpoint_can_be_read_after_its_run_has_rotated_it_away(tmp_path):
+    save_step(tmp_path, 1, keep=1)
+    saved = opened(tmp_path)
+    save_step(tmp_path, 2, keep=1)
+    assert not (tmp_path / "ba1").exists() and (read_box(saved.state["model"]["w"]) == 1).all()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", ["", "latest"])
+def test_a_checkpoint_that_is_rotated_away_as_it_is_opened_gives_way_to_the_next(tmp_path, monkeypatch, name):
+    def rotate_first(entry, ranks):
+        monkeypatch.undo()
+        save_step(tmp_path, 2, keep=1)
+        entry.verify(ranks)
+
+    save_step(tmp_path, 1, keep=1)
+    monkeypatch.setattr(Checkpoint, "verify", rotate_first)
+    assert step_at(tmp_path / name) == 2

@@ -1,5 +1,6 @@
 import dataclasses
 import datetime
+import fractions
 import io
 import json
 import math
@@ -13,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from composer.core import Time, Timestamp
 from safetensors.torch import load_file
 
-from foundry_ext import ComposerHFLlama
+from foundry_ext import train
 from foundry_ext.checkpoint.load.composer_format import open_file
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.save.writer import StagingBuffers
@@ -21,10 +22,11 @@ from foundry_ext.checkpoint.state_tree import NotPlainData, decode, drop_matchin
 from foundry_ext.checkpoint.storage.catalog import read_manifest
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecord
 from foundry_ext.checkpoint.storage.stores import LocalStore
-from foundry_ext.errors import CheckpointError
+from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.local_shards import Box
 from foundry_ext.parallel.ranks import Ranks
 from tests.support.checkpoints import Payload, opened, save_step
+from tests.support.runs import tiny_config
 from tests.support.stand_ins import saved_model
 
 
@@ -175,13 +177,26 @@ def test_both_of_torchs_formats_are_read_without_its_unpickler(tmp_path, monkeyp
         open_file(tmp_path / "cut.pt", "cut.pt", trust_pickle=False)
 
 
-def test_pickled_weights_get_that_warning_too(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_zip", [True, False])
+def test_pickled_weights_load_and_run_code_only_when_trusted(tmp_path, is_zip):
     folder = saved_model(tmp_path, "llama")
-    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    weights = load_file(folder / "model.safetensors")
     (folder / "model.safetensors").unlink()
-    monkeypatch.setattr("foundry_ext.models.pickles._FIRST_SAFE_TORCH", "99")
-    with pytest.warns(UserWarning, match="pytorch_model.bin is a pickle"):
-        ComposerHFLlama(pretrained_model_name_or_path=str(folder))
+
+    def loaded(content, **settings):
+        torch.save(content, folder / "pytorch_model.bin", _use_new_zipfile_serialization=is_zip)
+        model = {"name": "hf_llama", "pretrained_model_name_or_path": str(folder)}
+        settings |= {"only_composer_checkpoint": True, "save_num_checkpoints_to_keep": 0}
+        found = train(tiny_config("llama", tmp_path, model=model, **settings)).state.model.model.state_dict()
+        return {name: found[name] for name in weights}
+
+    torch.testing.assert_close(loaded(weights), weights, rtol=0, atol=0)
+    foreign = {**weights, "extra": Payload(tmp_path / "ran")}
+    with pytest.raises(ConfigError, match=r"pytorch_model\.bin.*mkdir.*load_trust_pickle: true"):
+        loaded(foreign)
+    assert not (tmp_path / "ran").exists()
+    foreign = {**weights, "extra": fractions.Fraction(1, 3)}
+    torch.testing.assert_close(loaded(foreign, load_trust_pickle=True), weights, rtol=0, atol=0)
 
 
 def test_a_manifest_cannot_name_files_outside(tmp_path):

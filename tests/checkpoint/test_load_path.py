@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from foundry_ext import train
 from foundry_ext.checkpoint.load.reader import read_box
-from foundry_ext.errors import CheckpointError
+from foundry_ext.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import Payload, opened
 from tests.support.runs import step_metrics, tiny_config
 
@@ -56,14 +56,27 @@ def test_load_weights_only(source, tmp_path):
 
 
 def test_load_ignore_keys(source, tmp_path):
-    with pytest.warns(UserWarning, match="state/nothing matches nothing"):
-        state = load(tmp_path, source, load_ignore_keys=["state/timestamp", "*model.norm*", "state/nothing"])
+    with pytest.raises(ConfigError, match="state/optimisers matches nothing"):
+        load(tmp_path, source, load_ignore_keys=["state/optimisers"])
+    state = load(
+        tmp_path, source, load_ignore_keys=["state/timestamp", "*model.norm*", "state/train_metrics"]
+    )
     assert state.timestamp.batch == 0
     assert len(state.optimizers[0].state) == len(list(state.model.parameters())) - 1
     saved = stored_weights(source)
     assert [name for name, now in weights(state).items() if not now.equal(saved[name])] == [
         "model.norm.weight"
     ]
+
+
+def test_an_optimizer_that_cannot_be_restored_is_left_out_only_on_request(source, tmp_path):
+    other = {"optimizer": {"name": "adafactor", "lr": 0.01}}
+    with pytest.raises(
+        CheckpointError, match=r"state of DecoupledAdamW.*add state/optimizers to load_ignore"
+    ):
+        load(tmp_path, source, **other)
+    state = load(tmp_path, source, load_ignore_keys=["state/optimizers"], **other)
+    assert state.timestamp.batch == 3 and not state.optimizers[0].state
 
 
 def test_weights_that_do_not_fit(source, tmp_path):
@@ -95,6 +108,10 @@ def test_saving_less(source, tmp_path, changes, has_time):
     state = opened(tmp_path / "run").state
     assert "optimizers" not in state and ("timestamp" in state) == has_time
     torch.testing.assert_close(stored_weights(tmp_path / "run"), stored_weights(source), rtol=0, atol=0)
+    elsewhere = {"run_dir": str(tmp_path / "next")}
+    with pytest.raises(CheckpointError, match=r"no optimizer's state.*load_weights_only: true"):
+        load(tmp_path, tmp_path / "run", **elsewhere)
+    load(tmp_path, tmp_path / "run", load_ignore_keys=["state/optimizers"], **elsewhere)
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,20 @@
 import json
 import logging
+import shlex
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import yaml
 from llmfoundry.models.mpt import MPTForCausalLM
 from streaming import MDSWriter
 
 from foundry_ext import train
 from foundry_ext.checkpoint.load.changes import breaking_changes
 from foundry_ext.config import parse_config
-from foundry_ext.errors import ConfigError
+from foundry_ext.errors import CheckpointError, ConfigError
 from tests.support.checkpoints import contents, curve, exit_code, exit_codes, names_in, opened, saved_tensors
 from tests.support.faults import CODE_PATHS
 from tests.support.processes import run_ranks
@@ -272,10 +275,35 @@ def test_foundrys_names_and_intervals(tmp_path):
 
 
 @pytest.mark.slow
-def test_state_that_needs_pickle_is_left_out_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="leave out the state of CountSteps"):
-        train(counted(tmp_path, callbacks={"count_steps": {"opaque": True}}))
-    assert saved_tensors(tmp_path / "run")
+def test_state_that_needs_pickle_is_left_out_only_on_request(tmp_path):
+    def config(opaque_from, **changes):
+        callbacks = {"count_steps": {"opaque_from": opaque_from}}
+        return counted(tmp_path, callbacks=callbacks, save_interval="1ba", **changes)
+
+    remedy = "add state/callbacks/CountSteps to save_ignore_keys"
+    with pytest.raises(CheckpointError, match=remedy):
+        train(config(0))
+    assert not names_in(tmp_path / "run/checkpoints")
+    with pytest.raises(CheckpointError, match=remedy):
+        train(config(1))
+    with pytest.raises(ConfigError, match="CountSteps could not be saved"):
+        train(config(1))
+    trainer = train(config(1, save_ignore_keys=["state/callbacks/CountSteps"]))
+    assert trainer.state.load_path.endswith("ep0-ba1") and trainer.state.timestamp.batch == 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"callbacks": {"count_steps": {"key": "other"}}}, {"optimizer": {"name": "adafactor", "lr": 0.1}}],
+)
+def test_a_refusal_gives_the_settings_that_go_on_without_the_state(again, changes):
+    config = again(max_duration="3ba", **changes)
+    with pytest.raises(ConfigError, match=r"CountSteps failed to load|optimizer\.name was") as refusal:
+        train(config)
+    words = shlex.split(str(refusal.value).partition("the same command:")[2])
+    settings = {key: yaml.safe_load(value) for key, value in (word.split("=", 1) for word in words)}
+    train(config | settings)
+    assert [line["step"] for line in curve(Path(settings["run_dir"]))] == [3]
 
 
 @pytest.mark.parametrize(

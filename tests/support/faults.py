@@ -97,17 +97,18 @@ class FillDisk(Callback):
 
 @registry.callbacks.register("count_steps")
 class CountSteps(Callback):
-    def __init__(self, opaque=False):
-        self.count, self.opaque = 0, opaque
+    def __init__(self, opaque_from=None, key="count"):
+        self.count, self.opaque_from, self.key = 0, opaque_from, key
 
     def batch_end(self, state, logger):
         self.count += 1
 
     def state_dict(self):
-        return {"count": object() if self.opaque else self.count}
+        is_opaque = self.opaque_from is not None and self.count >= self.opaque_from
+        return {self.key: object() if is_opaque else self.count}
 
     def load_state_dict(self, state):
-        self.count = state["count"]
+        self.count = state[self.key]
 
 
 def wait_for_saves(state):

@@ -137,7 +137,7 @@ def _write(
             if merge_lora:
                 weights, untied = lora.merged_weights(weights, assets)
                 weights = _converted(_untied(weights, config) if untied else weights, dtype)
-            if config["model_type"] == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
+            if config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
                 weights = _untied(weights, config)
             _write_model(partial, weights, config, assets)
         (partial / _LISTING).write_bytes(_json({"format": 1, "files": sorted(_files(partial))}))
@@ -171,14 +171,18 @@ def _write_adapter(
     running_class: type | None,
 ) -> None:
     adapter = {**json.loads(assets[ADAPTER_CONFIG]), "inference_mode": True}
-    if lora.needs_own_base(adapter, run):
+    config = json.loads(assets[CONFIG])
+    resized = any(map(run["model"].get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
+    # PEFT would resize the published model, and transformers ties a T5's head as it does that.
+    would_be_tied = resized and config["model_type"] in T5_TYPES and not config["tie_word_embeddings"]
+    if would_be_tied or lora.needs_own_base(adapter, run):
         if base := lora.base_weights(weights, assets, running_class):
-            _write_model(folder / _BASE, base, json.loads(assets[CONFIG]), assets)
+            _write_model(folder / _BASE, base, config, assets)
             # What these would do to a published model has been done to this one.
             adapter |= {"init_lora_weights": True, "layer_replication": None, "revision": None}
             adapter["base_model_name_or_path"] = str(final_folder.resolve() / _BASE)
             log.info("The adapter needs the very model that it was trained on, which is in %s/.", _BASE)
-        else:
+        elif lora.needs_own_base(adapter, run):
             adapter["base_model_name_or_path"] = None  # or PEFT would put it on another model unasked
             log.warning(
                 "The adapter needs the very model that it was trained on, which is not a published one. %s",
@@ -186,7 +190,6 @@ def _write_adapter(
                 if adapter.get("layer_replication")
                 else "This checkpoint leaves that out, and the run's final hf/ folder has both.",
             )
-    resized = any(map(run["model"].get, ("adapt_vocab_for_denoising", "allow_embedding_resizing")))
     # With a config.json beside it, transformers would look here for the base weights too.
     _write_assets(folder, {**assets, ADAPTER_CONFIG: _json(adapter)}, without=CONFIG)
     chosen = lora.adapter_weights(weights, assets, resized, running_class)

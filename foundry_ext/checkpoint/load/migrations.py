@@ -57,7 +57,9 @@ FUSED = {
     **dict.fromkeys(("mixtral", "phimoe"), _NUMBERED),
     **dict.fromkeys(("qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v3", "jamba"), _NAMED),
 }
-_FUSED_IN_4 = ("aria_text", "granitemoe", "granitemoeshared", "llama4_text")
+_FACTORS = _ROWS, _COLUMNS = "exp_avg_sq_row", "exp_avg_sq_col"  # Adafactor's, one of each for a matrix
+# The types whose experts 4.51 had fused already, and the factor along which gate and up lie end to end.
+_FUSED_IN_4 = {"granitemoe": _ROWS, "granitemoeshared": _ROWS, "aria_text": _COLUMNS, "llama4_text": _COLUMNS}
 _EXPERT_MATRIX = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
 _ADAPTED_EXPERT = re.compile(r"\.(experts\.\d+\.\w+|gate|router\.layer)\.(lora_|modules_to_save)")
 
@@ -80,8 +82,8 @@ def migrate_weights(saved: SavedState, config: Mapping[str, Any]) -> None:
 
     `config` is the model's config.json. What has those names already stays as it is.
     """
-    kind = config.get("model_type")
-    if not is_transformers_own(config) or (kind not in RENAMED and kind not in FUSED):
+    kind = config.get("model_type", "")
+    if not is_transformers_own(config) or kind not in (*RENAMED, *FUSED, *_FUSED_IN_4):
         return
     if adapted := [name for name in saved.state.get("model", {}) if _ADAPTED_EXPERT.search(name)]:
         raise CheckpointError(
@@ -105,8 +107,12 @@ def migrate_weights(saved: SavedState, config: Mapping[str, Any]) -> None:
         if key in saved.state:
             saved.state[key] = {renamed(name): each for name, each in saved.state[key].items()}
 
-    for optimizer in saved.state.get("optimizers", {}).values():
+    for class_name, optimizer in saved.state.get("optimizers", {}).items():
         states = {renamed(name): slots for name, slots in optimizer.get("state", {}).items()}
+        if kind in _FUSED_IN_4:
+            for name in states:
+                if name.endswith((".experts.gate_up_proj", ".experts.down_proj")):
+                    states[name] = _state_by_matrix(name, states[name], class_name, _FUSED_IN_4[kind])
         optimizer["state"] = {name: slots for name, slots in states.items() if name not in fused_into}
         for name, experts in fusions.items():
             own = {part: states[part] for expert in experts for part in expert if states.get(part)}
@@ -139,9 +145,26 @@ def _fused_state(states: dict[str, dict[str, Any]], experts: list[list[str]]) ->
             fused[slot] = max(values.values()) if slot == "step" else first
         elif slot == "step":
             fused[slot] = torch.stack([read_box(step) for step in values.values()]).max()
+        elif slot in _FACTORS:
+            fused[slot] = read_box(_stacked(values, experts)).unflatten(1, (len(experts[0]), -1))
         else:
             fused[slot] = _stacked(values, experts)
     return fused
+
+
+def _state_by_matrix(name: str, slots: dict[str, Any], optimizer: str, doubled: str) -> dict[str, Any]:
+    """Muon left experts that were fused to AdamW, and Adafactor took gate and up for one matrix."""
+    if optimizer == "Muon" and "exp_avg" in slots:
+        return {"momentum_buffer": slots["exp_avg"], "step": slots["step"]}
+    matrices, migrated = 2 if name.endswith("gate_up_proj") else 1, dict(slots)
+    for slot in _FACTORS:
+        if slot in slots and len(slots[slot].shape) == 2:
+            factor = read_box(slots[slot])
+            if slot == doubled:
+                migrated[slot] = factor.unflatten(1, (matrices, -1))
+            else:
+                migrated[slot] = factor[:, None].repeat(1, matrices, 1)
+    return migrated
 
 
 def _stacked(tensors: Mapping[str, StoredTensor | torch.Tensor], experts: list[list[str]]) -> StoredTensor:
@@ -206,6 +229,7 @@ def corrections(
     is_all_shards = bool(streams) and not any(stream.get("path") for stream in streams)
     if is_all_shards and not dataset.get("phases") and isinstance(loader, SeekableLoader):
         found.append("since release 0.2.0 streams of MDS shards are mixed in another order")
-    if run["optimizer"]["name"] == "adamw_scaled" and model_type in _FUSED_IN_4:
-        found.append("since release 0.2.0 adamw_scaled scales each expert's matrices apart")
+    optimizer = run["optimizer"]["name"]
+    if optimizer in ("adafactor", "adamw_scaled", "muon") and model_type in _FUSED_IN_4:
+        found.append(f"since release 0.2.0 {optimizer} treats each expert's matrices apart")
     return found

@@ -20,6 +20,7 @@ from foundry_ext.checkpoint.load.start import Start
 from foundry_ext.checkpoint.state_tree import is_matched
 from foundry_ext.config import RunConfig
 from foundry_ext.errors import CheckpointError
+from foundry_ext.optim.base import HostCountedOptimizer
 from foundry_ext.parallel.local_shards import fill, finish_pending_work
 from foundry_ext.parallel.ranks import Ranks
 
@@ -249,10 +250,10 @@ def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: Sav
 
 
 def _allocate(
-    optimizer: Any, parameter: torch.Tensor, group: dict[str, Any], slots: dict[str, Any]
+    optimizer: torch.optim.Optimizer, parameter: torch.Tensor, group: dict[str, Any], slots: dict[str, Any]
 ) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
     """A parameter's state, and the (slot, saved tensor) pairs still to be read into it."""
-    state = optimizer.initial_state(parameter, group) if hasattr(optimizer, "initial_state") else {}
+    state = optimizer.initial_state(parameter, group) if isinstance(optimizer, HostCountedOptimizer) else {}
     pairs = []
     for slot, value in slots.items():
         is_tensor = isinstance(value, StoredTensor | torch.Tensor)
