@@ -23,6 +23,7 @@ from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.models import hub
 from foundry_ext.models.description import describe
 from foundry_ext.models.hf_config import find_flavor
+from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.optim.times import check_times
 from foundry_ext.parallel.context import context_obstacle
 from foundry_ext.spec import BaseModelArgs
@@ -60,6 +61,8 @@ class ResolvedRun:
         flavor = self.config.model.options.flavor
         args = BaseModelArgs() if flavor is None else copy.deepcopy(find_flavor(flavor, self.spec.config))
         args.update_from_config(self.config, tokenizer)
+        if self.config.load_trust_pickle and issubclass(self.spec.cls, HuggingFaceModelWithZLoss):
+            args.options["load_trust_pickle"] = True
         return args
 
     def split_limits(self, model: nn.Module) -> SplitLimits:
