@@ -105,10 +105,8 @@ def _convert_foundry(values: Block, problems: Problems) -> list[str]:
 
 def _convert_accelerate(block: Mapping[str, object], notes: list[str], problems: Problems) -> Block:
     names = {key: str(key).removeprefix("fsdp_") for key in block}
-    deciding = next(
-        (key for name in _STRATEGY_KEYS for key in block if names[key] == name and block[key] is not None),
-        None,
-    )
+    strategies = [key for name in _STRATEGY_KEYS for key in block if names[key] == name]
+    deciding = next((key for key in strategies if block[key] is not None), None)
     converted: Block = {}
     dropped = []
     for key, value in block.items():
@@ -116,7 +114,7 @@ def _convert_accelerate(block: Mapping[str, object], notes: list[str], problems:
         if key == deciding:
             converted["fsdp_reshard_after_forward"] = _reshards(key, value, notes, problems)
         elif name in _STRATEGY_KEYS:
-            dropped.append(f"{key} ({f'{deciding} decides' if deciding else 'empty'})")
+            dropped.append(f"{key} ({deciding} decides)" if deciding else f"{key} (empty)")
         elif name in _DROPPED:
             dropped.append(f"{key} ({_DROPPED[name]})")
         elif name == "version":

@@ -28,7 +28,7 @@ def check_extras(config: RunConfig, problems: Problems) -> None:
 
     for key, module, extra in needs:
         if importlib.util.find_spec(module) is None:
-            remedy = f"Install the `{extra}` extra: pip install '.[{extra}]' in the checkout."
+            remedy = f"Add it with: python -m foundry_ext.install {extra}"
             problems.add(key, f"needs {module}, which isn't installed. {remedy}")
 
 
@@ -42,19 +42,18 @@ def check_data_paths(config: RunConfig, problems: Problems) -> None:
     if config.code_paths:
         return  # a plugin may read `path` in its own way, or make the files
     for key, loader in config.loaders().items():
-        dataset = loader.options.dataset if loader.options else None
-        blocks: dict[Key, FileOptions | None] = {(): dataset}
+        if loader.options is None:
+            continue
+        dataset = loader.options.dataset
+        blocks: dict[Key, FileOptions] = {(): dataset}
         if isinstance(dataset, DatasetOptions):
             blocks |= {("streams", name): stream for name, stream in (dataset.streams or {}).items()}
-        for place, path in [
-            (place, path) for place, block in blocks.items() if block for path in block.path or ()
-        ]:
-            is_local = not path.startswith("builtin:") and "://" not in path
-            if is_local and not os.path.exists(path) and not any(glob.iglob(path, recursive=True)):
-                problems.add(
-                    (*key, "dataset", *place, "path"),
-                    f"nothing matches '{path}' (looked from {os.getcwd()}).{_nearest_file(path)}",
-                )
+        for place, block in blocks.items():
+            for path in block.path or ():
+                is_local = not path.startswith("builtin:") and "://" not in path
+                if is_local and not os.path.exists(path) and not any(glob.iglob(path, recursive=True)):
+                    message = f"nothing matches '{path}' (looked from {os.getcwd()}).{_nearest_file(path)}"
+                    problems.add((*key, "dataset", *place, "path"), message)
 
 
 def check_environment(config: RunConfig) -> None:

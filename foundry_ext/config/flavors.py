@@ -1,11 +1,9 @@
 """Named model sizes, so that nobody needs access to a gated config to pretrain. Imports no torch."""
 
-from typing import Any
-
 from foundry_ext.spec import BaseModelArgs
 
 
-def _t5_v1_1(d_model: int, d_ff: int, layers: int, heads: int, **extra: Any) -> BaseModelArgs:
+def _t5_v1_1(d_model: int, d_ff: int, layers: int, heads: int, **extra: object) -> BaseModelArgs:
     return BaseModelArgs(
         {
             "model_type": "t5",
@@ -24,7 +22,7 @@ def _t5_v1_1(d_model: int, d_ff: int, layers: int, heads: int, **extra: Any) -> 
 
 
 def _decoder(
-    model_type: str, width: int, mlp: int, layers: int, heads: int, kv_heads: int, **extra: Any
+    model_type: str, width: int, mlp: int, layers: int, heads: int, kv_heads: int, **extra: object
 ) -> BaseModelArgs:
     return BaseModelArgs(
         {
@@ -39,7 +37,7 @@ def _decoder(
     )
 
 
-def _llama_3(rope_factor: float, tied: bool) -> dict[str, Any]:
+def _llama_3(rope_factor: float, tied: bool) -> dict[str, object]:
     return {
         "vocab_size": 128256,
         "tie_word_embeddings": tied,

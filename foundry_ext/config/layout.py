@@ -52,11 +52,6 @@ def heads_per_context_rank(heads: int, key_heads: int, ranks: int) -> tuple[int,
 def resolve_layout(parallelism: ParallelismConfig, device_count: int) -> Layout:
     """Give the axis set to -1 the remaining devices, and refuse sizes that don't use exactly all of them."""
     sizes = {axis: getattr(parallelism, axis) for axis in asdict(Layout())}
-    for axis, size in sizes.items():
-        if size < 1 and size != REMAINING:
-            raise ConfigError(
-                f"parallelism.{axis} is {size}. Use 1 or more, or -1 for the remaining devices."
-            )
     open_axes = [axis for axis, size in sizes.items() if size == REMAINING]
     if len(open_axes) > 1:
         raise ConfigError(

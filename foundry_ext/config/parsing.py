@@ -76,11 +76,11 @@ def _parse(values: Block, problems: Problems) -> RunConfig:
 
 
 def _check_rollback(config: RunConfig, problems: Problems) -> None:
+    is_local = "://" not in (config.save_folder or "")
     obstacles = {
         "save_weights_only": config.save_weights_only,
         "save_ignore_keys": config.save_ignore_keys,
-        "save_num_checkpoints_to_keep: 0": config.save_num_checkpoints_to_keep == 0
-        and "://" not in (config.save_folder or ""),
+        "save_num_checkpoints_to_keep: 0": config.save_num_checkpoints_to_keep == 0 and is_local,
     }
     for setting in (name for name, is_set in obstacles.items() if is_set):
         problems.add(("loss_spikes",), f"rollback needs whole checkpoints. Remove {setting}, or use skip.")

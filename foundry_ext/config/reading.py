@@ -43,6 +43,11 @@ def read_text(path: Path) -> str:
 def read_mapping(text: str, problems: Problems) -> Block:
     """The settings in a file's text. Fills in the lines of `problems.origins`."""
     file = problems.origins.file
+    # YAML takes a non-breaking space for a letter, so one beside a key can make a valid, wrong file.
+    pasted = re.search(r"(?m)^( *\u00a0[ \u00a0]*[\w.]+:| *[\w.]+:\u00a0)", text)
+    if pasted:
+        message = "has a non-breaking space, as text from a web page can. Retype its spaces."
+        raise problems.error((), message, text.count("\n", 0, pasted.start()) + 1)
     values = read_value(text, problems)
     if values is None or values == {}:
         raise ConfigError(f"{file}: the file is empty. It should hold lines of `key: value`.")
@@ -117,9 +122,6 @@ def _explain_syntax(error: yaml.MarkedYAMLError, text: str, line: int) -> str:
     """The line's text is left out, because it may hold a secret."""
     if re.match(r" *\t", "".join(text.splitlines()[line - 1 : line])):
         return "indented with a tab. YAML allows only spaces there."
-    if pasted := re.search(r"(?m)(^ *|^[^#\n]*:)\u00a0", text):
-        number = text.count("\n", 0, pasted.start()) + 1
-        return f"line {number} has a non-breaking space, as text from a web page can. Retype its spaces."
     if "another document" in str(error.problem):
         return "`---` starts a second document. Keep one config in a file."
     began = ""

@@ -102,7 +102,8 @@ def _explain_unknown(schema: type[BaseModel], key: Key, base: Key) -> str:
     for name in key[:-1]:
         parent = (*parent, name) if (*parent, name) in everywhere else parent
     siblings = [str(known[-1]) for known in everywhere if known[:-1] == parent]
-    if elsewhere := [known for known in everywhere if known[-1] == key[-1]]:
+    elsewhere = [known for known in everywhere if known[-1] == key[-1]]
+    if elsewhere:
         return f"unknown key here. Did you mean '{dotted((*base, *elsewhere[0]))}'?"
     # Older Foundry YAMLs kept variables at the top level, so say where they go unless a key is very close.
     if len(base) + len(key) == 1 and not difflib.get_close_matches(str(key[-1]), siblings, cutoff=0.7):
@@ -154,7 +155,7 @@ def _describe(value: object, secret: bool) -> str:
 def _write_back(values: Block, validated: BaseModel, base: Key, numerals: dict[Key, str]) -> bool:
     """Give each scalar in `values` its validated type. Returns whether `validated` is now out of date.
 
-    It is where text was wanted and YAML read a number: `1.10` and `007` mean those very characters.
+    That happens where the schema wants text and YAML read a number: `1.10` and `007` keep their spelling.
     """
     parsed_values = validated.model_dump(warnings=False)
     is_outdated = False

@@ -32,7 +32,8 @@ def split_time(time: int | str) -> tuple[float, str]:
     """The amount and unit of a time in Composer's notation, where a bare number counts epochs."""
     if isinstance(time, int):
         return time, "ep"
-    if match := _TIME.fullmatch(time):
+    match = _TIME.fullmatch(time)
+    if match:
         return float(match["amount"]), match["unit"]
     return sum(int(amount) * _SECONDS[unit] for amount, unit in re.findall(r"(\d+)([hms])", time)), "sec"
 
@@ -51,20 +52,23 @@ def _is_whole(value: object, least: float = -math.inf) -> TypeGuard[int | float]
 
 
 def _whole(value: object) -> int:
-    if not _is_whole(value := as_number(value)):
+    value = as_number(value)
+    if not _is_whole(value):
         raise ValueError("expected a whole number")
     return int(value)
 
 
 def _time(value: object) -> int | str:
-    if _is_whole(value := as_number(value), 0):
+    value = as_number(value)
+    if _is_whole(value, 0):
         return int(value)
     text = value.replace(" ", "").lower() if isinstance(value, str) else ""
     if _TIME.fullmatch(text) or _CLOCK_TIME.fullmatch(text):
         amount, unit = split_time(text)
         if _is_whole(amount, 0) or (unit == "dur" and amount >= 0):
             return text
-    elif (match := _SPELT_TIME.fullmatch(text)) and not text.endswith("ms"):  # 30min, in Composer's notation
+    match = _SPELT_TIME.fullmatch(text)  # such as 30min, which Composer can't read
+    if match and not text.endswith("ms"):
         return f"{math.ceil(float(match[1]) * _SECONDS[match[2][0]])}sec"
     raise ValueError(f"expected a time such as {_TIME_UNITS}")
 
@@ -105,7 +109,8 @@ def _run_length(time: int | str) -> int | str:
 def _rows_or_auto(value: object) -> int | str:
     if isinstance(value, str) and value.lower() == "auto":
         return "auto"
-    if not _is_whole(value := as_number(value), 1):
+    value = as_number(value)
+    if not _is_whole(value, 1):
         raise ValueError("expected auto or a whole number from 1")
     return int(value)
 
@@ -119,7 +124,8 @@ def _count_or_all(count: int) -> int:
 def _flag_or_period(value: object) -> bool | int | str:
     if _lower_case(value) == "selective":
         return "selective"
-    if _is_whole(value := as_number(value), 0):
+    value = as_number(value)
+    if _is_whole(value, 0):
         return int(value) or False
     try:
         return _FLAG.validate_python(value)

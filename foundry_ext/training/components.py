@@ -1,17 +1,17 @@
 """A run's loggers, callbacks, algorithms and profiler."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
-from unittest.mock import patch
+from collections.abc import Sequence
 
 import torch
 from composer import Logger, State
 from composer.callbacks import EarlyStopper, Generate, ThresholdStopper
-from composer.core import Callback
+from composer.core import Algorithm, Callback
+from composer.loggers import LoggerDestination
 from composer.profiler import JSONTraceHandler, Profiler, cyclic_schedule
 
 from foundry_ext import foundry
 from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.config.keys import Block
 from foundry_ext.config.placement import Placement
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
@@ -20,9 +20,9 @@ from foundry_ext.training import registry
 from foundry_ext.training.direction import lower_is_better
 
 
-def logged_config(config: RunConfig, placement: Placement, parameters: int) -> dict[str, Any]:
+def logged_config(config: RunConfig, placement: Placement, parameters: int) -> Block:
     """The run's settings as Foundry shows them to loggers and callbacks."""
-    logged: dict[str, Any] = without_secrets(config) | {
+    logged: Block = without_secrets(config) | {
         "n_gpus": placement.layout.devices,
         "n_params": parameters,
         "precision": placement.precision,
@@ -33,7 +33,8 @@ def logged_config(config: RunConfig, placement: Placement, parameters: int) -> d
     }
     if config.metadata and config.flatten_metadata:
         metadata = logged.pop("metadata")
-        if clashes := sorted(logged.keys() & metadata.keys()):
+        clashes = sorted(logged.keys() & metadata.keys())
+        if clashes:
             raise ConfigError(
                 f"metadata.{clashes[0]} has the name of a setting. Rename it, or set flatten_metadata: false."
             )
@@ -41,14 +42,14 @@ def logged_config(config: RunConfig, placement: Placement, parameters: int) -> d
     return logged
 
 
-def build_all(kind: str, section: Mapping[str, Any] | None) -> list[Any]:
+def build_all(kind: str, section: Block | None) -> list[Algorithm | LoggerDestination]:
     return [_build(kind, name, settings, {}) for name, settings in _entries(section)]
 
 
 def build_callbacks(
-    config: RunConfig, logged: dict[str, Any], device_type: str
+    config: RunConfig, logged: Block, device_type: str
 ) -> tuple[list[Callback], list[Callback]]:
-    """The callbacks, and apart from them those that export the model."""
+    """The ordinary callbacks, and those that export the model, which have to run after a save."""
     callbacks = []
     for name, settings in _entries(config.callbacks):
         if name == "speed_monitor" and device_type != "cuda":
@@ -72,19 +73,20 @@ def build_callbacks(
     return [callback for callback in callbacks if callback not in exporters], exporters
 
 
-def hf_checkpointers(callbacks: Sequence[Callback]) -> list[Any]:
+def hf_checkpointers(callbacks: Sequence[Callback]) -> list[Callback]:
     return [each for each in callbacks if foundry.is_instance(each, "HuggingFaceCheckpointer")]
 
 
-def _build(kind: str, name: str, settings: dict[str, Any], logged: Mapping[str, Any]) -> Any:
-    if constructor := registry.find_without_foundry(kind, name):
+def _build(kind: str, name: str, settings: Block, logged: Block) -> Callback | Algorithm | LoggerDestination:
+    constructor = registry.find_without_foundry(kind, name)
+    if constructor:
         return constructor(**settings)
     from foundry_ext.foundry.registry import build
 
     return build(kind, name, settings, logged)
 
 
-def build_profiler(section: Mapping[str, Any] | None) -> Profiler | None:
+def build_profiler(section: Block | None) -> Profiler | None:
     if not section:
         return None
     settings = plain_copy(section)
@@ -100,7 +102,7 @@ def build_profiler(section: Mapping[str, Any] | None) -> Profiler | None:
         raise ConfigError(f"profiler: {error}") from None
 
 
-def _entries(section: Mapping[str, Any] | None) -> list[tuple[str, dict[str, Any]]]:
+def _entries(section: Block | None) -> list[tuple[str, Block]]:
     return [(name, plain_copy(settings) or {}) for name, settings in (section or {}).items()]
 
 
@@ -114,10 +116,13 @@ class GenerateWithAnyModel(Generate):
             return
         generate = model.generate
 
-        def after_the_prompt(input_ids: torch.Tensor, **settings: Any) -> torch.Tensor:
+        def after_the_prompt(input_ids: torch.Tensor, **settings: object) -> torch.Tensor:
             made = generate(input_ids, **settings)[:, 1:]  # without the decoder's start token
             prompts = input_ids.repeat_interleave(len(made) // len(input_ids), dim=0)
             return torch.cat([prompts.to(made.device), made], dim=1)
 
-        with patch.object(model, "generate", after_the_prompt):
+        model.generate = after_the_prompt
+        try:
             super().generate(state, logger)
+        finally:
+            model.generate = generate

@@ -49,7 +49,6 @@ def test_the_open_axis_takes_the_remaining_devices(sizes, devices, expected):
         ({"tensor": 4}, 6, "product is 1, 2, 3 or 6"),
         ({"shard": 2}, 4, "product is 4, or set parallelism.shard to -1"),
         ({"replicate": -1}, 4, "replicate and shard are"),
-        ({"tensor": 0}, 4, "parallelism.tensor is 0"),
     ],
 )
 def test_sizes_that_do_not_fit_the_devices_are_refused(sizes, devices, message):

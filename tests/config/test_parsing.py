@@ -129,5 +129,5 @@ def test_what_the_machine_lacks_is_named_with_the_remedy(tmp_path, monkeypatch):
     config = load(tmp_path, VALID, *changes, "loggers.tensorboard={}")
     with pytest.raises(ConfigError) as caught:
         check_environment(config)
-    for expected in (".[xla]", ".[peft]", ".[tensorboard]", "mean 'corpus'?"):
+    for expected in ("install xla", "install peft", "install tensorboard", "mean 'corpus'?"):
         assert expected in str(caught.value)

@@ -69,7 +69,9 @@ def laughs(reference, levels=12):
 
 BROKEN = {
     "tab": (VALID.replace("  flavor", "\tflavor"), "run.yaml:5: indented with a tab"),
-    "pasted": (VALID.replace("flavor: ", "flavor:\u00a0"), "line 5 has a non-breaking space"),
+    "pasted": (VALID.replace("flavor: ", "flavor:\u00a0"), "run.yaml:5: has a non-breaking space"),
+    "pasted, and still YAML": (VALID.replace("length: ", "length:\u00a0"), "run.yaml:2: has a non-breaking"),
+    "pasted indentation": (VALID.replace("  flavor", "\u00a0 flavor"), "run.yaml:5: has a non-breaking"),
     "duplicate": (
         VALID.replace("  lr: 0.0003", "  lr: 0.0003\n  lr: 1"),
         "run.yaml:18: optimizer.lr: duplicate key, first set on line 17",
