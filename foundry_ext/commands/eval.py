@@ -62,8 +62,8 @@ def _evaluate(
         section = eval_data.loader_section(options.data, options.overrides, trained, is_causal)
         sources = eval_data.sources_of(section)
     has_pairs = section is not None and section.name == "finetuning"
-    if options.max_new_tokens and not has_pairs:
-        raise ConfigError("--max_new_tokens is for pairs, and this data is read as text. Leave it out.")
+    if (options.max_new_tokens or options.num_beams > 1) and not has_pairs:
+        raise ConfigError("--max_new_tokens and --num_beams are for pairs in --data. A task sets its own.")
     inputs = [*sources, *filter(os.path.isfile, options.tasks)]
     predictions = ranks.on_first(lambda: eval_output.check_files(options.output, inputs, has_pairs))
     if options.tasks:
@@ -94,7 +94,9 @@ def _evaluate(
         figures, pairs = _score(model, tokenizer, runtime, ranks, loader, rows, options.limit, has_pairs)
         results |= figures
     if predictions:
-        made = answers.answer_prompts(model, tokenizer, runtime, ranks, pairs, rows, options.max_new_tokens)
+        made = answers.answer_prompts(
+            model, tokenizer, runtime, ranks, pairs, rows, options.max_new_tokens, options.num_beams
+        )
         if runtime.is_main:
             scores, files[predictions] = answers.score_answers(made)
             cut_short = sum(answer.cut_short for answer in made)

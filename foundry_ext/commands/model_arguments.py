@@ -36,6 +36,7 @@ def _add_model_arguments(parser: argparse.ArgumentParser, devices: Sequence[str]
     add(
         "--precision", choices=["fp32", "amp_bf16", "amp_fp16"], help="default: as in training on that device"
     )
+    add("--num_beams", metavar="N", type=_COUNT, default=1, help="above 1, answer by beam search")
     add("--trust_remote_code", action="store_true", help="run the model's own code, or its run's code_paths")
 
 
@@ -77,6 +78,7 @@ class _ModelOptions:
     model: str
     device: str
     precision: str | None
+    num_beams: int
     trust_remote_code: bool
 
     @classmethod
@@ -101,6 +103,8 @@ class GenerateOptions(_ModelOptions):
             raise ConfigError("A prompt isn't valid UTF-8. Convert it, as with `iconv -t utf-8`.")
         if not self.temperature and (self.top_p is not None or self.seed is not None):
             raise ConfigError("--top_p and --seed are for sampling. Add --temperature, such as 0.8.")
+        if self.temperature and self.num_beams > 1:
+            raise ConfigError("--num_beams searches and --temperature samples. Remove one.")
         if self.system is not None and self.chat is False:
             raise ConfigError("--system goes into the chat template, which --no-chat turns off. Remove one.")
 
@@ -139,8 +143,6 @@ class EvalOptions(_ModelOptions):
             raise ConfigError("There is nothing to score. Give --data, --tasks or both.")
         if not self.tasks and (self.chat or self.num_fewshot is not None):
             raise ConfigError("--chat and --num_fewshot are for --tasks. Add that, or leave them out.")
-        if self.max_new_tokens and not self.has_data:
-            raise ConfigError("--max_new_tokens is for pairs in --data. A task sets its own limit.")
         if self.tasks and self.device in ("xla", "tpu"):
             raise ConfigError(
                 "--tasks can't run on XLA, which compiles every shape. Use --device cpu or gpu."

@@ -128,8 +128,9 @@ def _defaults(options: BaseModel) -> Block:
 
 
 def _check_combinations(values: Block, problems: Problems) -> None:
-    if values.get("eval_max_new_tokens") is not None and not values.get("eval_generate"):
-        problems.add(("eval_max_new_tokens",), "needs eval_generate: true. Add that, or remove this.")
+    for key in ("eval_max_new_tokens", "eval_num_beams"):
+        if values.get(key) is not None and not values.get("eval_generate"):
+            problems.add((key,), "needs eval_generate: true. Add that, or remove this.")
     for key, other in (
         ("eval_loader", "eval_loaders"),
         ("icl_tasks", "icl_tasks_str"),

@@ -104,6 +104,7 @@ class RunConfig(Strict):
     device_eval_batch_size: Count | None = None
     eval_generate: bool = False
     eval_max_new_tokens: Count | None = None
+    eval_num_beams: Count | None = None
     icl_tasks: list[Block] | str | None = None
     icl_tasks_str: str | None = None
     icl_subset_num_batches: CountOrAll | None = None

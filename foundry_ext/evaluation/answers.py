@@ -76,13 +76,14 @@ def answer_prompts(
     pairs: Sequence[Pair],
     batch_size: int,
     max_new_tokens: int | None,
+    num_beams: int = 1,
 ) -> list[Answer]:
-    """Greedy answers, in the order of `pairs`. Every rank passes all pairs, and gets all answers."""
+    """The answers, in the order of `pairs`. Every rank passes all pairs, and gets all answers."""
     special = special_ids(tokenizer) - {tokenizer.unk_token_id}
     # A chat template's turns may end with a token that no config names.
     ends = end_ids(base_model(model), tokenizer) | ({pair.response[-1] for pair in pairs} & special)
     limit = max_new_tokens or 2 * max(len(pair.response) for pair in pairs)
-    made = _generate_all(Decoder(model, runtime, ends), ranks, pairs, batch_size, limit)
+    made = _generate_all(Decoder(model, runtime, ends, num_beams), ranks, pairs, batch_size, limit)
 
     def text(tokens: Tokens, hidden: set[int | None]) -> str:
         return decode(tokenizer, [token for token in tokens if token not in hidden]).strip()

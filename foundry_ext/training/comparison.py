@@ -76,7 +76,7 @@ def as_text(rows: list[Row]) -> str:
     for heading in rows[0]:
         cells = [_cell(heading, row[heading]) for row in rows]
         if any(row[heading] is not None for row in rows):
-            cells.insert(0, "time" if heading == "seconds" else heading)
+            cells.insert(0, "time" if heading == "seconds" else heading.split(".config_overrides.")[-1])
             columns.append([cell.ljust(max(map(len, cells))) for cell in cells])
     return "\n".join("  ".join(line).rstrip() for line in zip(*columns, strict=True))
 

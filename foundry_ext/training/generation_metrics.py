@@ -26,7 +26,7 @@ class GenerationMetrics(Callback):
             )
         self._tokenizer, self._runtime = run.tokenizer, runtime
         self._batch_size = run.placement.eval_batch_size * runtime.devices_per_slice
-        self._max_new_tokens = run.config.eval_max_new_tokens
+        self._decoding = run.config.eval_max_new_tokens, run.config.eval_num_beams or 1
         self._folder = run_dir_of(run.config) / "predictions"
         self._ranks = Ranks()
         self._by_batch: list[list[answers.Pair]] = []
@@ -48,7 +48,7 @@ class GenerationMetrics(Callback):
         if label not in self._labels or not (pairs := answers.gather_pairs(self._by_batch, runtime, ranks)):
             return
         made = answers.answer_prompts(
-            state.model, self._tokenizer, runtime, ranks, pairs, self._batch_size, self._max_new_tokens
+            state.model, self._tokenizer, runtime, ranks, pairs, self._batch_size, *self._decoding
         )
 
         def score() -> dict[str, float]:

@@ -141,16 +141,21 @@ def _draw_panel(
             named = list(dict.fromkeys(above))
             note = ", ".join(named) if len(named) < 3 else f"{len(named)} runs"
             axes.text(1, 1, f"↑ {note}", transform=axes.transAxes, ha="right", va="top", fontsize=8)
-    if key not in _NEVER_NEAR_ZERO and bottom >= 0:
+    lowest_peak = min(values.max() for curves in by_label.values() for values in curves.values())
+    if key == "lr" and top > 10 * lowest_peak > 0:  # a sweep's lower rates would all lie on the axis
+        axes.set(yscale="log", ylim=(lowest_peak / 20, top * 2))
+    elif key not in _NEVER_NEAR_ZERO and bottom >= 0:
         axes.set_ylim(0, top * 1.08 or 1)
     elif top > bottom:
         axes.set_ylim(bottom - (top - bottom) * 0.05, top + (top - bottom) * 0.08)
 
-    for run, *_ in runs if key == "loss" and top > bottom else ():
+    for run, _, colour in runs if key == "loss" and top > bottom else ():
         steps, values = run.mean_curve("spike").T
         if len(steps):
             marks = _positions(run, steps, x), np.fmin(values, top)
-            axes.scatter(*marks, marker="x", color="red", zorder=3, label="loss spike")
+            axes.scatter(
+                *marks, marker="x", color=colour if runs[1:] else "red", zorder=3, label="loss spike"
+            )
             axes.legend(handles=axes.collections[:1], frameon=False, loc="lower left")
     axes.set_xlabel(_TOTALS[x][1] if x in _TOTALS else "step")
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=x != "time"))
@@ -169,12 +174,15 @@ def _positions(run: RunLog, steps: np.ndarray, x: str) -> np.ndarray:
     return np.interp(steps, *totals.T, left=0)
 
 
-def _usual_top(curves: Sequence[np.ndarray]) -> float:
-    """The highest value to show, so that neither a spike nor a run that diverges flattens the rest."""
+def _usual_top(curves: Sequence[np.ndarray], reach: float = 1) -> float:
+    """The highest value to show, so that neither a spike nor a run that diverges flattens the rest.
+
+    It lies at most `reach` times the usual curve's height above that curve.
+    """
     # Up to three quarters of the runs may have diverged. A curve's start is never an outlier.
     highs = sorted(max(np.percentile(values, 95), values[0]) for values in curves)
     usual, values = highs[len(highs) // 4], np.concatenate(curves)
-    limit = usual + max(usual - values.min(), abs(usual) / 2)
+    limit = usual + max(reach * (usual - values.min()), abs(usual) / 2)
     return float(values[values <= limit].max())
 
 
@@ -217,7 +225,7 @@ def _draw_sweep(axes: Axes, runs: list[RunLog], swept: list[tuple[str, list[Any]
     finite = finals[np.isfinite(finals)]
     top = finite.max(initial=0)
     if len(finite) and lower_is_better(metric):
-        top = _usual_top(list(finite[:, None]))
+        top = _usual_top(list(finite[:, None]), reach=3)
     distinct = sorted(set(series), key=lambda value: (0, value) if _are_numbers([value]) else (1, str(value)))
     # Not the runs' colours, which mean something else.
     for value, colour in zip(distinct, colormaps["copper"](np.linspace(0, 0.9, len(distinct))), strict=True):
@@ -228,13 +236,13 @@ def _draw_sweep(axes: Axes, runs: list[RunLog], swept: list[tuple[str, list[Any]
         shown = values <= top
         axes.plot(places[shown], values[shown], "o-", color=colour, label=str(value))
         # A run that diverged, or that lacks the figure, is a triangle at the top.
-        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
         axes.plot(places[~shown], np.ones(sum(~shown)), "^", color=colour, **edge)
     if min(positions) > 0 and max(positions) >= 4 * min(positions):
         axes.set_xscale("log")
         axes.minorticks_off()
     ticks = sorted(set(positions))[:: math.ceil(len(set(positions)) / 7)]
-    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks], fontsize=8)
     axes.set_xlabel(name)
     axes.set_title(f"{_title(metric)}, at the end", loc="left", fontsize=11)
     if other:

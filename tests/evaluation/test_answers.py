@@ -184,16 +184,47 @@ LAYOUTS = [
 ]
 
 
+# For prompts that were never learnt, a beam search's answers are not all the greedy ones.
+SEARCHED = [("t5", "shard"), ("llama", "tensor")]
+UNSEEN = ["g", "ab", "c d", "e f", "dd a", "bb", "f c c"]
+
+
 def on_two_ranks(tuned, folder):
     for family, axis in LAYOUTS:
         evaluate_while_training(family, tuned[family], folder / f"{family}-{axis}", parallelism={axis: 2})
+    unseen = {"name": "finetuning", "dataset": {"path": str(folder / "unseen.jsonl"), **FIELDS}}
+    settings = {"eval_loader": unseen, "eval_num_beams": 4, "eval_max_new_tokens": 9}
+    for family, axis in SEARCHED:
+        evaluate_while_training(family, tuned[family], folder / family, parallelism={axis: 2}, **settings)
 
 
 @pytest.mark.slow
 def test_every_layout_gives_the_same_answers(tuned, tmp_path):
+    data = write_records(tmp_path / "unseen.jsonl", [{"q": prompt, "a": "it"} for prompt in UNSEEN])
     run_ranks(on_two_ranks, 2, tuned, tmp_path)
     for family, axis in LAYOUTS:
         check_evaluation(tmp_path / f"{family}-{axis}" / "run")
+
+    def answers(file):
+        return {each["prompt"]: each["prediction"] for each in lines(file)}
+
+    greedy_differs = False
+    for family, _ in SEARCHED:
+        folder = tuned[family] / "run/hf"
+        model, tokenizer, expected = plain_model(folder), AutoTokenizer.from_pretrained(folder), {}
+        for prompt in UNSEEN:
+            tokens, settings = (
+                torch.tensor([tokenizer.encode(prompt)]),
+                {"max_new_tokens": 9, "eos_token_id": 1},
+            )
+            made = model.generate(tokens, num_beams=4, **settings)[0]
+            greedy_differs |= made.tolist() != model.generate(tokens, **settings)[0].tolist()
+            expected[prompt] = tokenizer.decode(made, skip_special_tokens=True)
+            expected[prompt] = expected[prompt].removeprefix(prompt * (family == "llama")).strip()
+        assert answers(tmp_path / family / "run/predictions/eval.jsonl") == expected
+        evaluated(tmp_path / "out.json", folder, "--data", data, "--num_beams", 4, "--max_new_tokens", 9)
+        assert answers(tmp_path / "out.predictions.jsonl") == expected
+    assert greedy_differs
 
 
 def evaluate_each_source(tuned, folder):

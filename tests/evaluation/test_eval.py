@@ -362,7 +362,8 @@ def test_rotary_positions_may_be_extrapolated(tmp_path, text):
     [
         ("MODEL", ConfigError, "nothing to score"),
         ("MODEL --data text.txt --chat", ConfigError, "are for --tasks"),
-        ("MODEL --data text.txt --max_new_tokens 3", ConfigError, "is for pairs"),
+        ("MODEL --data text.txt --max_new_tokens 3", ConfigError, "are for pairs"),
+        ("MODEL --data text.txt --num_beams 3", ConfigError, "are for pairs"),
         ("MODEL --data text.txt --output .", ConfigError, "can't be written"),
         ("MODEL --data text.txt --output text.txt/a.json", ConfigError, "can't be written"),
         ("MODEL --data text.txt --output text.txt", ConfigError, "would replace the data"),

@@ -1,5 +1,7 @@
 """`foundry-ext generate`, and the decoding under it."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from transformers import ByT5Tokenizer, GenerationConfig, T5Config, T5ForConditionalGeneration
@@ -85,6 +87,29 @@ def test_a_padded_batch_is_decoded_as_each_prompt_alone(tmp_path, family):
     assert decoder.generate_without_cache(prompts, 8, widths=(64, 64)) == expected
     assert decoder.generate(prompts, 8) == expected
     assert [decoder.generate([prompt], 8)[0] for prompt in prompts] == expected
+
+
+def searched(model, prompt, count, ends):
+    """Plain transformers' beam search, on one prompt."""
+    settings = {"num_beams": 3, "max_new_tokens": count, "eos_token_id": ends, "pad_token_id": 0}
+    made = model.generate(torch.tensor([prompt]), **settings)[0].tolist()
+    return made[1 if model.config.is_encoder_decoder else len(prompt) :]
+
+
+@pytest.mark.parametrize("family", ["t5", "llama"])
+def test_beam_search_gives_plain_transformers_answers(tmp_path, generated, family):
+    folder = lively_model(tmp_path, family)
+    model, ends = plain_model(folder), [1, *range(100, 140)]
+    prompts = [list(range(40 + length, 40 + 2 * length)) for length in (9, 2, 5, 3, 7)]
+    expected = [searched(model, prompt, 8, ends) for prompt in prompts]
+    decoder = Decoder(*opened(folder), set(ends), num_beams=3)
+    assert decoder.generate(prompts, 8) == expected != replace(decoder, num_beams=1).generate(prompts, 8)
+    assert decoder.generate_without_cache(prompts, 8, widths=(64, 64)) == expected
+
+    tokenizer = tiny_tokenizer()
+    answer = searched(model, tokenizer.encode("the red" + "</s>" * (family == "t5")), 6, [1])
+    printed = generated(folder, "the red", "--num_beams", 3, "--max_new_tokens", 6)
+    assert printed.strip().endswith(printable(tokenizer.decode(answer)).strip())
 
 
 def test_decoding_leaves_the_models_generation_config_for_its_export(llama):
@@ -182,6 +207,7 @@ def test_byt5s_sentinels_are_its_last_bytes(tmp_path, generated, monkeypatch):
         (["a", "--top_p", "0.5"], "Add --temperature"),
         (["caf\udce9"], "isn't valid UTF-8"),
         (["a", "--system", "caf\udce9"], "isn't valid UTF-8"),
+        (["a", "--num_beams", "2", "--temperature", "1"], "Remove one"),
         (["a", "--chat"], "no chat template"),
         (["a", "--system", "b", "--no-chat"], "Remove one"),
         (["a" * 2048], "2,048 tokens, and the model takes 2,048"),

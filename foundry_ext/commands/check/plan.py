@@ -1,7 +1,6 @@
 """Put a model on a machine: its memory there, whether that fits, and what would."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,7 +10,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices, Hardware
 from foundry_ext.config.layout import Layout, check_layout
 from foundry_ext.config.placement import Placement
-from foundry_ext.config.values import split_time
+from foundry_ext.config.times import StepSize
 from foundry_ext.errors import ConfigError
 from foundry_ext.training.planner.memory import step_memory
 from foundry_ext.training.planner.microbatch import with_fitting_microbatch
@@ -32,22 +31,17 @@ class Plan:
     model: ModelSummary
     process_bytes: int  # what Python and the libraries take before any weights exist
 
-    def steps_in(self, time: int | str, step_seconds: float | None = None) -> float | None:
+    def steps_in(self, time: int | str, step_seconds: float | None = None) -> int | None:
         """None where that depends on the data, or on a speed that isn't given."""
-        amount, unit = split_time(time)
-        if unit == "dur":
-            whole = self.steps_in(self.config.max_duration, step_seconds)
-            return whole and amount * whole
         rows = self.config.global_train_batch_size
-        per_step = {"ba": 1, "sp": rows, "tok": rows * self.model.tokens_per_row, "sec": step_seconds}.get(
-            unit
+        step = StepSize(
+            rows, rows * self.model.tokens_per_row, self.config.max_duration, seconds=step_seconds
         )
-        return amount / per_step if per_step else None
+        return step.steps_until(time)
 
     @property
     def steps(self) -> int | None:
-        steps = self.steps_in(self.config.max_duration)
-        return math.ceil(steps) if steps else None
+        return self.steps_in(self.config.max_duration)
 
     @property
     def capacity(self) -> float:

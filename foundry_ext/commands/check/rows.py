@@ -1,6 +1,5 @@
 """What `check` prints about a plan: a text under each heading."""
 
-import math
 import shutil
 import textwrap
 import timeit
@@ -111,16 +110,14 @@ def _time(plan: Plan) -> dict[str, str]:
 
 def _saving(plan: Plan, step_seconds: float) -> dict[str, str]:
     config, parts = plan.config, (plan.model.footprint.blocks, plan.model.footprint.rest)
-    whole, interval = (
-        plan.steps_in(time, step_seconds) for time in (config.max_duration, config.save_interval)
-    )
+    interval = plan.steps_in(config.save_interval, step_seconds)
     keeps_none = config.save_num_checkpoints_to_keep == 0 and not is_remote(config.save_folder or "")
     if interval == 0 or keeps_none:
         cost = "the whole run, which has no regular saves"
     elif interval is None:
         cost = f"up to one save_interval ({config.save_interval}), whose length depends on the data"
     else:
-        lost = math.ceil(min(interval, whole or math.inf))
+        lost = min(interval, plan.steps_in(config.max_duration, step_seconds) or interval)
         cost = f"up to {lost:,} steps, {quantities.duration(lost * step_seconds)}"
 
     options = config.model.options
