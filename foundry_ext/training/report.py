@@ -12,7 +12,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from foundry_ext.errors import DataError
 from foundry_ext.training.comparison import choose_metric, differing_settings
@@ -144,6 +144,7 @@ def _draw_panel(
     lowest_peak = min(values.max() for curves in by_label.values() for values in curves.values())
     if key == "lr" and top > 10 * lowest_peak > 0:  # a sweep's lower rates would all lie on the axis
         axes.set(yscale="log", ylim=(lowest_peak / 20, top * 2))
+        axes.yaxis.set_major_formatter("{x:g}")
     elif key not in _NEVER_NEAR_ZERO and bottom >= 0:
         axes.set_ylim(0, top * 1.08 or 1)
     elif top > bottom:
@@ -161,6 +162,7 @@ def _draw_panel(
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=x != "time"))
     if x == "flops":  # models of different sizes lie far apart
         axes.set_xscale("log")
+        axes.xaxis.set_minor_formatter(LogFormatter())  # the default writes LaTeX, which is turned off
     if x in ("tokens", "flops"):
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
