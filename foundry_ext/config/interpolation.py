@@ -47,7 +47,9 @@ def resolve(values: Block, problems: Problems) -> None:
         return
     _Resolver(masked, Problems()).resolve()
     for key, value in walk(values):
-        masked_text = str(look_up(masked, key, _MISSING)).replace(_MISSING, HIDDEN)
+        masked_text = str(look_up(masked, key, _MISSING))
+        if masked_text == _MISSING:  # it can't be resolved without the secret
+            masked_text = HIDDEN
         if type(value) in (str, int) and HIDDEN in masked_text:
             problems.origins.secrets[key] = (str(value), masked_text)
 

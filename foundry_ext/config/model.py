@@ -101,39 +101,39 @@ class ModelOptions(BaseModel):
             raise ValueError("pretrained_lora_id_or_path brings its own LoRA settings. Remove peft_config.")
         if self.revision and (self.flavor or os.path.exists(self.pretrained_model_name_or_path or "")):
             raise ValueError("revision is for a model on the hub, not a flavor or a folder. Remove it.")
-        if self.use_flash_attention_2 and _ATTENTION_NAMES[self.attn_implementation or "auto"] not in (
-            "auto",
-            "fa2",
-        ):
-            warnings.warn(
-                "model.use_flash_attention_2 overrides model.attn_implementation, as in Foundry.",
-                stacklevel=1,
-            )
-        self._check_dtype_override()
-        if len(self._attention_requests()) > 1:
+        return self
+
+    @model_validator(mode="after")
+    def _one_attention_backend(self) -> Self:
+        if _ATTENTION_NAMES[self.flash_attn] not in ("auto", self.attention):
             raise ValueError(
                 "flash_attn, attn_implementation and use_flash_attention_2 ask for different backends. "
                 "Keep only flash_attn."
             )
+        if _ATTENTION_NAMES[self.attn_implementation or "auto"] not in ("auto", self.attention):
+            message = "model.use_flash_attention_2 overrides model.attn_implementation, as in Foundry."
+            warnings.warn(message, stacklevel=1)
         return self
 
-    def _check_dtype_override(self) -> None:
-        if (asked := self._dtype_override()) is None:
-            return
-        if asked not in _DTYPE_NAMES:
+    @model_validator(mode="after")
+    def _known_dtype(self) -> Self:
+        asked = self._dtype_override()
+        if asked and asked not in _DTYPE_NAMES:
             raise ValueError(
                 f"config_overrides.torch_dtype must be float32, bfloat16 or float16, not {asked}."
             )
-        if _DTYPE_NAMES[asked] != self.weights_dtype:
+        if asked and _DTYPE_NAMES[asked] != self.weights_dtype:
             warnings.warn(
                 f"The weights are {self.weights_dtype}: as in Foundry, model.config_overrides.torch_dtype "
                 "applies only to weights that aren't pretrained, and model.master_weights_dtype wins.",
                 stacklevel=1,
             )
+        return self
 
     def _dtype_override(self) -> str | None:
-        given = (value for key in DTYPE_OVERRIDES if (value := (self.config_overrides or {}).get(key)))
-        return next((str(value).removeprefix("torch.") for value in given), None)
+        overrides = self.config_overrides or {}
+        asked = overrides.get("torch_dtype") or overrides.get("dtype")
+        return str(asked).removeprefix("torch.") if asked else None
 
     @property
     def weights_dtype(self) -> str:
@@ -141,14 +141,14 @@ class ModelOptions(BaseModel):
         override = None if self.loads_weights else self._dtype_override()
         return _DTYPE_NAMES[self.master_weights_dtype or override or "float32"]
 
-    def _attention_requests(self) -> set[str]:
-        names = [self.flash_attn, "fa2" if self.use_flash_attention_2 else self.attn_implementation]
-        return {_ATTENTION_NAMES[name] for name in names if name} - {"auto"}
-
     @property
     def attention(self) -> str:
         """The backend that the three spellings ask for, as a value of `flash_attn`."""
-        return next(iter(self._attention_requests()), "auto")
+        if self.use_flash_attention_2:
+            return "fa2"
+        if self.attn_implementation and self.attn_implementation != "auto":
+            return _ATTENTION_NAMES[self.attn_implementation]
+        return _ATTENTION_NAMES[self.flash_attn]
 
     @property
     def loads_weights(self) -> bool:
@@ -162,7 +162,7 @@ class ModelOptions(BaseModel):
 
     @property
     def state_dict_is_adapter_only(self) -> bool:
-        """Under a plain Composer Trainer, which saves the `state_dict`, Composer's default of true holds."""
+        """`should_save_peft_only` for a plain Composer Trainer, under which it defaults to true."""
         return self.should_save_peft_only or "should_save_peft_only" not in self.model_fields_set
 
     @property

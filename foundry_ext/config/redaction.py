@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from foundry_ext.config.interpolation import escape
 from foundry_ext.config.keys import Block, Key, walk
 from foundry_ext.config.schema import RunConfig
 from foundry_ext.redaction import HIDDEN, hide_in_text, is_distinctive, is_secret
@@ -43,7 +44,7 @@ def without_secrets(config: RunConfig | Mapping[str, object]) -> Block:
         if key[0] == "eval_loaders" and key not in masked:  # parsing moves a list here from `eval_loader`
             key = ("eval_loader", *key[1:])
         if key in masked:
-            value = masked[key][1]
+            value = escape(masked[key][1])
         return hide_in_text(value, distinctive) if isinstance(value, str) else value
 
     return clean_block(values, ())

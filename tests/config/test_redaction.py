@@ -154,3 +154,9 @@ raise OSError(url)
     printed = subprocess.run([sys.executable, "-c", program, url], capture_output=True, text=True).stderr
     assert SECRET not in printed
     assert printed.count("https://host.example/a") == 5
+
+
+def test_text_beside_a_secret_is_stored_as_it_reads(tmp_path):
+    texts = ("metadata.ask=why???", "metadata.script=\\${HOME} ${metadata.password}")
+    stored = without_secrets(load(tmp_path, VALID, "metadata.password=hunter2", *texts))
+    assert parse_config(stored).metadata == {"ask": "why???", "script": "${HOME} REDACTED"}
