@@ -73,8 +73,10 @@ def read_value(text: str, problems: Problems) -> object:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise problems.error((), _explain_syntax(error, text, line), line) from None
-    except yaml.reader.ReaderError:
-        raise problems.error((), "holds a control character. Remove it.") from None
+    except yaml.reader.ReaderError as error:
+        raise problems.error(
+            (), f"holds the control character {chr(error.character)!r}. Remove it."
+        ) from None
 
 
 def _note_lines(node: yaml.Node, key: Key, budget: Budget) -> None:

@@ -127,9 +127,6 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
 def construct(
     section: str, name: str, constructor: Callable[..., Any], options: dict[str, Any], *leading: Any
 ) -> Any:
-    accepted = list(inspect.signature(constructor).parameters.values())[len(leading) :]
-    if not any(option.kind is option.VAR_KEYWORD for option in accepted):
-        _check_keys(section, name, options, [option.name for option in accepted])
     try:
         return constructor(*leading, **options)
     except Exception as error:
