@@ -146,6 +146,8 @@ class Checkpointer(Callback):
         has_failed, is_due = self.step_ranks.all_max(self.saver.has_failed, self.schedule.is_due)
         self.schedule.is_due = False
         if has_failed:
+            if isinstance(self.folder, RemoteFolder):  # The steps taken during an outage go to unsent/ too.
+                self.save(state)
             self.saver.wait()  # raises the failure
         if is_due:
             self.saver.wait_for_room()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import pyarrow
 import torch
 from xxhash import xxh128
 
@@ -46,7 +47,7 @@ def has_data_fingerprint(loader: Any, saved: str) -> bool:
     return data_fingerprint(loader) == saved
 
 
-def _leaves(array: Any) -> Iterator[bytes]:
+def _leaves(array: pyarrow.Array) -> Iterator[bytes]:
     """An Arrow array's content, however it lies in memory."""
     if hasattr(array, "value_lengths"):
         yield from _leaves(array.value_lengths())
@@ -77,7 +78,7 @@ def weight_fingerprints(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> We
 
 
 def _project(data: torch.Tensor, box: Box) -> tuple[float, float]:
-    """Along a direction that depends only on each value's place in the whole tensor."""
+    """A shard's dot product with a fixed direction, and its squared norm. Both add up over the shards."""
     values = data.float()
     squares = squared_norm(values.reshape(-1, values.shape[-1] if values.ndim else 1))
     for dim in reversed(range(values.ndim)):

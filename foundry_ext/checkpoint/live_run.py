@@ -3,9 +3,9 @@
 import copy
 import re
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from composer.core import Serializable, State
@@ -13,7 +13,7 @@ from composer.models import HuggingFaceModel
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
@@ -22,9 +22,11 @@ from foundry_ext.parallel.ranks import Ranks
 
 CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
-ADDED = "wrapper."  # starts the name of a tensor that a subclass keeps beside its transformers model
+# The prefix, in a checkpoint, of a tensor that a subclass keeps beside its transformers model.
+ADDED = "wrapper."
 _WRAPPER_PARTS = {"_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod", "_orig_module"}
 _PEFT_PARTS = {"base_layer", "original_module"}
+_Config = TypeVar("_Config", PreTrainedConfig, GenerationConfig)
 
 
 def plain_name(key: str) -> str:
@@ -49,7 +51,7 @@ def has_adapter(wrapper: nn.Module) -> bool:
     return inner_model(wrapper) is not base_model(wrapper)
 
 
-def model_class(model: nn.Module) -> Any:
+def model_class(model: nn.Module) -> type:
     """The class that `model` was built as. `fully_shard` swaps in a subclass of its own."""
     return next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
 
@@ -77,7 +79,7 @@ def tied_names(tensors: Mapping[str, torch.Tensor], ranks: Ranks) -> list[list[s
     return [list(group) for group in dict.fromkeys(group for theirs in ranks.gather(own) for group in theirs)]
 
 
-def find_name(names: Iterable[str], ties: Iterable[list[str]], available: Mapping[str, Any]) -> str | None:
+def find_name(names: Iterable[str], ties: Iterable[list[str]], available: Container[str]) -> str | None:
     """The key of `available` that holds the tensor known by `names`."""
     wanted = list(names)
     wanted += [alias for group in ties if not set(group).isdisjoint(wanted) for alias in group]
@@ -107,7 +109,7 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
         return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
-def config_for_inference(config: Any) -> Any:
+def config_for_inference(config: _Config) -> _Config:
     """A copy with the key-value cache, which training turns off, turned on again."""
     config = copy.deepcopy(config)
     if hasattr(config, "use_cache"):

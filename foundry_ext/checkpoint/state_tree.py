@@ -28,10 +28,10 @@ class NotPlainData(TypeError):
     """A value that only pickle could store."""
 
 
-def encode(value: Any, path: TreePath, tensors: dict[TreePath, torch.Tensor]) -> Any:
+def encode(value: object, path: TreePath, tensors: dict[TreePath, torch.Tensor]) -> Any:
     """JSON for `value`. Its tensors are added to `tensors` and replaced by their keys."""
 
-    def items(values: Any) -> list[Any]:
+    def items(values: Iterable[object]) -> list[object]:
         return [encode(item, (*path, str(index)), tensors) for index, item in enumerate(values)]
 
     if isinstance(value, torch.Tensor):
@@ -78,7 +78,7 @@ def encode(value: Any, path: TreePath, tensors: dict[TreePath, torch.Tensor]) ->
     raise NotPlainData(f"{'/'.join(path)} is a {type(value).__name__}")
 
 
-def decode(value: Any, tensor: Callable[[str], Any]) -> Any:
+def decode(value: Any, tensor: Callable[[str], object]) -> Any:
     """The inverse of `encode`; `tensor` turns a key into whatever should stand for that tensor."""
     if isinstance(value, list):
         return [decode(item, tensor) for item in value]
@@ -102,11 +102,11 @@ def tensor_key(path: TreePath) -> str:
     return ".".join(path)
 
 
-def _tagged(kind: str, value: Any) -> dict[str, Any]:
+def _tagged(kind: str, value: object) -> dict[str, object]:
     return {_TAG: kind, "value": value}
 
 
-_DECODERS: dict[str, Callable[[Any], Any]] = {
+_DECODERS: dict[str, Callable[[Any], object]] = {
     "array": lambda value: np.array(value[0], dtype=value[1]),
     "bytes": base64.b64decode,
     "deque": lambda value: deque(*value),

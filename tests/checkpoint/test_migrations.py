@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
@@ -34,8 +35,6 @@ OWN = {
 
 @pytest.mark.parametrize("kind", sorted({*RENAMED, *FUSED}))
 def test_names_and_shapes_convert_both_ways_as_in_transformers(kind, tmp_path):
-    from safetensors.torch import load_file
-
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES, **OWN.get(kind, {})))
     for parameter in model.parameters():
         parameter.data.normal_()

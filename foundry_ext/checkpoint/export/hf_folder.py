@@ -55,7 +55,12 @@ def export(
 ) -> Path:
     """Export a checkpoint, or the newest one in a save folder or a run folder, to the new folder `out`.
 
-    With `average`, the weights are the mean of that many of its run's checkpoints, counting back from it.
+    Args:
+        checkpoint: A path or a bucket's address.
+        out: A folder that is new or empty. It is also returned.
+        dtype: float32, bfloat16 or float16. By default the weights keep their own.
+        merge_lora: Whether to write a LoRA run as a whole model, and not as an adapter.
+        average: How many of the run's checkpoints to average, counting back from this one.
     """
     if average < 1:
         raise ConfigError(f"--average is {average}. Give a number of checkpoints, 1 or more.")
@@ -178,7 +183,7 @@ def _write_adapter(
     if would_be_tied or lora.needs_own_base(adapter, run):
         if base := lora.base_weights(weights, assets, running_class):
             _write_model(folder / _BASE, base, config, assets)
-            # What these would do to a published model has been done to this one.
+            # The exported base already has the changes that these settings would make.
             adapter |= {"init_lora_weights": True, "layer_replication": None, "revision": None}
             adapter["base_model_name_or_path"] = str(final_folder.resolve() / _BASE)
             log.info("The adapter needs the very model that it was trained on, which is in %s/.", _BASE)

@@ -15,6 +15,7 @@ from foundry_ext.checkpoint.export.weights import Weight, Weights
 from foundry_ext.checkpoint.load.migrations import FUSED, RENAMED, is_transformers_own
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
+_LENGTH, _ORIGINAL = "max_position_embeddings", "original_max_position_embeddings"
 
 
 def with_older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,13 +36,15 @@ def with_older_keys(config: Mapping[str, Any]) -> dict[str, Any]:
     for key, neox_key in (("rope_theta", "rotary_emb_base"), ("partial_rotary_factor", "rotary_pct")):
         if key in scaling:
             fields[neox_key if fields["model_type"] == "gpt_neox" else key] = scaling.pop(key)
-    if scaling["rope_type"] == "yarn" and scaling.get("factor"):
-        # Given an original length, 4.51 takes the factor from the two lengths.
-        original = scaling.get("original_max_position_embeddings", fields["max_position_embeddings"])
-        if original == fields["max_position_embeddings"]:
-            scaling.pop("original_max_position_embeddings", None)
-        else:
-            fields["max_position_embeddings"] = round(scaling["factor"] * original)
+    if scaling["rope_type"] in ("yarn", "longrope"):
+        # Given an original length, 4.51 ignores the factor and divides the two lengths.
+        original = scaling.get(_ORIGINAL, fields[_LENGTH])
+        if original == fields[_LENGTH]:
+            scaling.pop(_ORIGINAL, None)
+        elif scaling.get("factor"):
+            fields[_LENGTH] = round(scaling["factor"] * original)
+        if scaling["rope_type"] == "longrope" and _ORIGINAL in scaling:
+            fields[_ORIGINAL] = original  # the only place where 4.51 looks for it
     if scaling["rope_type"] != "default":
         fields["rope_scaling"] = scaling
     return fields

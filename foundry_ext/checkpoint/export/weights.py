@@ -17,6 +17,8 @@ from foundry_ext.parallel.ranks import Ranks
 
 @dataclass(frozen=True)
 class Weight:
+    """A tensor that is fetched only when it is written."""
+
     shape: torch.Size
     dtype: torch.dtype
     load: Callable[[], torch.Tensor]  # returns the whole tensor in fresh host memory

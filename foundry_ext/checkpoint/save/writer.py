@@ -8,12 +8,12 @@ import os
 import pickle
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, NamedTuple, cast
 
 import torch
 from torch.distributed.checkpoint import ChunkStorageMetadata, Metadata, TensorStorageMetadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo  # private, but every index names it
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import STORAGE_TYPES, MetadataIndex, TensorProperties
 from xxhash import xxh128
 
 from foundry_ext.checkpoint.state_tree import TreePath, tensor_key
@@ -25,6 +25,8 @@ from foundry_ext.parallel.ranks import Ranks
 
 
 class Shard(NamedTuple):
+    """The part of a tensor that this rank saves."""
+
     path: TreePath
     shape: torch.Size  # of the whole tensor
     box: Box
@@ -33,6 +35,8 @@ class Shard(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
+    """Where a shard was written."""
+
     path: TreePath
     shape: torch.Size
     box: Box
@@ -122,12 +126,15 @@ def _write_file(file: Path, shards: list[Shard]) -> tuple[FileRecord, list[Index
 
 def tensor_index(entries: Iterable[IndexEntry]) -> bytes:
     """The content of `.metadata`, from every rank's entries."""
-    tensors: dict[str, Any] = {}
+    tensors: dict[str, STORAGE_TYPES] = {}
+    chunks: dict[str, list[ChunkStorageMetadata]] = {}
     index = Metadata(tensors, planner_data={}, storage_data={})
     for path, shape, box, dtype, location in entries:
         key = tensor_key(path)
-        tensors.setdefault(key, TensorStorageMetadata(TensorProperties(dtype=dtype), shape, chunks=[]))
-        tensors[key].chunks.append(ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
+        if key not in tensors:
+            chunks[key] = []
+            tensors[key] = TensorStorageMetadata(TensorProperties(dtype=dtype), shape, chunks[key])
+        chunks[key].append(ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes)))
         index.planner_data[key] = path
         index.storage_data[MetadataIndex(key, box.offsets)] = location
     return pickle.dumps(index)

@@ -157,7 +157,7 @@ def read_manifest(store: Store, name: str) -> Manifest:
 
 
 def newest_run(entries: list[Checkpoint]) -> list[Checkpoint]:
-    """The checkpoints of the run that saved last, highest step first, without those it went back on."""
+    """The checkpoints of the run that saved last, highest step first, without those that a rollback undid."""
     if not entries:
         return []
     run_id = max(entries, key=lambda entry: entry.manifest.sequence).manifest.run_id

@@ -39,7 +39,7 @@ from foundry_ext.storage import is_remote, names_starting_with
 
 log = logging.getLogger(__name__)
 
-_ROLLBACK_REACH = 128  # steps; more than all the tries at one spike can span
+_ROLLBACK_REACH = 128  # in steps; repeated rollbacks from one spike never go back further
 _ARCHIVES = (".tar", ".tgz", ".gz", ".bz2", ".lzma", ".lz4", ".xz", ".zst")
 
 
@@ -56,6 +56,8 @@ class FolderSettings:
 
 
 class SaveFolder:
+    """What a folder on disk and one in a bucket have in common."""
+
     def __init__(self, store: Store, settings: FolderSettings) -> None:
         self.store = store
         self.settings = settings
@@ -75,6 +77,8 @@ class SaveFolder:
 
 
 class LocalFolder(SaveFolder):
+    """A save is written under a temporary name and then renamed. Older ones are deleted as `keep` says."""
+
     store: LocalStore
 
     def begin(self, name: str) -> str:

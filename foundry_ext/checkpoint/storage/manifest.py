@@ -41,6 +41,8 @@ class FileRecord(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """The content of manifest.json."""
+
     name: str  # its folder's name when saved; a copy under another name is never deleted
     run_id: str  # shared by every checkpoint of one run, across resumes
     sequence: int  # counts the saves into one folder, so that the newest needs no clock
