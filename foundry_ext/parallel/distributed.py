@@ -22,6 +22,7 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import describe
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
+from foundry_ext.parallel import gloo
 from foundry_ext.parallel.context import require_context_splits, split_context
 from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
@@ -60,8 +61,9 @@ class DistributedRuntime(Runtime):
         super().__init__(config, placement)
         layout = self.layout
         timeout = operation_timeout(config.dist_timeout)
-        initialize_dist(self.composer_device, timeout=timeout)
-        self.mesh, self._context = _make_groups(dist.group.WORLD, self.device_type, layout, timeout)
+        with gloo.connecting_quietly():
+            initialize_dist(self.composer_device, timeout=timeout)
+            self.mesh, self._context = _make_groups(dist.group.WORLD, self.device_type, layout, timeout)
         self._timeout = datetime.timedelta(seconds=timeout)
 
         self.stage_index, replica, weight_shard, tensor_rank = map(self.mesh.get_local_rank, _AXES)
@@ -109,6 +111,7 @@ class DistributedRuntime(Runtime):
             )
         return self._tokens
 
+    @gloo.connecting_quietly()
     def adopt_stage(self, stage: Stage) -> None:
         """Take over a model that has been cut down to this rank's stage. All ranks must call this."""
         stop = StageStop(self.mesh.mesh.flatten(1), self._timeout)
@@ -155,6 +158,7 @@ class DistributedRuntime(Runtime):
                 self._tensor.split_norms(backbone_of(model.hf_model).norm)
         self._data.apply_to_root(model)
 
+    @gloo.connecting_quietly()
     def whole_matrices(self) -> WholeMatrices:
         stage = None  # all ranks
         if self.layout.pipeline > 1:

@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,6 @@ from torch.distributed._composable.replicate import replicate
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
-    FSDPModule,
     MixedPrecisionPolicy,
     OffloadPolicy,
     fully_shard,
@@ -25,6 +24,7 @@ from torch.distributed.tensor import DTensor, Shard
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel import gloo
+from foundry_ext.parallel.tensor_layers import VocabularyEmbedding
 
 log = logging.getLogger(__name__)
 
@@ -188,12 +188,17 @@ def _prepare_root_dtype(
         return None
     in_blocks = {part for block in blocks for part in block.modules()}
     in_root = {part for part in model.modules() if part not in in_blocks and list(part.parameters(False))}
-    # A subclass's own weights may be used in any way. Gemma 3 rounds its embedding's scale like the weight.
-    if not in_root <= set(model.hf_model.modules()) or any(part._buffers for part in in_root):
+    if not in_root <= set(model.hf_model.modules()):  # A subclass's own weights may be used in any way.
+        return None
+    # A module may cast its buffers to its weight's type, and so round them.
+    if any(part._buffers and not _is_scaled_embedding(part) for part in in_root):
         return None
     for part in in_root:
-        if not isinstance(part, nn.Linear):
-            part.register_forward_hook(functools.partial(_widen, next(part.parameters()).dtype))
+        own_dtype = next(part.parameters()).dtype
+        if _is_scaled_embedding(part):
+            part.forward = functools.partial(_widen_then_scale, own_dtype, part)
+        elif not isinstance(part, nn.Linear):
+            part.register_forward_hook(functools.partial(_widen, own_dtype))
     return dtype
 
 
@@ -201,14 +206,27 @@ def _widen(dtype: torch.dtype, module: nn.Module, args: object, output: object) 
     return output.to(dtype) if isinstance(output, torch.Tensor) else output
 
 
-def _sum_on_one_rank(unit: FSDPModule) -> None:
-    """Averaging over one rank, NCCL drops the buffer's tail (pytorch#144045). A sum there is the same.
+def _is_scaled_embedding(module: nn.Module) -> TypeGuard[nn.Embedding]:
+    """Whether it is Gemma's kind, which only multiplies the vectors by `embed_scale`."""
+    names = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
+    return type(module).__name__.endswith("ScaledWordEmbedding") and names == {"weight", "embed_scale"}
 
-    Newer torch has no such attribute, and leaves the collective out.
-    """
-    group = getattr(unit._get_fsdp_state(), "_fsdp_param_group", None)
-    if hasattr(group, "reduce_scatter_reduce_op"):
-        group.reduce_scatter_reduce_op = dist.ReduceOp.SUM  # type: ignore[union-attr]
+
+def _widen_then_scale(dtype: torch.dtype, embedding: nn.Embedding, input_ids: torch.Tensor) -> torch.Tensor:
+    """transformers' own method would round the scale to the gathered weight's 16 bits."""
+    if isinstance(embedding, VocabularyEmbedding):
+        vectors = VocabularyEmbedding.forward(embedding, input_ids)
+    else:
+        vectors = nn.Embedding.forward(embedding, input_ids)
+    return vectors.to(dtype) * embedding.get_buffer("embed_scale").to(dtype)
+
+
+def _sum_on_one_rank(unit: Any) -> None:
+    """Averaging over one rank, NCCL drops the buffer's tail (pytorch#144045). A sum there is the same."""
+    if hasattr(unit, "set_force_sum_reduction_for_comms"):  # from torch 2.8, which then divides by itself
+        unit.set_force_sum_reduction_for_comms(True)
+    elif group := unit._get_fsdp_state()._fsdp_param_group:
+        group.reduce_scatter_reduce_op = dist.ReduceOp.SUM
 
 
 def _shares_parameters(model: nn.Module, block: nn.Module) -> bool:

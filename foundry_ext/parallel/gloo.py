@@ -1,10 +1,25 @@
 """What gloo, the backend on CPUs, does differently from NCCL."""
 
-from collections.abc import Sequence
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+@contextlib.contextmanager
+def connecting_quietly() -> Iterator[None]:
+    """Surrounds the making of groups. From torch 2.8, gloo prints a line for each rank of each, from C++."""
+    stdout = os.dup(1)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def reduce_scatter_averages(device: torch.device) -> bool:

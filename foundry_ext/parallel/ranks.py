@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from foundry_ext.errors import CheckpointError, FoundryExtError
+from foundry_ext.parallel import gloo
 
 T = TypeVar("T")
 
@@ -23,7 +24,10 @@ class Ranks:
         self.rank = dist.get_rank() if together else 0
         self.size = dist.get_world_size() if together else 1
         limit = datetime.timedelta(seconds=timeout)
-        self._group = dist.new_group(backend="gloo", timeout=limit) if together else None
+        self._group = None
+        if together:
+            with gloo.connecting_quietly():
+                self._group = dist.new_group(backend="gloo", timeout=limit)
 
     @property
     def is_first(self) -> bool:

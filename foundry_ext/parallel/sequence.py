@@ -4,6 +4,7 @@ Context ranks keep their part throughout, and meet only in attention (context.py
 the norms and the residual stream, and join them for each attention and MLP (tensor.py).
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -136,7 +137,9 @@ class SequenceSplit:
         inputs |= {source: self.own_part(inputs[source]), "position_ids": self.own_part(positions)}
         inputs |= {"use_cache": False}
         if inputs.get("attention_mask") is not None:
-            inputs["attention_mask"] = self._padded_mask(inputs["attention_mask"], -length % self._parts)
+            # transformers also takes a mapping, with a mask for each type of layer.
+            pad = functools.partial(self._padded_mask, padding=-length % self._parts)
+            inputs["attention_mask"] = pytree.tree_map_only(Tensor, pad, inputs["attention_mask"])
         elif self.context:
             inputs["attention_mask"] = no_padding(positions)
         return (), inputs

@@ -11,6 +11,7 @@ from composer.utils import dist
 from torch_xla._internal import tpu
 
 from foundry_ext.errors import ConfigError, DataError
+from foundry_ext.parallel import gloo
 
 _PORT = "29500"
 
@@ -41,7 +42,8 @@ def join_hosts(host: Device, timeout: float) -> None:
             "`foundry-ext train` once on each host of the pod, with no launcher."
         )
     if dist.get_world_size() > 1:
-        dist.initialize_dist(host, timeout)
+        with gloo.connecting_quietly():
+            dist.initialize_dist(host, timeout)
 
 
 def check_host_batches(shapes: Sequence[Sequence[int]], local_devices: int) -> None:
