@@ -91,7 +91,7 @@ def test_the_loaders_train(tmp_path, monkeypatch):
     denoising, mixture, pairs = map(yaml.safe_load, examples("docs/data.md", "yaml"))
     train(tiny_config("t5", tmp_path / "a", max_seq_len=128, **denoising))
     assert "eval_cross_entropy" in read_metrics(tmp_path / "a/run")[-1]
-    assert parse_loader(mixture["train_loader"]).options.dataset.is_interleaved
+    assert parse_loader(mixture["train_loader"]).options.dataset.phases
     train(tiny_config("t5", tmp_path / "b", **pairs))
     assert len(step_metrics(tmp_path / "b/run", "loss")) == 4
 

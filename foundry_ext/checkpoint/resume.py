@@ -21,6 +21,7 @@ from foundry_ext.checkpoint.load.restore import Unrestorable, first_few, forget_
 from foundry_ext.checkpoint.load.start import Start, find_earlier, refusal
 from foundry_ext.checkpoint.save.schedule import SaveSchedule
 from foundry_ext.checkpoint.save.space import check_space
+from foundry_ext.data.batches import SeekableLoader
 from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -67,6 +68,9 @@ def _load(trainer: Trainer, checkpointer: Checkpointer) -> None:
         if not start.continues:
             raise
         raise refusal(config, checkpointer.run_dir, uri, start.step, [fault.reason], fault.globs) from None
+    if isinstance(loader := live_run.train_loader(trainer.state), SeekableLoader):
+        rows_done = int(trainer.state.timestamp.sample)
+        loader.schedule.resume(rows_done, start.saved.state.get("phase_starts"), start.config)
     start.saved = None  # frees its tensors
     checkpointer.remove_downloads()
     log.info("Loaded %s from %s", "the weights" if start.step is None else f"step {start.step}", uri)

@@ -25,14 +25,16 @@ def prepare(config: RunConfig) -> None:
         if loader.options is None:
             print(f"{name}: nothing to prepare, as this `{loader.name}` loader doesn't use the token cache")
             continue
-        dataset = loader.options.dataset
+        dataset, is_train = loader.options.dataset, name == "train_loader"
         if isinstance(dataset, DatasetOptions):
-            parts = load_corpus(dataset, tokenizer)
+            parts = load_corpus(dataset, tokenizer, is_train)
         else:  # a pair's tokens depend on the kind of model
             with weightless():
                 model = run.spec.cls.from_model_args(run.model_args(tokenizer))
             is_encoder_decoder = describe(model).is_encoder_decoder
-            context = LoaderContext(1, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len)
+            context = LoaderContext(
+                1, is_train=is_train, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len
+            )
             parts = build_examples(loader.options, tokenizer, context).parts
         for part in parts:
             if os.environ.get("RANK", "0") == "0":  # each rank took a share of the work, and has it all now

@@ -4,8 +4,7 @@ import warnings
 from pathlib import Path
 
 from foundry_ext.config.datasets import DatasetOptions
-from foundry_ext.config.problems import Origins, Problems
-from foundry_ext.config.validation import validate
+from foundry_ext.config.validation import validate_or_raise
 from foundry_ext.data.tokenizer_saving import save_tokenizer
 from foundry_ext.data.tokenizer_training import STYLES, learnt_size, sample_passages, train_tokenizer
 from foundry_ext.data.tokens.cache import reading
@@ -17,10 +16,7 @@ _PASSAGES_MEASURED = 200
 
 def write_tokenizer(dataset: dict[str, object], out: Path, style: str, vocab_size: int, sample: int) -> None:
     """`dataset` has the keys of a loader's block that say what to read, and `sample` is in characters."""
-    problems = Problems(Origins())
-    options = validate(DatasetOptions, dataset, (), problems)
-    problems.raise_if_any()
-    assert options is not None
+    options = validate_or_raise(DatasetOptions, dataset)
     learnt_size(STYLES[style], vocab_size)
     if sample < 1:
         raise ConfigError(f"--sample is {sample}. Give a number of characters, such as 50000000.")
@@ -45,6 +41,7 @@ def write_tokenizer(dataset: dict[str, object], out: Path, style: str, vocab_siz
         raise ConfigError(f"{out} can't be written ({failure.strerror}). Give another folder.") from None
     text = "".join(passages[:: len(passages) // _PASSAGES_MEASURED + 1])
     print(
-        f"Wrote {out}: {len(tokenizer):,} tokens, learnt from {sum(map(len, passages)):,} characters, "
+        f"Wrote {out}: {len(tokenizer):,} tokens, learnt from {sum(map(len, passages)):,} characters "
+        f"of {source.summary()}, "
         f"which take {len(text) / len(tokenizer.tokenize(text)):.2f} characters a token."
     )

@@ -35,7 +35,7 @@ _MDS_ONLY = (
 )
 
 
-def listed(value: Any) -> Any:
+def listed(value: object) -> object:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
@@ -223,17 +223,17 @@ class DatasetOptions(CachedDataset, ShardOptions):
 
     token_encoding_type: TokenType = "int64"
     allow_unsafe_types: bool = False
-    predownload: Any = None
-    cache_limit: Any = None
-    partition_algo: Any = None
-    num_canonical_nodes: Any = None
-    shuffle_algo: Any = None
-    shuffle_block_size: Any = None
-    sampling_method: Any = None
-    sampling_granularity: Any = None
-    batching_method: Any = None
-    packing_ratio: Any = None
-    max_leftover_bins_to_keep: Any = None
+    predownload: object = None
+    cache_limit: object = None
+    partition_algo: object = None
+    num_canonical_nodes: object = None
+    shuffle_algo: object = None
+    shuffle_block_size: object = None
+    sampling_method: object = None
+    sampling_granularity: object = None
+    batching_method: object = None
+    packing_ratio: object = None
+    max_leftover_bins_to_keep: object = None
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -252,11 +252,6 @@ class DatasetOptions(CachedDataset, ShardOptions):
         return self
 
     @property
-    def is_interleaved(self) -> bool:
-        """Streams that are all MDS shards, with no phases, keep the order that 0.1.0 gave them."""
-        return bool(self.phases) or any(each.path or each.hf_name for each in (self.streams or {}).values())
-
-    @property
     def holds_out(self) -> bool:
         return any(source.held_out_fraction for source in self.sources().values())
 
@@ -264,7 +259,9 @@ class DatasetOptions(CachedDataset, ShardOptions):
         """Each stream as a dataset of its own, by its name. A dataset without streams has the name ''."""
         if not self.streams:
             return {"": self}
-        names = sorted(self.streams) if self.is_interleaved else list(self.streams)
         weights, alone = {"proportion", "repeat", "choose"}, {"streams": None, "phases": None}
-        given = {name: self.streams[name].model_dump(exclude_none=True, exclude=weights) for name in names}
+        given = {
+            name: self.streams[name].model_dump(exclude_none=True, exclude=weights)
+            for name in sorted(self.streams)
+        }
         return {name: self.model_copy(update=keys | alone) for name, keys in given.items()}

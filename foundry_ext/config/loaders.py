@@ -16,7 +16,7 @@ from foundry_ext.config.datasets import (
 from foundry_ext.config.values import AnyCase, Count, NonNegative, Number, Whole
 
 
-def _listed_pairs(value: Any) -> Any:
+def _listed_pairs(value: object) -> object:
     is_one_pair = isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple)
     return [value] if is_one_pair else value
 
@@ -39,12 +39,12 @@ class DenoiserOptions(Strict):
 
     # Foundry 0.6
     allow_pad_trimming: bool = False
-    prefix_function: Any = None
+    prefix_function: object = None
     truncate_raw_tokens_to: Annotated[Count | Literal["min", "max"] | None, AnyCase] = None
 
     @field_validator("prefix_function")
     @classmethod
-    def _only_null(cls, function: Any) -> None:
+    def _only_null(cls, function: object) -> None:
         if function is not None:
             raise ValueError("can only be null, for no prefixes. List your own under `prefixes`")
 

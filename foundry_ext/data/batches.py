@@ -9,15 +9,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from foundry_ext.data.examples import Examples
+from foundry_ext.data.schedule import Schedule
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 
 _TOKENS_AT_ONCE = 1 << 18  # several small batches are made together, to spread NumPy's cost per call
-_FINGERPRINT_MARK = "2:"  # 0.1.0 wrote none
-
-
-def is_legacy(fingerprint: object) -> bool:
-    """Whether a checkpoint with this data fingerprint is of a run that reads its files as 0.1.0 did."""
-    return isinstance(fingerprint, str) and len(fingerprint) == 2 * hashlib.sha256().digest_size
+_FINGERPRINT_MARK = "2:"
 
 
 class Batches(IterableDataset):
@@ -69,26 +65,42 @@ class SeekableLoader(DataLoader):
 
     dataset: Batches
 
-    def __init__(self, batches: Batches, *, is_train: bool, legacy: bool = False, **settings: Any) -> None:
+    def __init__(self, batches: Batches, schedule: Schedule, *, is_train: bool, **settings: Any) -> None:
         # Without a generator of its own, a DataLoader draws from torch's at the start of each pass.
         super().__init__(batches, batch_size=None, collate_fn=dict, generator=torch.Generator(), **settings)
         if self.num_workers:
             batches.position.share_memory_()
-        self._is_train, self._legacy = is_train, legacy
-        self.summary: list[str] = []  # a line for each stream, for the run's header
+        self.schedule, self._is_train = schedule, is_train
         self._next_position = (0, 0)
+
+    @property
+    def summary(self) -> list[str]:
+        """A line for each stream, for the run's header."""
+        return self.schedule.summary()
 
     @property
     def fingerprint(self) -> str:
         """Identifies the tokens, whatever the names, places and formats of the files that they came from."""
         digests = " ".join(part.tokens.digest for part in self.dataset.examples.parts)
-        return ("" if self._legacy else _FINGERPRINT_MARK) + hashlib.sha256(digests.encode()).hexdigest()
+        return _FINGERPRINT_MARK + hashlib.sha256(digests.encode()).hexdigest()
+
+    def has_fingerprint(self, saved: str) -> bool:
+        """Whether a checkpoint with this fingerprint was trained on the same tokens."""
+        if saved.startswith(_FINGERPRINT_MARK):
+            return saved == self.fingerprint
+        digests = []  # The first release hashed each source's tokens whole.
+        for part in self.dataset.examples.parts:
+            digest = hashlib.sha256()
+            for tokens in part.tokens.scan():
+                digest.update(tokens.data)
+            digests.append(digest.hexdigest())
+        return saved == hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def seek(self, epoch: int, samples_into_epoch: int) -> None:
         """Start the next pass here. Samples are counted over all ranks."""
         self._next_position = (epoch, samples_into_epoch)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[dict[str, torch.Tensor]]:  # type: ignore[override]
         epoch, first_sample = self._next_position
         self.dataset.position[0], self.dataset.position[1] = epoch, first_sample
         self._next_position = (epoch + 1 if self._is_train else 0, 0)

@@ -14,7 +14,6 @@ from foundry_ext.data.objectives.objective import Objective, Rows
 from foundry_ext.data.randomness import draw, make_key, permute
 from foundry_ext.data.tokens.corpus import Part
 from foundry_ext.data.tokens.pieces import Tokens
-from foundry_ext.errors import ConfigError, DataError
 
 Read = TypeVar("Read")
 
@@ -37,7 +36,9 @@ class Chunking:
             ((turn + 0.5) / count, task) for task, count in enumerate(counts) for turn in range(count)
         )
         self._tasks = np.array([task for _, task in slots])
-        self._starts = np.cumsum([0, *np.tile(np.array(lengths)[self._tasks], 2)])  # two, to rotate within
+        self._starts = np.cumsum(
+            [0, *np.tile(np.array(lengths)[self._tasks], 2)]
+        )  # two cycles, for rotations
 
     def count(self, tokens: int) -> int:
         size = len(self._tasks)
@@ -67,7 +68,8 @@ class Examples(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def rows(self, epoch: int, positions: np.ndarray) -> Rows: ...
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        """The rows at these positions of this epoch, as a batch's arrays."""
 
     @abstractmethod
     def contents(self) -> str:
@@ -84,8 +86,11 @@ class Examples(ABC):
             return list(pool.map(read, *arguments))
 
 
-class ChunkExamples(Examples):
-    """Chunks of a corpus, chosen, ordered and given to an objective."""
+class TextExamples(Examples):
+    """Chunks of the `parts`, which the `objective` turns into rows.
+
+    Without an `order_seed` the chunks stay in the order of the text. An epoch has `epoch_size` rows if given.
+    """
 
     def __init__(
         self,
@@ -96,48 +101,28 @@ class ChunkExamples(Examples):
         order_seed: int | None,
         epoch_size: int | None = None,
     ) -> None:
-        """Without an `order_seed` the chunks stay in the order of the text."""
-        self.parts = parts
-        self.objective = objective
-        self.row_tokens = max(objective.chunk_lengths)
-        self.tokens_per_row = objective.tokens_per_row
-        self._noise_seed = noise_seed
-        self._order_seed = order_seed
+        self.parts, self.objective = parts, objective
+        self.row_tokens, self.tokens_per_row = max(objective.chunk_lengths), objective.tokens_per_row
+        self._noise_seed, self._order_seed = noise_seed, order_seed
         self._chunking = Chunking(objective.chunk_lengths, objective.weights)
-        self.available = [self._chunking.count(len(part)) for part in parts]
-        self._drawn = drawn_per_epoch(parts, self.available, epoch_size)
-        self._part_starts = np.cumsum([0, *self._drawn])
         self._first_tokens, self._part_lengths = np.array([(part.start, len(part)) for part in parts]).T
+        self.available = [self._chunking.count(len(part)) for part in parts]  # chunks
+        self._size = (epoch_size or self._default_size()) if any(self.available) else 0
 
     def __len__(self) -> int:
-        return int(self._part_starts[-1])
+        return self._size
+
+    def _default_size(self) -> int:
+        return sum(self.available)
 
     def contents(self) -> str:
         tokens = sum(map(len, self.parts))
         return f"its {tokens:,} tokens give {len(self)} examples of up to {self.row_tokens} tokens"
 
-    def usage(self, rows: int) -> list[tuple[float, float]]:
-        drawn = zip(self.drawn_in(rows), self.available, strict=True)
-        return [(count / max(rows, 1), count / max(available, 1)) for count, available in drawn]
-
-    def drawn_in(self, rows: int) -> list[float]:
-        return [drawn * rows / max(len(self), 1) for drawn in self._drawn]
-
-    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
-        indices = positions
-        if self._order_seed is not None:
-            indices = permute(positions, len(self), make_key(self._order_seed, epoch, _ORDER))
-        keys = draw(make_key(self._noise_seed, epoch, _NOISE), indices)
-        rotation = int(make_key(self._noise_seed, epoch, _ROTATION)[0] >> np.uint64(1))
-        part_of = np.searchsorted(self._part_starts, indices, side="right") - 1
-        chunks = indices - self._part_starts[part_of]
-        for part in np.unique(part_of):
-            chunks[part_of == part] = self._chunks_of(part, epoch, chunks[part_of == part])
-        return self._rows_of(part_of, chunks, rotation, keys)
-
     def _rows_of(
         self, part_of: np.ndarray, chunks: np.ndarray, rotation: np.ndarray | int, keys: np.ndarray
     ) -> Rows:
+        """A row for each chunk of each part, with the noise of its key."""
         starts, tasks = self._chunking.locate(chunks, self._part_lengths[part_of], rotation)
         starts = starts + self._first_tokens[part_of]
         stops = starts + np.array(self.objective.chunk_lengths)[tasks]
@@ -156,30 +141,21 @@ class ChunkExamples(Examples):
                 rows[name][chosen] = values
         return rows
 
-    def _chunks_of(self, part: int, epoch: int, draws: np.ndarray) -> np.ndarray:
-        """The chunk for each draw. Where an epoch isn't whole passes over a part, the next one carries on."""
-        available, drawn = self.available[part], self._drawn[part]
-        chunks = (draws + epoch * drawn % available) % available
-        if self._order_seed is None or drawn % available == 0:
-            return chunks
-        return permute(chunks, available, make_key(self._order_seed, part, _SUBSET))
 
+class SingleSource(TextExamples):
+    """The chunks of one part, shuffled anew each epoch."""
 
-def drawn_per_epoch(parts: list[Part], available: list[int], epoch_size: int | None) -> list[int]:
-    proportions = [part.weight.proportion for part in parts]
-    shares = [
-        part.weight.repeat * count if proportion is None else proportion
-        for part, count, proportion in zip(parts, available, proportions, strict=True)
-    ]
-    if not any(available):
-        return available
-    for part, count in zip(parts, available, strict=True):
-        if not count and part.weight.proportion:
-            raise DataError(
-                f"{part.name} has {len(part):,} tokens, too few for one example. Remove the stream."
-            )
-    if not any(shares):
-        raise ConfigError("dataset.streams: every stream with text has a weight of zero. Raise one.")
-    total = epoch_size or (sum(shares) if proportions[0] is None else sum(available))
-    # Rounding the running total keeps the sum exact.
-    return np.diff(np.rint(np.cumsum([0, *shares]) * total / sum(shares)).astype(int)).tolist()
+    def usage(self, rows: int) -> list[tuple[float, float]]:
+        return [(1, rows / max(self.available[0], 1))]
+
+    def rows(self, epoch: int, positions: np.ndarray) -> Rows:
+        (available,), indices = self.available, positions
+        if self._order_seed is not None:
+            indices = permute(positions, len(self), make_key(self._order_seed, epoch, _ORDER))
+        # Where an epoch isn't whole passes over the text, the next one carries on from its end.
+        chunks = (indices + epoch * len(self) % available) % available
+        if self._order_seed is not None and len(self) % available:
+            chunks = permute(chunks, available, make_key(self._order_seed, 0, _SUBSET))
+        keys = draw(make_key(self._noise_seed, epoch, _NOISE), indices)
+        rotation = int(make_key(self._noise_seed, epoch, _ROTATION)[0] >> np.uint64(1))
+        return self._rows_of(np.zeros_like(chunks), chunks, rotation, keys)

@@ -21,16 +21,16 @@ from foundry_ext.config.loaders import (
 )
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
-from foundry_ext.data.examples import ChunkExamples, Examples
+from foundry_ext.data.examples import Examples, SingleSource
 from foundry_ext.data.finetuning.encoder import ExampleEncoder
 from foundry_ext.data.finetuning.records import ExampleFields
 from foundry_ext.data.finetuning.rows import FinetuningRows
 from foundry_ext.data.mixture import Mixture
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
-from foundry_ext.data.schedule import RunLength, plan_streams
+from foundry_ext.data.schedule import RunLength, Schedule
 from foundry_ext.data.sources.files import FileSource
-from foundry_ext.data.tokens.cache import reading
+from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.corpus import Part, Weight, checked_tokens, load_corpus
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
@@ -54,7 +54,6 @@ class LoaderContext:
     max_seq_len: int | None = None  # the run's, for a dataset that doesn't give its own
     max_duration: int | str | None = None  # the run's, for phases and the count of passes
     epoch_batches: int = -1  # the run's `train_subset_num_batches`
-    legacy: bool = False  # whether the run began under 0.1.0, and so must read its files as that did
 
 
 def build_dataloader(
@@ -77,18 +76,16 @@ def build_cached_loader(
     batches = Batches(examples, context.batch_size, context.data_rank, context.data_size, drop_last=drop_last)
     _require_enough_text(options, batches, whole_batch=drop_last or context.is_train)
     worker_settings = {"prefetch_factor", "persistent_workers", "timeout"} if options.num_workers else set()
+    length = RunLength.of(
+        examples, batches.global_batch_size, drop_last, context.epoch_batches, context.max_duration
+    )
     loader = SeekableLoader(
         batches,
+        Schedule(examples, options.dataset, length),
         is_train=context.is_train,
-        legacy=context.legacy,
         pin_memory=context.pin_memory and options.pin_memory is not False,
         **options.model_dump(include={"num_workers", *worker_settings}),
     )
-    if context.is_train:
-        length = RunLength.of(
-            examples, batches.global_batch_size, drop_last, context.epoch_batches, context.max_duration
-        )
-        loader.summary = plan_streams(examples, options.dataset, length)
     return DataSpec(
         loader,
         num_samples=len(batches) * batches.global_batch_size if drop_last else len(examples),
@@ -115,7 +112,7 @@ def held_out_sections(train: LoaderSection) -> dict[str, LoaderSection]:
     dataset = train.options and train.options.dataset
     if not isinstance(dataset, DatasetOptions) or not dataset.streams:
         return {"eval": whole}
-    sections = {} if dataset.is_interleaved else {"eval": whole}  # as 0.1.0 reported it
+    sections = {}
     for name, source in dataset.sources().items():
         if source.held_out_fraction:
             own = {**dataset.streams[name].model_dump(exclude_none=True), "proportion": None, "repeat": None}
@@ -183,8 +180,8 @@ def build_examples(
     objective = build_objective(options, tokenizer, context)  # first: its errors needn't wait for tokenising
     if options.dataset.phases and not context.is_train:
         raise ConfigError("dataset.phases are for the training loader. Remove them from this one.")
-    parts = parts or load_corpus(options.dataset, tokenizer, context.legacy)
-    kind = Mixture if options.dataset.is_interleaved and context.is_train else ChunkExamples
+    parts = parts or load_corpus(options.dataset, tokenizer, context.is_train)
+    kind = Mixture if options.dataset.streams else SingleSource
     return kind(
         parts, objective, noise_seed=seed, order_seed=order_seed, epoch_size=options.dataset.epoch_size
     )
@@ -223,7 +220,7 @@ def _finetuning_rows(
         )
     with reading():
         source, encoder = finetuning_source(dataset, tokenizer, context.is_encoder_decoder)
-        tokens = checked_tokens(source, encoder, dataset)
+        tokens = checked_tokens(TokenCache(dataset.cache_dir), source, encoder, dataset, context.is_train)
     return FinetuningRows(
         Part(source.name, tokens, 0, tokens.count, Weight(), source.summary()),
         dataset,

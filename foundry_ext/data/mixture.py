@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from foundry_ext.data.examples import ChunkExamples, drawn_per_epoch
-from foundry_ext.data.objectives.objective import Objective, Rows
+from foundry_ext.data.examples import TextExamples
+from foundry_ext.data.objectives.objective import Rows
 from foundry_ext.data.randomness import draw, make_key, permute
-from foundry_ext.data.tokens.corpus import Part
-from foundry_ext.errors import DataError
+from foundry_ext.errors import ConfigError, DataError
 
 _RESOLUTION = 10**9  # proportions become whole numbers, so that every machine counts alike
 _ORDER, _NOISE, _ROTATION = range(3)
@@ -24,8 +23,8 @@ class Phase(NamedTuple):
 class Interleaving:
     """Deals positions to streams as evenly as their weights allow, with no table and no state.
 
-    The streams are halved again and again, and at each fork the first half gets its share of every prefix
-    of the positions, rounded down.
+    The streams are the leaves of a binary tree. Of the first n positions that reach a node, its first half
+    gets n times its share of the weight, rounded down.
     """
 
     def __init__(self, weights: list[int]) -> None:
@@ -54,29 +53,32 @@ class Interleaving:
         return self.counts(first, low, middle) + self.counts(positions - first, middle, high)
 
 
-class Mixture(ChunkExamples):
+class Mixture(TextExamples):
     """Each stream is read in whole passes, shuffled anew, and goes on across epochs and phases."""
 
-    def __init__(
-        self,
-        parts: list[Part],
-        objective: Objective,
-        *,
-        noise_seed: int,
-        order_seed: int | None,
-        epoch_size: int | None,
-    ) -> None:
-        super().__init__(
-            parts, objective, noise_seed=noise_seed, order_seed=order_seed, epoch_size=epoch_size
-        )
-        self.schedule(len(self), [])
+    def _default_size(self) -> int:
+        if self.parts[0].weight.proportion is not None:
+            return sum(self.available)
+        return sum(self._first_weights())
+
+    def _first_weights(self) -> list[int]:
+        """Each stream's proportion, or else its rows in an epoch."""
+        weights = [part.weight for part in self.parts]
+        shares = [
+            weight.repeat * count if weight.proportion is None else weight.proportion
+            for weight, count in zip(weights, self.available, strict=True)
+        ]
+        if not any(shares):
+            raise ConfigError("dataset.streams: every stream with text has a weight of zero. Raise one.")
+        if weights[0].proportion is not None:
+            return _whole(shares)
+        # Rounding the running total keeps the sum exact.
+        return np.diff(np.rint(np.cumsum([0, *shares])).astype(int)).tolist()
 
     def schedule(self, epoch_rows: int, later: list[Phase]) -> None:
-        """`epoch_rows` is how many rows the run takes from each epoch."""
+        """Call this before reading rows. `epoch_rows` is how many the run takes from each epoch."""
         self._epoch_rows = epoch_rows
-        first = [part.weight.proportion for part in self.parts]
-        weights = [drawn_per_epoch(self.parts, self.available, None) if None in first else _whole(first)]
-        weights += [_whole(phase.weights) for phase in later]
+        weights = [self._first_weights(), *(_whole(phase.weights) for phase in later)]
         for part, count, *shares in zip(self.parts, self.available, *weights, strict=True):
             if not count and any(shares):
                 raise DataError(
@@ -88,9 +90,10 @@ class Mixture(ChunkExamples):
         for phase, (start, stop) in zip(self._phases, itertools.pairwise(self._phase_starts), strict=False):
             self._drawn_before.append(self._drawn_before[-1] + phase.counts(stop - start))
 
-    def drawn_in(self, rows: int) -> list[float]:
+    def usage(self, rows: int) -> list[tuple[float, float]]:
         phase = bisect.bisect_right(self._phase_starts, rows) - 1
-        return list(self._drawn_before[phase] + self._phases[phase].counts(rows - self._phase_starts[phase]))
+        drawn = self._drawn_before[phase] + self._phases[phase].counts(rows - self._phase_starts[phase])
+        return list(zip(drawn / max(rows, 1), drawn / np.maximum(self.available, 1), strict=True))
 
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         positions = positions + epoch * self._epoch_rows
@@ -120,6 +123,6 @@ def _divided_product(a: np.ndarray, b: np.ndarray, divisor: np.ndarray) -> tuple
     return estimate + error, rest
 
 
-def _whole(proportions: list[float] | list[float | None]) -> list[int]:
-    shares = [share or 0 for share in proportions]
-    return [round(share / max(shares) * _RESOLUTION) for share in shares]
+def _whole(proportions: list[float]) -> list[int]:
+    largest = max(proportions)
+    return [round(share / largest * _RESOLUTION) for share in proportions]

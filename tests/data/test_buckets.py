@@ -6,6 +6,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from foundry_ext import storage
 from foundry_ext.data.tokens import building
 from foundry_ext.errors import DataError
 from tests.checkpoint.test_object_store import bucket  # noqa: F401
@@ -36,7 +37,10 @@ def test_a_bucket_gives_the_batches_of_a_folder(bucket, scheme, tmp_path, monkey
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / machine))
         return loader_of({"path": f"{root}/{path}", "cache_dir": f"{root}/cache", "max_seq_len": 512})
 
+    reads, read_range = [], storage.read_range
+    monkeypatch.setattr(storage, "read_range", lambda *asked: reads.append(asked[0]) or read_range(*asked))
     assert same_rows(stacked(loader("texts", "first")), expected)
+    assert reads and not any("/texts/" in location for location in reads), "small files are fetched whole"
     monkeypatch.setattr(building.Builder, "_make", lambda *_: pytest.fail("tokenised again"))
     assert same_rows(stacked(loader("**/[abc].*", "second")), expected)
     assert not list(tmp_path.glob("first/**/*.bin"))

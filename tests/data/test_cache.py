@@ -51,10 +51,10 @@ class Watched(DocumentEncoder):
         return tokens, texts
 
 
-def tokens_of(path, midway=lambda: None, tokenizer=None, legacy=False):
-    watched = Watched(tokenizer or word_tokenizer(), legacy)
+def tokens_of(path, midway=lambda: None, tokenizer=None):
+    watched = Watched(tokenizer or word_tokenizer())
     watched.log, watched.midway = path.parent / "made", midway
-    return TokenCache().tokens(FileSource([str(path)], TextField("text"), None, legacy=legacy), watched)
+    return TokenCache().tokens(FileSource([str(path)], TextField("text"), None), watched)
 
 
 def ids_of(path, **settings):
@@ -120,6 +120,16 @@ def test_a_new_file_costs_only_itself_and_the_digest_knows_no_pieces(tmp_path, m
     assert (tokens_of(folder).digest, ids_of(folder)) == (grown[0].digest, grown[1])
 
 
+def test_a_mixtures_streams_read_each_index_once(tmp_path, monkeypatch):
+    streams = {f"s{number}": {"path": str(tmp_path / f"{number}.txt")} for number in range(12)}
+    for number in range(12):
+        (tmp_path / f"{number}.txt").write_text(numbered(number, number + 20))
+    reads, read_json = [], building.read_json
+    monkeypatch.setattr(building, "read_json", lambda name: reads.append(name) or read_json(name))
+    loader_of({"streams": streams, "max_seq_len": 4})
+    assert sum(name.endswith(".index") for name in reads) == 12
+
+
 def zero_the_tail(path):
     path.write_bytes(path.read_bytes()[:-500] + bytes(500))
 
@@ -178,7 +188,7 @@ def test_ranks_share_the_pieces_and_all_get_the_tokens(book):
 
 def write_format_1(path, tokenizer, root):
     """As 0.1.0 did; tests/released has entries that it really wrote."""
-    source, old = FileSource([str(path)], TextField("text"), None), DocumentEncoder(tokenizer, legacy=True)
+    source, old = FileSource([str(path)], TextField("text"), None), encoder.Format1Check(tokenizer)
     data = np.concatenate(list(old.encode(source.documents(lambda _: None), "")))
     (entry := root / building.key_of(1, source.content_key(), old.fingerprint)).mkdir(parents=True)
     (entry / "tokens.bin").write_bytes(data)
@@ -204,15 +214,12 @@ def test_a_source_that_format_1_lacks_is_looked_for_there_once(book, token_cache
     assert ids_of(book) == BOOK_TOKENS
 
 
-def test_stray_tokens_at_format_1s_cuts_are_kept_only_for_its_runs(book, token_cache):
+def test_an_entry_with_stray_tokens_at_format_1s_cuts_is_not_used(book, token_cache):
     tokenizer, text = prefixing_tokenizer(), "\n".join(prose(3000).replace("<", "").split())
     book.write_text(text)
-    entry, meta = write_format_1(book, tokenizer, token_cache)
+    _, meta = write_format_1(book, tokenizer, token_cache)
     right = [*tokenizer(text).input_ids, tokenizer.eos_token_id]
     assert ids_of(book, tokenizer=tokenizer) == right and meta["tokens"] > len(right)
-    assert tokens_of(book, tokenizer=tokenizer, legacy=True).digest == meta["sha256"]
-    shutil.rmtree(entry)
-    assert tokens_of(book, tokenizer=tokenizer, legacy=True).digest == meta["sha256"]
 
 
 def test_text_that_is_lost_to_unk_is_reported_or_refused(book):
@@ -225,7 +232,10 @@ def test_text_that_is_lost_to_unk_is_reported_or_refused(book):
     with pytest.warns(UserWarning, match=r"97\.0%"):
         assert stacked(loader_of({**dataset, "max_unknown_share": 1}, tokenizer=tokenizer))
     book.write_text("the quick { fox jumps over dog " * 50)
-    with pytest.warns(UserWarning, match=r"4\.2% of the text is lost"):
+    with pytest.raises(DataError, match=r"4\.2% of the text is lost"):
+        loader_of(dataset, tokenizer=tokenizer)
+    book.write_text(("{ " + "the quick fox jumps over dog " * 3) * 50)
+    with pytest.warns(UserWarning, match=r"1\.4% of the text is lost"):
         loader_of(dataset, tokenizer=tokenizer)
 
 

@@ -77,9 +77,8 @@ SAVINGS = {
     "bom-crlf": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
-    "utf-16-be-unmarked": lambda text: text.encode("utf-16-be"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "utf-32": lambda text: text.encode("utf-32"),
-    "utf-32-le-unmarked": lambda text: text.encode("utf-32-le"),
     ".xz": lambda text: lzma.compress(text.encode()),
     ".bz2": lambda text: bz2.compress(text.encode()),
     ".zstd": lambda text: long_zstd(text.encode()[:9]) + long_zstd(text.encode()[9:]),
@@ -149,7 +148,7 @@ def test_a_path_without_text_says_why(tmp_path, name, message):
 def test_an_unsure_encoding_names_the_file_the_line_and_the_key(tmp_path, monkeypatch):
     monkeypatch.setattr(decoding, "_BLOCK", 4)
     (tmp_path / "a.txt").write_bytes("the\nold café".encode("latin-1") + b" by the sea")
-    (tmp_path / "b.txt").write_bytes("a new café".encode())
+    (tmp_path / "b.txt").write_bytes("a new café".encode("utf-8-sig"))
     with pytest.raises(DataError, match=r"a\.txt, line 2: byte 0xe9.*dataset\.encoding"):
         read(tmp_path)
     assert read(tmp_path, encoding="iso8859-1") == ["the\nold café by the sea", "a new café"]
@@ -165,15 +164,14 @@ def test_unmarked_utf16_that_passes_for_utf8_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("text", "saved_as", "declared"),
     [
-        ("“Quoted” from the start", "utf-16-le", None),
-        ("一 opens with a zero byte", "utf-16-le", "cp1252"),
+        ("“Quoted” from the start", "utf-16-le", "utf-16-le"),
         ("a\0b\0 and a lot more", "utf-8", "utf-8"),
         ("café", "utf-16", "cp1252"),
         ("\ufeff漢字", "gb18030", "gb18030"),
         ("漢字", "iso2022_jp", "iso2022_jp"),
     ],
 )
-def test_the_first_character_does_not_decide_the_encoding(tmp_path, text, saved_as, declared):
+def test_a_byte_order_mark_or_else_the_declared_encoding_decides(tmp_path, text, saved_as, declared):
     (tmp_path / "a.txt").write_bytes(text.encode(saved_as))
     assert read(tmp_path, encoding=declared) == [text.removeprefix("\ufeff")]
 
@@ -295,7 +293,7 @@ def test_a_tsv_has_one_document_a_row_or_is_called_ambiguous(tmp_path):
     with pytest.raises(DataError, match=r"line 3: the quoting is ambiguous.*dataset\.quoted"):
         cells("a", '"Open', 'shut"', "b")
     assert cells('"Open', 'shut"', quoted=False) == ['"Open', 'shut"']
-    assert cells('"Open', 'shut"', quoted=True) == cells('"Open', 'shut"', legacy=True) == ["Open\n1\tshut"]
+    assert cells('"Open', 'shut"', quoted=True) == ["Open\n1\tshut"]
 
 
 def test_an_empty_file_among_others_is_mentioned(tmp_path):
@@ -305,14 +303,42 @@ def test_an_empty_file_among_others_is_mentioned(tmp_path):
         assert read(tmp_path) == ["a"]
 
 
-def test_a_datasets_card_is_left_out_and_its_test_split_is_mentioned(tmp_path, caplog, monkeypatch):
+def test_a_datasets_card_is_left_out(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("foundry_ext"), "propagate", True)
-    mapped_copy = "cache-0123456789abcdef.arrow"
-    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "train.jsonl", "test.jsonl", mapped_copy):
+    for name in ("README.md", "LICENSE.txt", "dataset_info.json", "a.jsonl", "cache-0123456789abcdef.arrow"):
         (tmp_path / name).write_text(f'"{name}"')
-    with pytest.warns(UserWarning) as caught, caplog.at_level("INFO", "foundry_ext"):
-        assert read(tmp_path) == read(tmp_path / "*") == ["test.jsonl", "train.jsonl"]
-        assert len(read(tmp_path, legacy=True)) == 5
-    assert "split, such as test.jsonl" in str(caught[0].message)
-    assert "reading test.jsonl, train.jsonl" in caplog.text and "README.md" in caplog.text
+    with caplog.at_level("INFO", "foundry_ext"):
+        assert read(tmp_path) == read(tmp_path / "*") == ["a.jsonl"]
+    assert "README.md" in caplog.text
     assert read(tmp_path / "README.md") == ['"README.md"']
+
+
+@pytest.mark.parametrize(
+    ("pattern", "kept", "left_out"),
+    [
+        ("", ["train.jsonl"], ["test.jsonl", "validation-00000-of-00001.jsonl"]),
+        ("*.jsonl", ["latest.jsonl"], ["corpus_dev.jsonl"]),
+        ("**/*.jsonl", ["en/train/0.jsonl"], ["en/test/0.jsonl"]),
+        ("", ["wiki.train.txt"], ["wiki.valid.txt"]),
+        ("", ["a.txt", "the-acid-test.txt"], ["test.txt", "val/a.txt"]),
+        ("test*", ["test-0.jsonl", "test-1.jsonl"], ["train.jsonl"]),
+        ("test", ["test/a.jsonl", "test/b.jsonl"], ["test/dev.jsonl"]),
+    ],
+)
+def test_evaluation_splits_are_left_out_unless_named(tmp_path, pattern, kept, left_out):
+    for name in kept + left_out:
+        (tmp_path / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / name).write_text(f'"{name}"' if name.endswith("l") else name)
+    assert read(tmp_path / pattern) == kept
+    assert read(tmp_path / pattern, tmp_path / left_out[0]) == [*kept, left_out[0]]
+
+
+def test_a_run_names_the_splits_that_it_leaves_out_and_never_evaluates_on_the_rest(tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for name in ("train", "test"):
+        (folder / f"{name}.txt").write_text("w1 w2 " * 50)
+    dataset = {"path": folder, "max_seq_len": 4}
+    assert "(train.txt; left out as evaluation splits: test.txt), 101 tokens" in loader_of(dataset).summary[0]
+    assert len(loader_of({**dataset, "eval_fraction": 0.2, "use_held_out": True}, is_train=False))
+    with pytest.raises(DataError, match=r"Name the one to evaluate on, such as .*test\.txt"):
+        loader_of(dataset, is_train=False)

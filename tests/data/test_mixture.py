@@ -126,5 +126,16 @@ def test_a_run_resumes_in_a_phase_and_can_branch_into_one(tmp_path, dataset):
     losses("resumed", 3, "2ba"), losses("trunk", 1, None)
     assert losses("resumed", 4, "2ba") == whole
     assert losses("branch", 4, "2ba", load_path=str(tmp_path / "trunk")) == whole[1:]
-    with pytest.warns(UserWarning, match=r"moves the dataset's phases at 0\.5dur"):
-        losses("whole", 5, "0.5dur")
+    longer = losses("longer", 6, "2ba")
+    losses("whole", 5, "0.5dur")  # Its phase began at step 2, which only its checkpoints now know.
+    assert losses("whole", 6, "0.5dur") == longer
+
+
+@pytest.mark.parametrize(("steps_done", "steps", "start"), [(9, 20, 8), (5, 20, 16), (7, 8, 7), (7, 7, 7)])
+def test_a_new_duration_moves_only_a_phase_that_is_still_to_come(dataset, steps_done, steps, start):
+    dataset["phases"] = COOL_DOWN
+    earlier = {"max_duration": "10ba", "train_loader": {"dataset": dataset}}
+    for saved in (loader_of(dataset, max_duration="10ba").schedule.phase_starts, None):
+        schedule = loader_of(dataset, max_duration=f"{steps}ba").schedule
+        schedule.resume(4 * steps_done, saved, earlier)
+        assert schedule.phase_starts == {"0.8dur": 4 * start}

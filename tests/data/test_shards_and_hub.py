@@ -1,10 +1,14 @@
 import logging
+import os
+import signal
 
 import datasets
 import numpy as np
 import pytest
+from composer.core.engine import sigterm_handler
 from streaming import MDSWriter
 
+from foundry_ext.data.sources import hub  # noqa: F401
 from foundry_ext.errors import DataError
 from tests.support.texts import EOS, FIRST_WORD, PAD, loader_of, numbered, same_rows, stacked, write_jsonl
 
@@ -121,3 +125,13 @@ def test_hf_datasets_give_the_same_batches_without_a_request(tmp_path, expected,
     assert same_rows(rows_of(hf_name=tmp_path / "saved", text_field="body"), expected)
     with pytest.raises(DataError, match=r"split 'train'.*validation"):
         rows_of(hf_name=file.parent, hf_kwargs=kwargs)
+
+
+def test_a_forked_worker_does_not_inherit_composers_sigterm_handler():
+    before = signal.signal(signal.SIGTERM, sigterm_handler)
+    try:
+        if not (worker := os.fork()):
+            os._exit(signal.getsignal(signal.SIGTERM) != signal.SIG_DFL)
+        assert os.waitpid(worker, 0)[1] == 0 and signal.getsignal(signal.SIGTERM) is sigterm_handler
+    finally:
+        signal.signal(signal.SIGTERM, before)

@@ -12,6 +12,7 @@ from foundry_ext.checkpoint.fingerprints import weight_fingerprints
 from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
 from foundry_ext.checkpoint.state_tree import REVISION, NotPlainData, TreePath, drop_matching, encode
 from foundry_ext.config import RunConfig
+from foundry_ext.data.batches import SeekableLoader
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.ranks import Ranks
 
@@ -52,6 +53,8 @@ class SnapshotTaker:
             "data_fingerprint": data_fingerprint,
             "base_weights": weight_fingerprints(frozen, self._ranks) if self._trainable_only else {},
         }
+        if isinstance(loader := live_run.train_loader(state), SeekableLoader):
+            self._constants["phase_starts"] = loader.schedule.phase_starts
         if not self._config.save_weights_only:
             tree = _component_states(state)
             drop_matching(tree, self._ignore_keys)

@@ -10,7 +10,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.loaders import TextLoaderOptions
 from foundry_ext.data.loaders import LoaderContext, build_examples
-from foundry_ext.data.schedule import RunLength, plan_streams
+from foundry_ext.data.schedule import RunLength, Schedule
 from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.corpus import Part, held_out_start, open_sources, report_unknown
@@ -54,7 +54,7 @@ def stream_lines(
     return [
         line + note
         for line, note in zip(
-            plan_streams(examples, dataset, RunLength.of_run(examples, config)), notes, strict=True
+            Schedule(examples, dataset, RunLength.of_run(examples, config)).summary(), notes, strict=True
         )
     ]
 

@@ -42,9 +42,9 @@ class ExampleEncoder(Encoder):
 
     @cached_property
     def fingerprint(self) -> str:
-        plain = DocumentEncoder(self._tokenizer).fingerprint
+        plain = DocumentEncoder(self.tokenizer).fingerprint
         return hashlib.sha256(
-            f"{self._settings} {self._tokenizer.special_tokens_map} {plain}".encode()
+            f"{self._settings} {self.tokenizer.special_tokens_map} {plain}".encode()
         ).hexdigest()
 
     def _items(self, documents: Iterable[Pair | Conversation]) -> Iterator[tuple[Pair | Conversation, int]]:
@@ -70,16 +70,16 @@ class ExampleEncoder(Encoder):
         return np.concatenate(records), texts
 
     def _pair(self, pair: Pair) -> np.ndarray:
-        prompt = prompt_ids(self._tokenizer, pair.prompt, self._is_encoder_decoder)
-        response = self._tokenizer(pair.response, add_special_tokens=False, verbose=False)["input_ids"]
+        prompt = prompt_ids(self.tokenizer, pair.prompt, self._is_encoder_decoder)
+        response = self.tokenizer(pair.response, add_special_tokens=False, verbose=False)["input_ids"]
         tokens = np.array(prompt + response + [self.eos_id] * (response[-1:] != [self.eos_id]), self.dtype)
         tokens[len(prompt) :] |= SCORED
         return tokens
 
     def _conversation(self, text: str, spans: list[tuple[int, int]]) -> list[np.ndarray]:
-        if not self._tokenizer.is_fast:
+        if not self.tokenizer.is_fast:
             raise ConfigError("Conversations need a fast tokenizer. Remove tokenizer.kwargs.use_fast.")
-        encoded = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         tokens = np.array(encoded["input_ids"], self.dtype)
         starts, ends = np.array(encoded["offset_mapping"]).T
         turns = [np.flatnonzero((ends > start) & (starts < end)) for start, end in spans]

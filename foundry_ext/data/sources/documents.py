@@ -4,7 +4,7 @@ import hashlib
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Source(ABC):
     """Documents in a fixed order."""
 
     name: str
+    row_count = 1  # of MDS shards, for a stream's `choose`
+    left_out_splits: Sequence[str] = ()  # files named like a test or validation split
     size = 1 << 40  # bytes, for grouping small files; a source that can't tell counts as large
 
     @abstractmethod
@@ -39,14 +41,16 @@ class Source(ABC):
         return [self]
 
     def has_changed(self) -> bool:
-        """Since it was opened."""
+        """Whether it has changed since it was opened."""
         return False
 
     def summary(self, stream: str = "") -> str:
+        """For the run's header. `stream` is the source's name in a mixture."""
         return f"{stream}: {self.name}" if stream else self.name
 
     @abstractmethod
-    def documents(self, report: ReportProgress) -> Iterator[Any]: ...
+    def documents(self, report: ReportProgress) -> Iterator[Any]:
+        """Texts or token ids, or fine-tuning's examples. `report` is told the share that has been read."""
 
 
 class Fields(ABC):
@@ -83,6 +87,15 @@ class TextField(Fields):
             return record
 
         return texts_of(((number, text_of(number, record)) for number, record in records), where)
+
+
+def refuse_unnamed_split(source: Source) -> None:
+    """For a source to evaluate on: with its test split left out, that would be its training split."""
+    if source.left_out_splits:
+        raise DataError(
+            f"{source.name} holds several splits. Name the one to evaluate on, "
+            f"such as {source.left_out_splits[0]}."
+        )
 
 
 def file_digest(file: File) -> str:

@@ -1,6 +1,7 @@
 """The documents under `dataset.path`: files, folders, globs and the built-in corpus."""
 
 import hashlib
+import io
 import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,17 +22,13 @@ from foundry_ext.data.sources.documents import (
     trimmed,
 )
 from foundry_ext.data.sources.listing import find_files, format_of, named, suffix_of
-from foundry_ext.data.sources.records import (
-    arrow_records,
-    csv_records,
-    is_quoted,
-    json_records,
-    parquet_records,
-)
+from foundry_ext.data.sources.records import csv_records, is_quoted, json_records, table_records
 from foundry_ext.errors import DataError
 from foundry_ext.storage import File
 
 Item = TypeVar("Item")
+
+_FETCHED_WHOLE = 1 << 22  # bytes; an object in a bucket up to this size costs one request
 
 
 class _Reading(NamedTuple):
@@ -50,19 +47,14 @@ def _content_of(file: File) -> object:
 
 
 class FileSource(Source):
-    """The files that `patterns` name. With `legacy` they are chosen and read as 0.1.0 did."""
+    """The files that `patterns` name. `encoding` and `quoted` are the `dataset` keys of those names."""
 
     def __init__(
-        self,
-        patterns: list[str],
-        fields: Fields,
-        encoding: str | None,
-        quoted: bool | None = None,
-        legacy: bool = False,
+        self, patterns: list[str], fields: Fields, encoding: str | None, quoted: bool | None = None
     ) -> None:
         self.name = ", ".join(patterns)
-        self._quoted, self._reading = quoted, _Reading(fields, encoding, legacy or quoted)
-        self._files = find_files(patterns, legacy)
+        self._reading = _Reading(fields, encoding, quoted)
+        self._files, self.left_out_splits = find_files(patterns)
         self.size = sum(file.size for file in self._files.values())
         if self.size and (empty := [file.location for file in self._files.values() if not file.size]):
             warnings.warn(f"dataset.path: {len(empty):,} file(s) are empty: {named(empty)}.", stacklevel=2)
@@ -77,13 +69,16 @@ class FileSource(Source):
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(_content_of, self._files.values()))
         formats = [format_of(file.location) for file in self._files.values()]
-        return [*self._reading.key[: 2 if self._quoted is None else 3], formats, digests]
+        settings = self._reading.key
+        return [*(settings[:2] if self._reading.quoted is None else settings), formats, digests]
 
     def units(self) -> list[Source]:
         return [_OneFile(target, file, self._reading) for target, file in self._files.items()]
 
     def summary(self, stream: str = "") -> str:
         files = named([file.location for file in self._files.values()])
+        if self.left_out_splits:
+            files += f"; left out as evaluation splits: {named(self.left_out_splits)}"
         return super().summary(stream) + ("" if self.name.endswith(files) else f" ({files})")
 
     def documents(self, report: ReportProgress) -> Iterator[Any]:
@@ -123,11 +118,15 @@ class _OneFile(Source):
                 report(file.tell() / max(self.size, 1))
                 yield item
 
-        def read_lines() -> Iterator[str]:
-            return read_text(path.open(), path, encoding, by_line=True)
+        def reopen() -> BinaryIO:
+            return io.BytesIO(content) if content else self._file.open()
 
-        (fields, encoding, quoted), path, kind = self._reading, self._file, format_of(self.name)
-        with path.open() as file:
+        def read_lines() -> Iterator[str]:
+            return read_text(reopen(), path, encoding, by_line=True)
+
+        (fields, encoding, quoted), path, kind = self._reading, self.name, format_of(self.name)
+        content = storage.read(path) if storage.is_remote(path) and self.size <= _FETCHED_WHOLE else None
+        with reopen() as file:
             text = reported(read_text(file, path, encoding, by_line=kind == "csv"), file)
             if kind == "text":
                 if not isinstance(fields, TextField):
@@ -139,7 +138,7 @@ class _OneFile(Source):
                 quoted = is_quoted(read_lines, path, fields) if quoted is None else quoted
                 yield from fields.documents(csv_records(text, path, fields, quoted), f"{path}, line")
             else:
-                rows = (parquet_records if kind == "parquet" else arrow_records)(file, path, fields)
+                rows = table_records(file, path, fields, str(kind))
                 yield from fields.documents(reported(rows, file), f"{path}, row")
 
 

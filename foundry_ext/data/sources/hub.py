@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from typing import Any
 
 import datasets
+from composer.core.engine import sigterm_handler
 
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.redaction import hide_in_text
@@ -13,6 +15,19 @@ from foundry_ext.data.sources.documents import Document, ReportProgress, Source,
 from foundry_ext.errors import ConfigError, DataError
 
 _BATCH_ROWS = 256
+
+
+def _restore_sigterm() -> None:
+    """A pool, such as that of `datasets`, ends its workers with SIGTERM.
+
+    The handler that importing Composer installs waits for Python code to run, so a worker that is blocked on
+    the pool's lock may never end.
+    """
+    if signal.getsignal(signal.SIGTERM) is sigterm_handler:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_restore_sigterm)
 
 
 class HubSource(Source):

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -22,7 +22,6 @@ _FORMAT_BY_SUFFIX = {
     "arrow": "arrow",
 }
 _SUFFIX = re.compile(r"\.([a-z]+?)(\.gz|\.gzip|\.zst|\.zstd|\.xz|\.bz2)?$")
-_NEWER_SUFFIX = re.compile(r"\.(xz|bz2|arrow(\.\w+)?)$", re.IGNORECASE)  # 0.1.0 left these out
 _READABLE = ".txt, .md, .jsonl, .json, .csv, .tsv, .parquet and .arrow, plain or as .gz, .zst, .xz or .bz2"
 # Matched against a file's path below the folder that was named. Deeper down, a README is likely text.
 _NOT_DATA = re.compile(
@@ -31,7 +30,11 @@ _NOT_DATA = re.compile(
     r"|(.*/)?cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # `datasets` keeps mapped copies beside the data
     re.IGNORECASE,
 )
-_EVALUATION_SPLIT = re.compile(r"(?<![a-z])(test|valid|validation|val|dev|eval)(?![a-z])", re.IGNORECASE)
+_SPLIT_WORDS = "test|testing|valid|validation|val|dev|eval|evaluation"
+_EVALUATION_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_WORDS})(?![a-z])", re.IGNORECASE)
+_ONLY_A_SPLIT = re.compile(rf"({_SPLIT_WORDS})[-_\d]*[./]", re.IGNORECASE)
+_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_WILDCARD = re.compile(r"[*?[]")
 _MOST_NAMED = 4
 
 log = logging.getLogger(__name__)
@@ -47,28 +50,58 @@ def format_of(location: str) -> str | None:
     return _FORMAT_BY_SUFFIX.get(suffix_of(location))
 
 
-def named(locations: list[str]) -> str:
+def named(locations: Sequence[str]) -> str:
     more = f" and {len(locations) - _MOST_NAMED:,} more" if len(locations) > _MOST_NAMED else ""
     return ", ".join(map(os.path.basename, locations[:_MOST_NAMED])) + more
 
 
-def find_files(patterns: list[str], legacy: bool) -> dict[str, File]:
-    """Each file once, under its location with links resolved. With `legacy`, those that 0.1.0 read."""
+def find_files(patterns: list[str]) -> tuple[dict[str, File], list[str]]:
+    """Each file once, by its location with links resolved, and the evaluation splits that are left out."""
     real_folder = functools.cache(os.path.realpath)
     files: dict[str, File] = {}
+    splits: list[str] = []
     for pattern in patterns:
         if storage.is_remote(pattern):
-            objects = {file.location: (file, below) for file, below in _remote_matches(pattern)}
-            chosen = _choose(pattern, {location: below for location, (_, below) in objects.items()}, legacy)
-            files |= {location: objects[location][0] for location in chosen}
-            continue
-        for path in _choose(pattern, dict(_local_matches(pattern)), legacy):
-            file, (folder, name) = storage.describe(path), os.path.split(path)
-            files[os.path.realpath(path) if os.path.islink(path) else f"{real_folder(folder)}/{name}"] = file
-    return files
+            objects = {file.location: file for file in storage.list_objects(_WILDCARD.split(pattern)[0])}
+            paths = _data_files(pattern, dict(_remote_matches(pattern, list(objects))))
+        else:
+            objects, paths = {}, _data_files(pattern, dict(_local_matches(pattern)))
+        left_out = _evaluation_splits(pattern, paths)
+        splits += sorted(left_out)
+        for path in paths:
+            if path in left_out:
+                continue
+            if objects:
+                files[path] = objects[path]
+            elif os.path.islink(path):
+                files[os.path.realpath(path)] = storage.describe(path)
+            else:
+                folder, name = os.path.split(path)
+                files[f"{real_folder(folder)}/{name}"] = storage.describe(path)
+    read = {file.location for file in files.values()}
+    return files, [path for path in splits if path not in read]
 
 
-def _choose(pattern: str, found: dict[str, str], legacy: bool) -> list[str]:
+def _evaluation_splits(pattern: str, paths: list[str]) -> set[str]:
+    """Those named like one below where the pattern points, unless it gives nothing else."""
+    root = os.path.expanduser(pattern)
+    if not os.path.lexists(root) and _WILDCARD.search(root):
+        root = os.path.dirname(_WILDCARD.split(root)[0])
+    skipped = len(Path(root).parts)
+    names = {path: "/".join(Path(path).parts[skipped:]) for path in paths if _EVALUATION_SPLIT.search(path)}
+    has_training_split = bool(names) and any(
+        _TRAINING_SPLIT.search("/".join(Path(path).parts[skipped:])) for path in paths
+    )
+    splits = set()
+    for path, name in names.items():
+        # Among books and articles, a title such as the-acid-test.txt is no split.
+        may_be_a_title = format_of(path) == "text" and not has_training_split
+        if _ONLY_A_SPLIT.match(name) if may_be_a_title else _EVALUATION_SPLIT.search(name):
+            splits.add(path)
+    return splits if len(splits) < len(paths) else set()
+
+
+def _data_files(pattern: str, found: dict[str, str]) -> list[str]:
     """`found` has each file's path below the folder that matched, which is empty if it was named itself."""
     # Sorted, because the order of a listing differs between file systems.
     paths = sorted(found, key=lambda path: (path.casefold(), path))
@@ -79,31 +112,21 @@ def _choose(pattern: str, found: dict[str, str], legacy: bool) -> list[str]:
         )
     readable, notes, others = list[str](), list[str](), list[str]()
     for path in paths:
-        if not legacy and _NOT_DATA.fullmatch(found[path]):
+        if _NOT_DATA.fullmatch(found[path]):
             notes.append(path)
+        elif format_of(path):
+            readable.append(path)
         else:
-            (readable if format_of(path) and not (legacy and _NEWER_SUFFIX.search(path)) else others).append(
-                path
-            )
+            others.append(path)
     if not readable:
         seen = f"only files such as {named((others or notes)[:1])}" if paths else "no files"
         raise DataError(f"dataset.path: '{pattern}' has {seen}. The readable kinds are {_READABLE}.")
     if notes:
-        log.info(
-            "%s: reading %s. Left out, as they are not data: %s.", pattern, named(readable), named(notes)
-        )
+        log.info("%s: left out, as they are not data: %s.", pattern, named(notes))
     if others:
         warnings.warn(
             f"dataset.path: left out {len(others)} file(s) of other kinds, such as {others[0]}. "
             f"The readable kinds are {_READABLE}.",
-            stacklevel=2,
-        )
-    splits = [found[path] for path in readable if _EVALUATION_SPLIT.search(found[path])]
-    if 0 < len(splits) < len(readable):
-        warnings.warn(
-            f"dataset.path: '{pattern}' includes {len(splits)} file(s) named like a test or validation "
-            f"split, such as {splits[0]}, and they are read with the rest. To keep them out, name the others "
-            "with a glob such as train*.",
             stacklevel=2,
         )
     return readable
@@ -138,13 +161,13 @@ def _walk(folder: str, below: str, ancestors: frozenset[str]) -> Iterator[str]:
             yield below + entry.name
 
 
-def _remote_matches(pattern: str) -> Iterator[tuple[File, str]]:
+def _remote_matches(pattern: str, locations: list[str]) -> Iterator[tuple[str, str]]:
     wanted = pattern.rstrip("/").split("/")
-    for file in storage.list_objects(re.split(r"[*?[]", pattern)[0]):
-        parts = file.location.split("/")
+    for location in locations:
+        parts = location.split("/")
         depth = _matched_depth(wanted, parts)
         if depth is not None and parts[-1] and not any(part.startswith(".") for part in parts[depth:]):
-            yield file, "/".join(parts[depth:]) or ("" if parts[-1] == wanted[-1] else parts[-1])
+            yield location, "/".join(parts[depth:]) or ("" if parts[-1] == wanted[-1] else parts[-1])
 
 
 def _matched_depth(wanted: list[str], parts: list[str], depth: int = 0) -> int | None:

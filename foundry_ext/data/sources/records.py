@@ -13,23 +13,22 @@ from typing import BinaryIO
 import pyarrow
 
 from foundry_ext.data.sources import documents
-from foundry_ext.data.sources.decoding import compression_of, decompressed
+from foundry_ext.data.sources.decoding import decompressed
 from foundry_ext.data.sources.documents import Fields, Record, same_name, too_long
 from foundry_ext.data.sources.listing import suffix_of
 from foundry_ext.errors import DataError
-from foundry_ext.storage import File
 
 # Files that were joined end to end have byte order marks between their records.
 _JSON_CONTENT = re.compile(r"[^\s\ufeff\x1e]")
+# The reader is at the top, in a list before an item, or after an item. These characters move it on.
 _JSON_PUNCTUATION = {("top", "["): "list", ("list", "]"): "top", ("item", ","): "list", ("item", "]"): "top"}
 _SEPARATORS = ",\t;|"
 _NO_SEPARATOR = "\ufffe"  # a noncharacter, which no text holds
 _EXCEL_SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
-_PARQUET_BATCH_BYTES = 1 << 20
-_PARQUET_BATCH_ROWS = 256
+_BATCH_BYTES, _BATCH_ROWS = 1 << 20, 256  # the most of a table that becomes Python objects at once
 
 
-def json_records(blocks: Iterator[str], path: File) -> Iterator[Record]:
+def json_records(blocks: Iterator[str], path: str) -> Iterator[Record]:
     """Objects or strings, one after another or in lists. `json.load` would hold a list whole."""
     decoder = json.JSONDecoder()
     text, start, line, state = "", 0, 1, "top"
@@ -68,10 +67,10 @@ def _not_json(place: str, reason: str) -> DataError:
     return DataError(f"{place}: the record is not valid JSON ({reason}). Fix or remove it.")
 
 
-def is_quoted(read_lines: Callable[[], Iterator[str]], path: File, fields: Fields) -> bool:
+def is_quoted(read_lines: Callable[[], Iterator[str]], path: str, fields: Fields) -> bool:
     """Whether double quotes enclose cells. They do in CSV, but many TSV files take them for plain text."""
     header = next((line for line in read_lines() if line.strip()), "")
-    is_tsv = "\t" in header or (suffix_of(path.location) == "tsv" and not set(header) & set(_SEPARATORS))
+    is_tsv = "\t" in header or (suffix_of(path) == "tsv" and not set(header) & set(_SEPARATORS))
     if not is_tsv or not any(line.startswith('"') or '\t"' in line for line in read_lines()):
         return True
     rows: dict[bool, int] = {}
@@ -90,7 +89,7 @@ def is_quoted(read_lines: Callable[[], Iterator[str]], path: File, fields: Field
     return next(iter(rows), True)
 
 
-def csv_records(lines: Iterator[str], path: File, fields: Fields, quoted: bool = True) -> Iterator[Record]:
+def csv_records(lines: Iterator[str], path: str, fields: Fields, quoted: bool = True) -> Iterator[Record]:
     """The rows under a header. `csv.Sniffer` is misled by prose, so the header decides the separator."""
     start, last, size = 1, 0, 0  # the current row's first and last lines, and its characters
 
@@ -102,7 +101,7 @@ def csv_records(lines: Iterator[str], path: File, fields: Fields, quoted: bool =
                 raise too_long(f"{path}, line {start}")
             yield line
 
-    def merit(separator: str) -> tuple[bool, int]:
+    def fitness(separator: str) -> tuple[bool, int]:
         names = [name.strip().strip('"') for name in header.split(separator)]
         return any(same_name(name, wanted) for name in names for wanted in fields.likely_names), len(names)
 
@@ -111,8 +110,8 @@ def csv_records(lines: Iterator[str], path: File, fields: Fields, quoted: bool =
         return
     if declared := _EXCEL_SEPARATOR_LINE.fullmatch(header):
         separator, header = declared[1], next(rest, "")
-    else:  # a header of one column wins no separator, so its rows may hold any of them
-        separator = max(_NO_SEPARATOR + _SEPARATORS, key=merit)
+    else:  # a header of one column gets no separator, so that its rows may hold commas
+        separator = max(_NO_SEPARATOR + _SEPARATORS, key=fitness)
     spaced = header.count(separator + " ") == header.count(separator) > 0
     rows = csv.reader(
         itertools.chain([header], rest),
@@ -145,71 +144,53 @@ def csv_records(lines: Iterator[str], path: File, fields: Fields, quoted: bool =
         ) from None
 
 
-def parquet_records(file: BinaryIO, path: File, fields: Fields) -> Iterator[Record]:
+def table_records(file: BinaryIO, path: str, fields: Fields, kind: str) -> Iterator[Record]:
+    """The rows of a file whose `kind` is parquet or arrow."""
+    row = 1
+    with decompressed(file, path) as stream, contextlib.ExitStack() as stack:
+        if stream is not file:  # these formats are read from their end, which needs seeking
+            file = stack.enter_context(tempfile.TemporaryFile())
+            shutil.copyfileobj(stream, file)
+            file.seek(0)
+        try:
+            for batch in (_parquet_batches if kind == "parquet" else _arrow_batches)(file, path, fields):
+                for values in batch.to_pylist():
+                    yield row, {name: _without_nulls(value) for name, value in values.items()}
+                    row += 1
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
+            raise DataError(
+                f"{path}, row {row} or soon after: not readable as {kind.title()} ({failure}). "
+                "Write it again."
+            ) from None
+
+
+def _parquet_batches(file: BinaryIO, path: str, fields: Fields) -> Iterator[pyarrow.RecordBatch]:
     import pyarrow.parquet  # loads every cloud file system, which other formats needn't wait for
 
-    row = 1
-    with _seekable(file, path) as plain:
-        try:
-            table = pyarrow.parquet.ParquetFile(plain, buffer_size=_PARQUET_BATCH_BYTES)
-            columns = fields.columns(table.schema_arrow.names, str(path))
-            for number in range(table.num_row_groups):
-                group = table.metadata.row_group(number)
-                chunks = map(group.column, range(group.num_columns))
-                read = (
-                    each
-                    for each in chunks
-                    if {each.path_in_schema, each.path_in_schema.partition(".")[0]} & {*columns}
-                )
-                size = sum(each.total_uncompressed_size for each in read)
-                bytes_per_row = size // max(group.num_rows, 1) + 1
-                if bytes_per_row > 4 * documents.RECORD_LIMIT:  # a character takes up to 4 bytes
-                    raise too_long(f"{path}, row {row}")
-                rows = min(max(_PARQUET_BATCH_BYTES // bytes_per_row, 1), _PARQUET_BATCH_ROWS)
-                for batch in table.iter_batches(rows, [number], columns, use_threads=False):
-                    yield from enumerate(_rows_of(batch), row)
-                    row += len(batch)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
-            raise DataError(
-                f"{path}, row {row} or soon after: not readable as Parquet ({failure}). Write it again."
-            ) from None
+    table = pyarrow.parquet.ParquetFile(file, buffer_size=_BATCH_BYTES)
+    columns, first_row = fields.columns(table.schema_arrow.names, path), 1
+    for number in range(table.num_row_groups):
+        group, size = table.metadata.row_group(number), 0
+        for chunk in map(group.column, range(group.num_columns)):
+            if chunk.path_in_schema in columns or chunk.path_in_schema.partition(".")[0] in columns:
+                size += chunk.total_uncompressed_size
+        bytes_per_row = size // max(group.num_rows, 1) + 1
+        if bytes_per_row > 4 * documents.RECORD_LIMIT:  # a character takes up to 4 bytes
+            raise too_long(f"{path}, row {first_row}")
+        rows = min(max(_BATCH_BYTES // bytes_per_row, 1), _BATCH_ROWS)
+        yield from table.iter_batches(rows, [number], columns, use_threads=False)
+        first_row += group.num_rows
 
 
-def arrow_records(file: BinaryIO, path: File, fields: Fields) -> Iterator[Record]:
+def _arrow_batches(file: BinaryIO, path: str, fields: Fields) -> Iterator[pyarrow.RecordBatch]:
     """Arrow's stream format, which `datasets` saves, or its file format."""
-    row = 1
-    with _seekable(file, path) as plain:
-        is_stream = plain.read(6) != b"ARROW1"
-        plain.seek(0)
-        try:
-            reader = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(plain)
-            columns = fields.columns(reader.schema.names, str(path))
-            for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
-                for start in range(0, len(batch), _PARQUET_BATCH_ROWS):
-                    part = batch.select(columns).slice(start, _PARQUET_BATCH_ROWS)
-                    yield from enumerate(_rows_of(part), row)
-                    row += len(part)
-        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
-            raise DataError(
-                f"{path}, row {row} or soon after: not readable as Arrow ({failure}). Write it again."
-            ) from None
-
-
-@contextlib.contextmanager
-def _seekable(file: BinaryIO, path: File) -> Iterator[BinaryIO]:
-    """These formats are read from their end, which a compressed stream can't seek to."""
-    if not compression_of(path):
-        yield file
-        return
-    with tempfile.TemporaryFile() as plain:
-        with decompressed(path) as stream:
-            shutil.copyfileobj(stream, plain)
-        plain.seek(0)
-        yield plain
-
-
-def _rows_of(batch: pyarrow.RecordBatch) -> list[dict[str, object]]:
-    return [{name: _without_nulls(value) for name, value in row.items()} for row in batch.to_pylist()]
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    reader = (pyarrow.ipc.open_stream if is_stream else pyarrow.ipc.open_file)(file)
+    columns = fields.columns(reader.schema.names, path)
+    for batch in reader if is_stream else map(reader.get_batch, range(reader.num_record_batches)):
+        for start in range(0, len(batch), _BATCH_ROWS):
+            yield batch.select(columns).slice(start, _BATCH_ROWS)
 
 
 def _without_nulls(value: object) -> object:

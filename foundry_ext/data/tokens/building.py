@@ -88,24 +88,45 @@ def read_json(location: str) -> Any:
         return None
 
 
-class Builder:
-    """Fills `folder`, which is one encoder's part of the cache. `locks` is a folder on this machine."""
+class Catalog:
+    """What the indexes in `folder`, which is one encoder's part of the cache, say about each file."""
 
-    def __init__(self, source: Source, encoder: Encoder, folder: str, locks: Path) -> None:
-        self._name, self._encoder, self._folder, self._locks = source.name, encoder, folder, locks
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        self.known: dict[str, tuple[str, list[Extent]]] = {}  # content and extents, by signature or content
+        self._names = storage.names_in(folder)
+        indexes = (f"{folder}/{name}" for name in self._names if name.endswith(".index"))
+        with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
+            for index in list(pool.map(read_json, indexes)):
+                self.add(index or [])
+
+    def add(self, index: list[Any], pieces: Iterable[str] = ()) -> None:
+        """Take in an index, except for files whose pieces are gone. `pieces` are known to be there."""
+        self._names.update(pieces)
+        for signature, content, listed in index:
+            extents = [Extent(*each) for each in listed]
+            if all(self._has(extent.piece) for extent in extents):
+                self.known[signature] = self.known[content] = (content, extents)
+
+    def _has(self, piece: str) -> bool:
+        if piece not in self._names and storage.exists(f"{self.folder}/{piece}"):
+            self._names.add(piece)
+        return piece in self._names
+
+
+class Builder:
+    """Adds a source to the catalog's folder. `locks` is a folder on this machine."""
+
+    def __init__(self, source: Source, encoder: Encoder, catalog: Catalog, locks: Path) -> None:
+        self._name, self._encoder, self._catalog, self._locks = source.name, encoder, catalog, locks
+        self._folder, self._known = catalog.folder, catalog.known
         self._units = source.units()
         self._signatures = [key_of(unit.signature()) for unit in self._units]
-        self._known: dict[str, tuple[str, list[Extent]]] = {}  # content and extents, by signature or content
         self._done_bytes = self._token_count = 0
-        names = storage.names_in(folder)
-        with ThreadPoolExecutor(storage.REQUESTS_AT_ONCE) as pool:
-            for index in pool.map(
-                read_json, (f"{folder}/{name}" for name in names if name.endswith(".index"))
-            ):
-                self._learn(index, names)
 
     @property
     def is_begun(self) -> bool:
+        """Whether any of the source's files is cached."""
         return any(signature in self._known for signature in self._signatures)
 
     def build(self) -> list[Extent]:
@@ -143,22 +164,9 @@ class Builder:
     def _is_done(self, group: range) -> bool:
         return all(self._signatures[unit] in self._known for unit in group)
 
-    def _learn(self, index: list[Any] | None, names: set[str] | None = None) -> None:
-        """Take in an index, but for files whose pieces are gone."""
-        units = [
-            (signature, content, [Extent(*each) for each in extents])
-            for signature, content, extents in index or ()
-        ]
-        if names is None:
-            needed = {extent.piece for _, _, extents in units for extent in extents}
-            names = {name for name in needed if storage.exists(f"{self._folder}/{name}")}
-        for signature, content, extents in units:
-            if all(extent.piece in names for extent in extents):
-                self._known[signature] = self._known[content] = (content, extents)
-
     def _work(self, group: range, turn: int, turns: int) -> list[FileLock]:
         """Make every `turns`-th piece, and the index if all are made. Returns the locks that others held."""
-        self._learn(read_json(self._index_of(group)))
+        self._catalog.add(read_json(self._index_of(group)) or [])
         if self._is_done(group):
             return []
         contents = {}
@@ -174,18 +182,18 @@ class Builder:
                 lock = FileLock(self._locks / f"{name}.lock")
                 if not self._make(name, lock, tasks, missing):
                     busy.append(lock)
-        self._wait_for(busy if turns == 1 and len(busy) < len(names) else [])
+        if turns == 1 and len(busy) < len(names):  # waiting is cheaper than reading the group again
+            self._wait_for(busy)
         extents = {unit: [] if unit in missing else self._known[contents[unit]][1] for unit in group}
         for name in names:
             if (made := self._extents_in(name)) is None:
                 return busy
             for unit, *extent in made:
                 extents[missing[unit]].append(Extent(name, *extent))
-        self._require_unchanged(group)
         index = [(self._signatures[unit], contents[unit], extents[unit]) for unit in group]
         with writing(self._folder):
             storage.write(self._index_of(group), json.dumps(index).encode())
-        self._learn(index, {extent.piece for each in extents.values() for extent in each})
+        self._catalog.add(index, names)
         return []
 
     def _tasks(self, units: list[int]) -> Iterator[_Task]:
@@ -226,16 +234,13 @@ class Builder:
                     self._bar.set_postfix_str(f"{self._token_count:,} tokens", refresh=False)
                     self._bar.update(0)
                 extents.append([unit, start, len(data) // size, joined_digest(digests), characters, lost])
-            self._require_unchanged(units[extent[0]] for extent in extents)
+            for source in (self._units[units[extent[0]]] for extent in extents):
+                if source.has_changed():
+                    raise DataError(f"{source.name} changed while it was being read. Run again later.")
             with writing(self._folder):
                 Piece(f"{self._folder}/{name}").write(bytes(data))
                 storage.write(f"{self._folder}/{name}.json", json.dumps(extents).encode())
         return True
-
-    def _require_unchanged(self, units: Iterable[int]) -> None:
-        for source in (self._units[unit] for unit in units):
-            if source.has_changed():
-                raise DataError(f"{source.name} changed while it was being read. Run again later.")
 
     def _wait_for(self, locks: list[FileLock]) -> None:
         for lock in locks:

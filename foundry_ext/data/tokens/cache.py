@@ -20,8 +20,16 @@ from filelock import FileLock
 from foundry_ext import storage
 from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.tokens import building
-from foundry_ext.data.tokens.building import Builder, digest_of, joined_digest, key_of, read_json, writing
-from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
+from foundry_ext.data.tokens.building import (
+    Builder,
+    Catalog,
+    digest_of,
+    joined_digest,
+    key_of,
+    read_json,
+    writing,
+)
+from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder, Format1Check
 from foundry_ext.data.tokens.pieces import PAYLOAD, DamagedCache, Piece, Tokens
 from foundry_ext.errors import DataError
 from foundry_ext.files import cache_folder
@@ -31,17 +39,19 @@ _BLOCKS_AT_ONCE = 1024
 
 
 class TokenCache:
+    """In `configured` (`dataset.cache_dir`), else $FOUNDRY_EXT_CACHE, else a folder in the user's cache."""
+
     def __init__(self, configured: str | None = None) -> None:
-        """In `dataset.cache_dir`, else $FOUNDRY_EXT_CACHE, else a folder in the user's cache."""
         root = configured or os.environ.get("FOUNDRY_EXT_CACHE") or str(cache_folder("tokens"))
         if storage.is_remote(root) and not root.startswith(storage.SCHEMES):
             raise DataError(f"The token cache can be a folder, or under s3:// or gs://, but not {root}.")
         self.root = root.rstrip("/") if storage.is_remote(root) else str(Path(root).expanduser().absolute())
-        is_ours = not storage.is_remote(root) and (
+        is_writable = not storage.is_remote(root) and (
             os.access(self.root, os.W_OK) or not os.path.exists(self.root)
         )
         # Locks, downloads and `seen/` need a folder on this machine that can be written.
-        self.local = Path(self.root) if is_ours else cache_folder("notes") / key_of(self.root)
+        self.local = Path(self.root) if is_writable else cache_folder("notes") / key_of(self.root)
+        self._catalogs: dict[str, Catalog] = {}  # by folder; read once for all the streams of a mixture
 
     def find(self, source: Source, encoder: Encoder) -> Tokens | None:
         """The tokens of a source that this machine has seen as it is."""
@@ -56,6 +66,7 @@ class TokenCache:
                 tokens.probe()
                 break
             except DamagedCache:
+                self._catalogs.clear()
                 if attempt == _ATTEMPTS:
                     raise
                 warnings.warn(
@@ -64,7 +75,7 @@ class TokenCache:
         return tokens
 
     def _note_of(self, source: Source, encoder: Encoder) -> str:
-        key = key_of(building.FORMAT_VERSION, source.signature(), encoder.signature, encoder.legacy)
+        key = key_of(building.FORMAT_VERSION, source.signature(), encoder.signature, False)
         return str(self.local / "seen" / key)
 
     def _open(self, listed: dict[str, Any], note: str) -> Tokens:
@@ -75,8 +86,11 @@ class TokenCache:
         return Tokens(segments, listed["dtype"], listed["digest"], listed["lost_share"], note)
 
     def _add(self, source: Source, encoder: Encoder) -> Tokens:
-        folder = f"pieces/{key_of(building.FORMAT_VERSION, encoder.fingerprint, encoder.legacy)}"
-        builder = Builder(source, encoder, f"{self.root}/{folder}", self.local / "locks")
+        # The last value of this key and the note's is always False, and stored caches are found by it.
+        folder = f"pieces/{key_of(building.FORMAT_VERSION, encoder.fingerprint, False)}"
+        if folder not in self._catalogs:
+            self._catalogs[folder] = Catalog(f"{self.root}/{folder}")
+        builder = Builder(source, encoder, self._catalogs[folder], self.local / "locks")
         note = self._note_of(source, encoder)
         listed = None
         if isinstance(encoder, DocumentEncoder) and not builder.is_begun and self._has_format_1():
@@ -87,11 +101,6 @@ class TokenCache:
                     self._write(note, listed := self._from_format_1(source, encoder) or {})
         if not listed:
             listed = self._from_pieces(source, encoder, builder, folder)
-            if encoder.legacy:  # such a run's checkpoints know its data by this
-                digest = hashlib.sha256()
-                for tokens in self._open(listed, note).scan():
-                    digest.update(tokens.data)
-                listed["digest"] = digest.hexdigest()
             self._write(note, listed)
         return self._open(listed, note)
 
@@ -129,8 +138,9 @@ class TokenCache:
         meta, piece = read_json(f"{self.root}/{entry}/meta.json"), Piece(f"{self.root}/{entry}/tokens.bin")
         if not isinstance(meta, dict) or not os.path.isfile(piece.location):
             return None
-        characters = 0 if encoder.legacy else encoder.measure_if_as_released(source.documents(lambda _: None))
-        if characters is None:
+        check = Format1Check(encoder.tokenizer)
+        characters = check.count_characters(source.documents(lambda share: None))
+        if not check.is_exact:
             return None
         sha256, sums, kept, unknown = hashlib.sha256(), bytearray(), 0, 0
         digests: list[tuple[int, int]] = []
@@ -140,7 +150,7 @@ class TokenCache:
                 sums += b"".join(piece.checksums(data, len(digests) * _BLOCKS_AT_ONCE))
                 digests.append((digest_of(data), len(data)))
                 tokens = np.frombuffer(data, encoder.dtype, len(data) // encoder.dtype.itemsize)
-                kept, unknown = kept + encoder.characters_in(tokens), unknown + encoder.unknown_in(tokens)
+                kept, unknown = kept + encoder.count_spelt(tokens), unknown + encoder.count_unknown(tokens)
         if sha256.hexdigest() != meta.get("sha256"):
             return None
         with writing(self.local):
@@ -149,7 +159,7 @@ class TokenCache:
             "segments": [[f"{entry}/tokens.bin", 0, meta["tokens"]]],
             "sums": f"seen/{entry}.sums",
             "dtype": meta["dtype"],
-            "digest": meta["sha256"] if encoder.legacy else f"{meta['tokens']}-{joined_digest(digests):x}",
+            "digest": f"{meta['tokens']}-{joined_digest(digests):x}",
             "lost_share": max(characters - kept, unknown) / characters if unknown and characters else 0,
         }
 

@@ -7,14 +7,14 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config.datasets import PYTHON_DOCS, CachedDataset, DatasetOptions
-from foundry_ext.data.sources.documents import Source, TextField
+from foundry_ext.data.sources.documents import Source, TextField, refuse_unnamed_split
 from foundry_ext.data.sources.files import FileSource, PythonDocs
 from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
 from foundry_ext.data.tokens.pieces import Tokens
 from foundry_ext.errors import DataError
 
-_UNKNOWN_WARNED, _UNKNOWN_REFUSED = 0.0005, 0.5
+_UNKNOWN_WARNED, _UNKNOWN_REFUSED = 0.0005, 0.02
 _BOUNDARY_SEARCH = 1 << 22  # tokens searched on each side of the split for a document's start
 
 
@@ -41,26 +41,23 @@ class Part:
         return self.stop - self.start
 
 
-def open_sources(options: DatasetOptions, legacy: bool = False) -> list[tuple[Source, Weight]]:
+def open_sources(options: DatasetOptions) -> list[tuple[Source, Weight]]:
     """In the order of `options.sources()`."""
     weighted = []
     for name, own in options.sources().items():
-        source, weight = _open_source(own, legacy), Weight()
+        source, weight = _open_source(own), Weight()
         if stream := (options.streams or {}).get(name):
-            rows = getattr(source, "row_count", 1)
-            repeat = stream.repeat if stream.choose is None else stream.choose / max(rows, 1)
+            repeat = stream.repeat if stream.choose is None else stream.choose / max(source.row_count, 1)
             weight = Weight(stream.proportion, 1.0 if repeat is None else repeat)
         weighted.append((source, weight))
     return weighted
 
 
-def _open_source(options: DatasetOptions, legacy: bool) -> Source:
+def _open_source(options: DatasetOptions) -> Source:
     if options.path == [PYTHON_DOCS]:
         return PythonDocs()
     if options.path:
-        return FileSource(
-            options.path, TextField(options.text_field), options.encoding, options.quoted, legacy
-        )
+        return FileSource(options.path, TextField(options.text_field), options.encoding, options.quoted)
     # `datasets` and `streaming` take seconds to import.
     if options.hf_name:
         from foundry_ext.data.sources.hub import HubSource
@@ -72,15 +69,15 @@ def _open_source(options: DatasetOptions, legacy: bool) -> Source:
 
 
 def load_corpus(
-    options: DatasetOptions, tokenizer: PreTrainedTokenizerBase, legacy: bool = False
+    options: DatasetOptions, tokenizer: PreTrainedTokenizerBase, is_train: bool = True
 ) -> list[Part]:
     """The training tokens of each source, or with `use_held_out` the rest. Tokenises what isn't cached."""
-    encoder, parts = DocumentEncoder(tokenizer, legacy), []
+    encoder, cache, parts = DocumentEncoder(tokenizer), TokenCache(options.cache_dir), []
     with reading():
         for (name, own), (source, weight) in zip(
-            options.sources().items(), open_sources(options, legacy), strict=True
+            options.sources().items(), open_sources(options), strict=True
         ):
-            tokens = checked_tokens(source, encoder, own)
+            tokens = checked_tokens(cache, source, encoder, own, is_train)
             boundary = held_out_start(tokens, own.held_out_fraction, encoder.eos_id)
             summary = source.summary(name)
             if options.use_held_out:  # evaluation reads each example once, whatever the weights
@@ -90,13 +87,18 @@ def load_corpus(
     return parts
 
 
-def checked_tokens(source: Source, encoder: Encoder, options: CachedDataset) -> Tokens:
-    tokens = TokenCache(options.cache_dir).tokens(source, encoder)
-    report_unknown(source.name, tokens.lost_share, 1 if encoder.legacy else options.max_unknown_share)
+def checked_tokens(
+    cache: TokenCache, source: Source, encoder: Encoder, options: CachedDataset, is_train: bool
+) -> Tokens:
+    if not is_train and not options.use_held_out:
+        refuse_unnamed_split(source)
+    tokens = cache.tokens(source, encoder)
+    report_unknown(source.name, tokens.lost_share, options.max_unknown_share)
     return tokens
 
 
 def report_unknown(name: str, share: float, allowed: float | None) -> None:
+    """Refuse a source that loses more than `allowed` (`max_unknown_share`) of its text to <unk>."""
     message = (
         f"{name}: {share:.{1 if share > 0.01 else 2}%} of the text is lost to <unk>, as the tokenizer "
         "lacks its characters. Use one made for such text, or train one with `foundry-ext tokenizer`."

@@ -25,7 +25,6 @@ _LONGEST_PIECE = 1 << 18
 _TASK = 1 << 17  # characters or ready tokens handed to a thread at once
 # A single space is a place where cutting a text doesn't change its tokens; between words is safest.
 _SPACES = (re.compile(r" (?<=\w )(?=\w)"), re.compile(r" (?<=\S )(?=\S)"))
-_LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
 _CONTEXT = 64  # characters on each side of any other cut, with which it is tried out
 ID_BITS = (1 << 29) - 1  # an encoder may mark tokens in the bits above
 
@@ -37,7 +36,6 @@ class _Piece(NamedTuple):
     is_first: bool
     is_last: bool
     lead: str = ""  # the text before it, if its first tokens depend on that
-    is_blind: bool = False  # whether the cut before it may have changed the tokens
 
 
 class Encoded(NamedTuple):
@@ -50,16 +48,15 @@ class Encoder(ABC):
     """Turns a source's documents into the tokens that are cached."""
 
     _settings: str  # what the tokens depend on, besides the tokenizer
-    legacy = False  # whether it gives the tokens of 0.1.0, for a run that began there
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         if tokenizer.eos_token_id is None:
             raise ConfigError("The tokenizer needs an eos_token to end each document with.")
         # We run our own threads: the pool in `tokenizers` would hang in a forked loader worker.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self.eos_id: int = tokenizer.eos_token_id
-        # Byte-level tokenizers lose nothing, and give the name to one of their other special tokens.
+        # Byte-level tokenizers lose nothing, and often name their EOS or BOS as their <unk>.
         others = (self.eos_id, tokenizer.bos_token_id)
         self._unk_id = None if tokenizer.unk_token_id in others else tokenizer.unk_token_id
 
@@ -75,7 +72,7 @@ class Encoder(ABC):
     @cached_property
     def signature(self) -> str:
         """Quick to get, and changes whenever `fingerprint` may have."""
-        return tokenizer_signature(self._tokenizer, self._settings) or self.fingerprint
+        return tokenizer_signature(self.tokenizer, self._settings) or self.fingerprint
 
     def encode(self, documents: Iterable[Any], source_name: str) -> Iterator[np.ndarray]:
         """Runs of tokens, in the order of the documents."""
@@ -96,10 +93,12 @@ class Encoder(ABC):
     def encode_tasks(
         self, tasks: Iterable[tuple[Tag, list[Any]]], source_name: str
     ) -> Iterator[tuple[Tag, Encoded]]:
+        """Each task's tokens with its tag, in order. The machine's ranks share its cores."""
+
         def encode(tag: Tag, items: list[Any]) -> tuple[Tag, Encoded]:
             tokens, texts = self._encode_items(items, source_name)
-            characters, unknown = _visible_length("".join(texts)), self.unknown_in(tokens)
-            lost = min(max(characters - self.characters_in(tokens), unknown), characters) if unknown else 0
+            characters, unknown = _visible_length("".join(texts)), self.count_unknown(tokens)
+            lost = min(max(characters - self.count_spelt(tokens), unknown), characters) if unknown else 0
             return tag, Encoded(tokens, characters, lost)
 
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -112,10 +111,10 @@ class Encoder(ABC):
                     yield running.popleft().result()
             yield from (future.result() for future in running)
 
-    def unknown_in(self, tokens: np.ndarray) -> int:
+    def count_unknown(self, tokens: np.ndarray) -> int:
         return 0 if self._unk_id is None else int(np.count_nonzero(self._ids(tokens) == self._unk_id))
 
-    def characters_in(self, tokens: np.ndarray) -> int:
+    def count_spelt(self, tokens: np.ndarray) -> int:
         """How much text the tokens spell. One <unk> can stand for pages, so counting those isn't enough."""
         return int(self._token_lengths.take(self._ids(tokens), mode="clip").sum())
 
@@ -124,7 +123,7 @@ class Encoder(ABC):
 
     @cached_property
     def _token_lengths(self) -> np.ndarray:
-        vocabulary = self._tokenizer.get_vocab()
+        vocabulary = self.tokenizer.get_vocab()
         lengths = np.zeros(max(vocabulary.values()) + 1, np.int64)
         lengths[list(vocabulary.values())] = [_visible_length(token.replace("▁", "")) for token in vocabulary]
         lengths[[index for index in (self._unk_id, self.eos_id) if index is not None]] = 0
@@ -142,9 +141,8 @@ class Encoder(ABC):
 class DocumentEncoder(Encoder):
     """Each document becomes its tokens and an EOS, after a BOS if the tokenizer adds one."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, legacy: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
-        self.legacy = legacy
         self._start = leading_ids(tokenizer)
         self._pad_id = tokenizer.pad_token_id
         self._settings = json.dumps([self._start, self.eos_id, self._pad_id])
@@ -159,11 +157,11 @@ class DocumentEncoder(Encoder):
 
     @cached_property
     def _id_limit(self) -> int:
-        return max(self._tokenizer.get_vocab().values()) + 1
+        return max(self.tokenizer.get_vocab().values()) + 1
 
     @cached_property
     def _plain_text(self) -> tuple[Encode, str]:
-        return plain_text_encoder(self._tokenizer)
+        return plain_text_encoder(self.tokenizer)
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         return self._plain_text[0](texts)
@@ -179,69 +177,57 @@ class DocumentEncoder(Encoder):
             if isinstance(document, np.ndarray):
                 yield document, len(document)
             else:
-                for piece in self._cut([document] if isinstance(document, str) else document, self.legacy):
+                for piece in self._cut([document] if isinstance(document, str) else document):
                     yield piece, len(piece.text)
 
-    def measure_if_as_released(self, documents: Iterable[Document]) -> int | None:
-        """The characters in the documents, or None if the way that 0.1.0 cut them changed their tokens."""
-        characters, before = 0, ""
-        for document in documents:
-            if isinstance(document, np.ndarray):
-                continue
-            for piece in self._cut([document] if isinstance(document, str) else document, legacy=True):
-                if piece.is_blind:
-                    left, right = before[-_CONTEXT:], piece.text[:_CONTEXT]
-                    whole, *parts = self._encode([left + right, left, right])
-                    if whole != parts[0] + parts[1]:
-                        return None
-                characters, before = characters + _visible_length(piece.text), piece.text
-        return characters
-
-    def _cut(self, blocks: Iterable[str], legacy: bool = False) -> Iterator[_Piece]:
+    def _cut(self, blocks: Iterable[str]) -> Iterator[_Piece]:
         """Pieces that depend on the text alone, and not on the blocks that it came in."""
-        text, start, is_first, lead, is_blind = "", 0, True, "", False
+        text, start, is_first, lead = "", 0, True, ""
         for block in itertools.chain(blocks, [None]):
             if block is not None:
                 text, start = text[start:] + block, 0
             while len(text) - start > (_PIECE if block is None else _LONGEST_PIECE):
-                first, limit = start + _PIECE, start + (_LONGEST_PIECE if legacy else 4 * _PIECE)
-                space = _SPACES[0].search(text, first, limit) or _SPACES[1].search(text, first, limit)
-                found = space or (_LINE_START.search(text, first, limit) if legacy else None)
-                tried = None if space or legacy else self._tried_cut(text, first, limit)
-                if (end := found.start() if found else tried or limit) >= len(text):
+                end, needs_lead = self._next_cut(text, start)
+                if end >= len(text):
                     break
-                yield _Piece(text[start:end], is_first, False, lead, is_blind)
-                lead, is_blind = text[max(end - _CONTEXT, start) : end] if tried else "", not (space or tried)
-                start, is_first = end + (not tried and text[end] == " " and self._drops_space), False
+                yield _Piece(text[start:end], is_first, False, lead)
+                lead = text[max(end - _CONTEXT, start) : end] if needs_lead else ""
+                skips_space = not needs_lead and text[end] == " " and self._drops_space
+                start, is_first = end + skips_space, False
         if text:
-            yield _Piece(text[start:], is_first, True, lead, is_blind)
+            yield _Piece(text[start:], is_first, True, lead)
 
-    def _tried_cut(self, text: str, first: int, limit: int) -> int | None:
-        """A place where a token ends whatever follows: by a line break if possible, else anywhere."""
+    def _next_cut(self, text: str, start: int) -> tuple[int, bool]:
+        """Where the piece from `start` ends, and whether the next must be encoded behind this one's end."""
+        first, limit = start + _PIECE, start + 4 * _PIECE
+        if space := _find_space(text, first, limit):
+            return space.start(), False
+        # Look for a place where a token ends whatever follows: by a line break if possible, else anywhere.
         line_break = text.find("\n", first, limit)
-        for end in [line_break, line_break + 1] * (line_break >= 0) + list(range(first, first + _CONTEXT)):
-            left = text[max(end - _CONTEXT, first - _PIECE) : end]
+        candidates = [line_break, line_break + 1] if line_break >= 0 else []
+        for end in [*candidates, *range(first, first + _CONTEXT)]:
+            left = text[max(end - _CONTEXT, start) : end]
             whole, before = self._encode([left + text[end : end + _CONTEXT], left])
             if whole[: len(before)] == before:
-                return end
-        return None
+                return end, True
+        return limit, False
 
     def _encode_items(
         self, items: list[_Piece | np.ndarray], source_name: str
     ) -> tuple[np.ndarray, list[str]]:
         pieces = [piece for piece in items if isinstance(piece, _Piece)]
-        encoded = (
-            ids[len(self._encode([piece.lead])[0]) :] if piece.lead else ids
-            for piece, ids in zip(
-                pieces, self._encode([each.lead + each.text for each in pieces]), strict=True
+        encoded = iter(self._encode([piece.lead + piece.text for piece in pieces]))
+        runs = []
+        for item in items:
+            if not isinstance(item, _Piece):
+                runs.append(self._checked(item, source_name))
+                continue
+            ids = next(encoded)
+            if item.lead:
+                ids = ids[len(self._encode([item.lead])[0]) :]
+            runs.append(
+                np.array(self._start * item.is_first + ids + [self.eos_id] * item.is_last, self.dtype)
             )
-        )
-        runs = [
-            np.array(self._start * piece.is_first + next(encoded) + [self.eos_id] * piece.is_last, self.dtype)
-            if isinstance(piece, _Piece)
-            else self._checked(piece, source_name)
-            for piece in items
-        ]
         return np.concatenate(runs), [piece.text for piece in pieces]
 
     def _checked(self, tokens: np.ndarray, source_name: str) -> np.ndarray:
@@ -255,6 +241,35 @@ class DocumentEncoder(Encoder):
             kept = np.flatnonzero(tokens != self._pad_id)
             tokens = tokens[: kept[-1] + 1 if len(kept) else 0]
         return tokens.astype(self.dtype)
+
+
+class Format1Check(DocumentEncoder):
+    """Goes through a text's cuts as the cache's format 1 made them, to see whether its entry is right.
+
+    Where it found no space it cut at a line's start or anywhere, which changes some tokenizers' tokens.
+    """
+
+    is_exact = True
+
+    def count_characters(self, documents: Iterable[Document]) -> int:
+        """Those other than white space. Afterwards `is_exact` says whether every cut was harmless."""
+        pieces = (item for item, _ in self._items(documents) if isinstance(item, _Piece))
+        return sum(_visible_length(piece.text) for piece in pieces)
+
+    def _next_cut(self, text: str, start: int) -> tuple[int, bool]:
+        first, limit = start + _PIECE, start + _LONGEST_PIECE
+        if space := _find_space(text, first, limit):
+            return space.start(), False
+        line_start = re.compile(r"(?<=\S\n)(?=\S)").search(text, first, limit)
+        end = line_start.start() if line_start else limit
+        left, right = text[end - _CONTEXT : end], text[end : end + _CONTEXT]
+        whole, before, after = self._encode([left + right, left, right])
+        self.is_exact &= whole == before + after
+        return end, False
+
+
+def _find_space(text: str, first: int, limit: int) -> re.Match[str] | None:
+    return _SPACES[0].search(text, first, limit) or _SPACES[1].search(text, first, limit)
 
 
 def _visible_length(text: str) -> int:
