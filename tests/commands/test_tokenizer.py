@@ -74,7 +74,7 @@ def test_a_bare_sentencepiece_model_loads_as_t5s(tmp_path, name):
         **ids,
     )
     (tmp_path / "spiece.model").write_bytes(model.getvalue())
-    tokenizer = load_tokenizer(TokenizerSection(name=str(tmp_path / name)))
+    tokenizer = load_tokenizer(TokenizerSection({"name": str(tmp_path / name)}))
     expected = sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode("the lazy fox")
     assert tokenizer("the lazy fox").input_ids == [*expected, 1]
     assert sentinel_ids(tokenizer) == list(range(149, 49, -1))

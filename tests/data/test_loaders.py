@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from foundry_ext.commands.check.preview import decoded_example
 from foundry_ext.config.checks import parse_loader
-from foundry_ext.data.examples import ChunkExamples
+from foundry_ext.data.examples import SingleSource
 from foundry_ext.data.loaders import (
     LoaderContext,
     build_dataloader,
@@ -105,8 +105,8 @@ def test_a_seek_goes_on_where_another_layout_stopped_without_replaying(dataset, 
     whole = loader_of(dataset, 8, **UL2)
     epochs = [stacked(whole) for _ in range(3)]
     resumed = [loader_of(dataset, 4, data_rank=rank, data_size=2, **UL2) for rank in range(2)]
-    made, make_rows = [], ChunkExamples.rows
-    monkeypatch.setattr(ChunkExamples, "rows", lambda self, *at: made.extend(at[1]) or make_rows(self, *at))
+    made, make_rows = [], SingleSource.rows
+    monkeypatch.setattr(SingleSource, "rows", lambda self, *at: made.extend(at[1]) or make_rows(self, *at))
     for loader in resumed:
         loader.seek(1, 40)
     assert same_rows(interleaved(resumed), {name: rows[40:] for name, rows in epochs[1].items()})

@@ -1,6 +1,7 @@
 import logging
 import os
 import signal
+import sys
 
 import datasets
 import numpy as np
@@ -9,7 +10,7 @@ from composer.core.engine import sigterm_handler
 from streaming import MDSWriter
 
 from foundry_ext.data.sources import hub  # noqa: F401
-from foundry_ext.errors import DataError
+from foundry_ext.errors import ConfigError, DataError
 from tests.support.texts import EOS, FIRST_WORD, PAD, loader_of, numbered, same_rows, stacked, write_jsonl
 
 TEXTS = [numbered(start, start + 50) for start in range(0, 2000, 50)]
@@ -101,6 +102,12 @@ def test_streams_are_mixed_by_their_weights_and_epochs_cover_them(tmp_path, weig
     assert set(np.concatenate(epochs)) == set(ids.ravel()[::8])
     shorter = loader_of({"streams": streams, "max_seq_len": 16, "epoch_size": 41}, 1, mixture=mixture, **T5)
     assert len(shorter) == 41
+
+
+def test_shards_without_their_library_get_the_command_that_adds_it(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "streaming", None)
+    with pytest.raises(ConfigError, match=r"foundry_ext\.install foundry"):
+        rows_of(local=tmp_path)
 
 
 def test_missing_or_damaged_shards_are_named(tmp_path):

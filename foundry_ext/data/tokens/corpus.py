@@ -1,5 +1,6 @@
 """From a `dataset` block to the ranges of cached tokens that a loader reads."""
 
+import importlib.util
 import warnings
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from foundry_ext.data.sources.files import FileSource, PythonDocs
 from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
 from foundry_ext.data.tokens.pieces import Tokens
-from foundry_ext.errors import DataError
+from foundry_ext.errors import ConfigError, DataError
 
 _UNKNOWN_WARNED, _UNKNOWN_REFUSED = 0.0005, 0.02
 _BOUNDARY_SEARCH = 1 << 22  # tokens searched on each side of the split for a document's start
@@ -63,6 +64,11 @@ def _open_source(options: DatasetOptions) -> Source:
         from foundry_ext.data.sources.hub import HubSource
 
         return HubSource(options.hf_name, options)
+    if importlib.util.find_spec("streaming") is None:
+        raise ConfigError(
+            "MDS shards need the `streaming` package, which comes with LLM Foundry. "
+            "Add it with: python -m foundry_ext.install foundry"
+        )
     from foundry_ext.data.sources.shards import ShardSource
 
     return ShardSource(options, TokenCache(options.cache_dir).local)
