@@ -159,6 +159,7 @@ def test_the_built_in_corpus_has_a_held_out_split(no_network):
 def test_mask_documents_numbers_the_documents_and_no_label_crosses(tmp_path):
     path = write_jsonl(tmp_path / "a.jsonl", ["w0 w1", "w2 </s> w3", "w4 w5 w6 w7"])
     config = {"name": "text", "dataset": {"path": str(path), "max_seq_len": 6, "mask_documents": True}}
+    config["dataset"]["max_unknown_share"] = 1  # the spelling of </s> is no word here
     spec = build_dataloader(config, word_tokenizer(), LoaderContext(2, is_train=False))
     (batch,) = spec.dataloader
     assert batch["sequence_id"].tolist() == [[0, 0, 0, 1, 1, 1], [0, 1, 1, 1, 1, 1]]
