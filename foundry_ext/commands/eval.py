@@ -22,7 +22,7 @@ from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.interpolation import look_up
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.loaders import LoaderContext
-from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation import answers
 from foundry_ext.evaluation.decoding import position_limit
 from foundry_ext.evaluation.likelihood import Likelihood
@@ -52,8 +52,6 @@ def _evaluate(
 ) -> tuple[Results, dict[Path, bytes]]:
     """The figures, and any file of predictions. All that can be refused comes before reading the weights."""
     ranks, model, tokenizer = Ranks(), saved.build(run), run.tokenizer
-    if len(names := set(ranks.gather(saved.name))) > 1:
-        raise CheckpointError(f"The ranks found {' and '.join(sorted(names))}. Name one checkpoint.")
     if options.chat and not tokenizer.chat_template:
         raise ConfigError(f"The tokenizer of {options.model} has no chat template. Leave out --chat.")
     is_causal, trained = not model.config.is_encoder_decoder, saved.trained_with.get("train_loader") or {}

@@ -3,7 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from foundry_ext.config.datasets import PYTHON_DOCS, FileOptions
 from foundry_ext.config.interpolation import walk
+from foundry_ext.config.keys import Block
 from foundry_ext.config.loaders import TextLoaderOptions, loader_schema
 from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
@@ -37,11 +38,11 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/[\w-]+")
 
 
 def loader_section(
-    data: Sequence[str], overrides: Sequence[str], trained: Mapping[str, Any], is_causal: bool
+    data: Sequence[str], overrides: Sequence[str], trained: Block, is_causal: bool
 ) -> LoaderSection:
     """`trained` is the run's training loader, or empty. `overrides` have the last word."""
     problems = Problems(Origins())
-    given: dict[str, Any] = {"dataset": _source(data)}
+    given: Block = {"dataset": _source(data)}
     apply_overrides(given, overrides, problems)
     if given.get("name", "text") not in _LOADERS:
         problems.add(("name",), f"eval has no such loader.{choices(given['name'], _LOADERS)}")
@@ -51,15 +52,15 @@ def loader_section(
         problems.add((key,), "is for a run's loaders. Leave it out.")
     problems.raise_if_any()
 
-    learnt = _objective(trained)
+    trained_keys = _flat_keys(trained)
     is_named = dataset.keys() & {"text_field", *_PAIR_FIELDS}
-    fields = dataset if is_named else _fields_in(dataset, learnt, trained.get("name") == "finetuning")
+    fields = dataset if is_named else _fields_in(dataset, trained_keys, trained.get("name") == "finetuning")
     denoises = not is_causal or trained.get("name") == "text_denoising" or "mixture_of_denoisers" in given
     text_loader = "text_denoising" if denoises else "text"
     name = given.get("name") or ("finetuning" if fields.keys() & _PAIR_FIELDS else text_loader)
 
     section = LoaderSection(given | {"name": name})
-    kept = {key: learnt[key] for key in _LOADERS[name] if key in learnt}
+    kept = {key: trained_keys[key] for key in _LOADERS[name] if key in trained_keys}
     if mixture := kept.pop("mixture_of_denoisers", None):
         section.setdefault("mixture_of_denoisers", mixture)
     own_fields = _PAIR_FIELDS if name == "finetuning" else ("text_field",)
@@ -79,7 +80,7 @@ def sources_of(section: LoaderSection) -> list[str]:
     return [text for key, text in texts if _SOURCE_KEYS.intersection(key)]
 
 
-def trained_on_pairs(trained: Mapping[str, Any]) -> bool:
+def trained_on_pairs(trained: Block) -> bool:
     """Whether a run's loader is known to have read prompts and responses, and so no chat template."""
     dataset = trained.get("dataset") or {}
     if trained.get("name") != "finetuning" or dataset.get("messages_field"):
@@ -87,13 +88,13 @@ def trained_on_pairs(trained: Mapping[str, Any]) -> bool:
     if dataset.get("prompt_field") or dataset.get("response_field"):
         return True
     try:
-        names = _first_names(dataset.get("path") or dataset.get("hf_name"), dataset)
+        names = _first_records_fields(dataset.get("path") or dataset.get("hf_name"), dataset)
     except DataError:  # its files have moved
         return False
     return bool(names) and "messages" not in names
 
 
-def _objective(trained: Mapping[str, Any]) -> dict[str, Any]:
+def _flat_keys(trained: Block) -> Block:
     """A training loader's keys and its dataset's together."""
     dataset = trained.get("dataset") or {}
     # Foundry's `text` loader masks documents when it is given their separator.
@@ -101,13 +102,13 @@ def _objective(trained: Mapping[str, Any]) -> dict[str, Any]:
     return {**trained, "mask_documents": separated, **dataset}
 
 
-def _fields_in(dataset: Mapping[str, Any], learnt: Mapping[str, Any], was_tuned: bool) -> dict[str, Any]:
+def _fields_in(dataset: Block, trained_keys: Block, was_tuned: bool) -> Block:
     """The keys that name the data's fields: the run's own where they are there, and else the usual ones."""
-    text = {"text_field": learnt.get("text_field")}
-    pair = {key: learnt.get(key) for key in _PAIR_FIELDS}
+    text = {"text_field": trained_keys.get("text_field")}
+    pair = {key: trained_keys.get(key) for key in _PAIR_FIELDS}
     if not dataset.get("path"):
         return pair if was_tuned else text
-    if not (names := _first_names(dataset["path"], dataset)):
+    if not (names := _first_records_fields(dataset["path"], dataset)):
         return {}
     candidates = (
         pair,
@@ -120,7 +121,7 @@ def _fields_in(dataset: Mapping[str, Any], learnt: Mapping[str, Any], was_tuned:
     for fields in candidates:
         wanted = {str(name).strip().casefold() for name in fields.values() if name}
         if wanted and wanted <= set(names):
-            # The loader finds the usual pairs by itself, in a file that mixes them with conversations too.
+            # The usual names are left unset, so that the loader also reads files that mix the kinds.
             return fields if fields in (pair, text) else dict.fromkeys(fields)
     raise DataError(
         f"The data's fields are {', '.join(repr(name[:40]) for name in names[:8])}. Name the text with "
@@ -142,7 +143,7 @@ class _FieldNames(TextField):
         return (list(record) if isinstance(record, dict) else None for _, record in records)
 
 
-def _first_names(path: Any, dataset: Mapping[str, Any]) -> list[str]:
+def _first_records_fields(path: Any, dataset: Block) -> list[str]:
     """The fields of the first record in lower case, or none for plain text."""
     try:
         files = FileOptions(path=path, encoding=dataset.get("encoding"), quoted=dataset.get("quoted"))
@@ -156,7 +157,7 @@ def _first_names(path: Any, dataset: Mapping[str, Any]) -> list[str]:
     return [name.strip().casefold() for name in first] if isinstance(first, list) else []
 
 
-def _source(data: Sequence[str]) -> dict[str, Any]:
+def _source(data: Sequence[str]) -> Block:
     """The `dataset` key under which training takes this."""
     paths = [os.path.expanduser(each) for each in data]
     if len(paths) != 1:

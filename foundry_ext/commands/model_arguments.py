@@ -83,7 +83,8 @@ class _ModelOptions:
 
     @classmethod
     def of(cls, args: argparse.Namespace, **changes: object) -> Self:
-        return cls(**{field.name: getattr(args, field.name) for field in fields(cls)} | changes)
+        given = vars(args) | changes
+        return cls(**{field.name: given[field.name] for field in fields(cls)})
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ import contextlib
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import torch
+from composer.models import HuggingFaceModel
 from composer.utils import reproducibility
 from transformers.utils import cached_file
 
@@ -22,6 +23,7 @@ from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, loca
 from foundry_ext.checkpoint.storage.manifest import ASSETS, DamagedCheckpoint
 from foundry_ext.config import parse_config
 from foundry_ext.config.datasets import PYTHON_DOCS
+from foundry_ext.config.keys import Block
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models import hub
@@ -47,11 +49,11 @@ _UNUSED = {
 
 @dataclass
 class SavedModel:
-    """A model that has been found, and not yet built."""
+    """A model that has been found, and not yet built. `name` is for showing to the user."""
 
     name: str
-    sections: dict[str, Any]  # the parts of a config that build it and its tokenizer
-    trained_with: Mapping[str, Any] = field(default_factory=dict)  # its run's config, if that is known
+    sections: Block  # the parts of a config that build it and its tokenizer
+    trained_with: Block = field(default_factory=dict)  # its run's config, if that is known
     checkpoint: Checkpoint | None = None
     adds_adapter: bool = False  # whether it is an adapter without its base model's weights
     locate_again: Callable[[Ranks], object] | None = None  # finds `checkpoint` on all ranks together
@@ -64,13 +66,13 @@ class SavedModel:
         config = parse_config(_UNUSED | self.sections | settings)
         return resolve_run(config, find_devices, to_train=True)
 
-    def build(self, run: ResolvedRun) -> Any:
+    def build(self, run: ResolvedRun) -> HuggingFaceModel:
         """The wrapper in evaluation mode. Its weights may be read only when it is put on a device."""
         reproducibility.seed_all(run.config.seed)
         # A plugin, or an adapter that is added to published weights, may compute from their values.
         needs_values = run.config.code_paths or self.adds_adapter
         with contextlib.nullcontext() if needs_values else weightless():
-            model = run.spec.cls.from_model_args(run.model_args(run.tokenizer))
+            model = cast(HuggingFaceModel, run.spec.cls.from_model_args(run.model_args(run.tokenizer)))
         if self.checkpoint:
             self._load_weights(model, self._agreed(self.checkpoint))
         return model.eval()
@@ -85,12 +87,13 @@ class SavedModel:
         return found
 
     @torch.no_grad()
-    def _load_weights(self, model: Any, checkpoint: Checkpoint) -> None:
+    def _load_weights(self, model: HuggingFaceModel, checkpoint: Checkpoint) -> None:
         saved = open_checkpoint(checkpoint)
+        hint = " Check that the run's code_paths are as they were." if self.sections.get("code_paths") else ""
         stored = saved.state.get("model", {})
         live = live_run.named_tensors(model)
         if extra := sorted(set(stored) - set(live).union(*saved.ties)):
-            raise CheckpointError(f"{saved.uri} has {extra[0]}, which the model doesn't.{self._code_hint}")
+            raise CheckpointError(f"{saved.uri} has {extra[0]}, which the model doesn't.{hint}")
         for tensor, names in live_run.names_by_tensor(live).items():
             name = live_run.find_name(names, saved.ties, stored)
             if name is None:
@@ -102,15 +105,11 @@ class SavedModel:
                 )
             if stored[name].shape != tensor.shape:
                 shapes = f"{list(stored[name].shape)} there and {list(tensor.shape)} here"
-                raise CheckpointError(f"{saved.uri}: {name} is {shapes}.{self._code_hint}")
+                raise CheckpointError(f"{saved.uri}: {name} is {shapes}.{hint}")
             if isinstance(model, HuggingFaceModelWithZLoss) and isinstance(tensor, torch.nn.Parameter):
                 model.weights.add({tensor: partial(read_box, stored[name])})
             else:
                 tensor.copy_(read_box(stored[name]))
-
-    @property
-    def _code_hint(self) -> str:
-        return " Check that the run's code_paths are as they were." * bool(self.sections.get("code_paths"))
 
 
 @contextlib.contextmanager
@@ -174,7 +173,7 @@ def _is_on_hub(name: str) -> bool:
 
 
 def _from_transformers(name: str, trust: bool) -> SavedModel:
-    model: dict[str, Any] = {"pretrained_model_name_or_path": name, "trust_remote_code": trust}
+    model: Block = {"pretrained_model_name_or_path": name, "trust_remote_code": trust}
     tokenizer = name
     with hub.opening(name):
         adapter = None if _fetch(name, CONFIG) else _fetch(name, ADAPTER_CONFIG)
@@ -216,7 +215,7 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
         (assets / file).parent.mkdir(parents=True, exist_ok=True)
         (assets / file).write_bytes(content)
 
-    sections: dict[str, Any] = {
+    sections: Block = {
         key: config[key] for key in ("model", "tokenizer", "seed", "code_paths") if key in config
     }
     if not config.get("code_paths"):  # a plugin gets the very settings that it had
@@ -231,7 +230,7 @@ def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
     )
 
 
-def _self_contained(config: Mapping[str, Any], assets: Path, trust: bool) -> dict[str, Any]:
+def _self_contained(config: Block, assets: Path, trust: bool) -> Block:
     """The run's `model` section, changed to need nothing but the checkpoint where that has all weights."""
     model = {key: value for key, value in config["model"].items() if key != "init_device"}
     for key in ("trust_remote_code", "load_trust_pickle"):  # A checkpoint can't vouch for itself.
@@ -250,7 +249,7 @@ def _self_contained(config: Mapping[str, Any], assets: Path, trust: bool) -> dic
     return model
 
 
-def _lacks_base(config: Mapping[str, Any]) -> bool:
+def _lacks_base(config: Block) -> bool:
     model = config["model"]
     has_adapter = model.get("peft_config") is not None or model.get("pretrained_lora_id_or_path")
     return bool(has_adapter and model.get("should_save_peft_only") and not config.get("load_path"))

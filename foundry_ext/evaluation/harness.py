@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import TypeVar
 
-import lm_eval
+import lm_eval.evaluator
 from lm_eval.api.group import Group
 from lm_eval.api.instance import Instance
 from lm_eval.api.task import Task
@@ -145,6 +145,7 @@ class Tasks:
         """Each task's metrics, on the first rank. Every rank must call this."""
         # The bootstrap would fork a pool, whose workers inherit Composer's SIGTERM handler and can hang.
         os.environ["DISABLE_MULTIPROC"] = "1"
+        lm_eval.evaluator.get_git_commit_hash = str  # outside a repository, git would print an error
         with contextlib.redirect_stdout(sys.stderr):
             outcome = lm_eval.simple_evaluate(
                 model=scorer,

@@ -42,6 +42,7 @@ class Likelihood:
             nats = float(outputs["cross_entropy"]) * len(scored)
             correct = float(outputs["correct"]) * len(scored) / max(float(outputs["count"]), 1)
         else:  # Foundry's models give logits
+            assert isinstance(outputs, Tensor)
             sums = loss_from_logits(outputs, targets.to(outputs.device), z_loss=0.0)
             nats, correct = float(sums.cross_entropy), float(sums.correct)
         self._nats.append(nats)

@@ -173,7 +173,7 @@ def _positions(run: RunLog, steps: np.ndarray, x: str) -> np.ndarray:
     totals = run.running_total(_TOTALS[x][0])
     if not len(totals) or not totals[-1, 1]:
         raise DataError(f"{run.folder} has no record of its {_TOTALS[x][1]}. Choose another --x.")
-    return np.interp(steps, *totals.T, left=0)
+    return np.interp(steps, totals[:, 0], totals[:, 1], left=0)
 
 
 def _usual_top(curves: Sequence[np.ndarray], reach: float = 1) -> float:
@@ -238,7 +238,7 @@ def _draw_sweep(axes: Axes, runs: list[RunLog], swept: list[tuple[str, list[Any]
         shown = values <= top
         axes.plot(places[shown], values[shown], "o-", color=colour, label=str(value))
         # A run that diverged, or that lacks the figure, is a triangle at the top.
-        edge = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
+        edge: Style = {"transform": axes.get_xaxis_transform(), "clip_on": False, "in_layout": False}
         axes.plot(places[~shown], np.ones(sum(~shown)), "^", color=colour, **edge)
     if min(positions) > 0 and max(positions) >= 4 * min(positions):
         axes.set_xscale("log")

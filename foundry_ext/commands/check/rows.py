@@ -127,7 +127,7 @@ def _saving(plan: Plan, step_seconds: float) -> dict[str, str]:
     if not config.save_weights_only:
         size += sum(part.optimizer for part in parts)
     hosts = 1 if plan.hardware.device_type == "cpu" else plan.hardware.hosts(plan.placement.layout.devices)
-    folder, size = disk_share(config, run_dir_of(config), size, hosts)
+    folder, size = disk_share(config, run_dir_of(config), int(size), hosts)
     free = shutil.disk_usage(folder).free
     disk = f"{quantities.memory(size)} a checkpoint; {folder} has room for {int(free // size):,}"
     # The oldest checkpoint goes only once the next is whole.
