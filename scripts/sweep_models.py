@@ -8,6 +8,7 @@ ranks under tensor, pipeline and context parallelism. The exit status is 1 if an
 
 import argparse
 import logging
+import os
 import sys
 import tempfile
 import warnings
@@ -15,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+os.environ["HF_HUB_OFFLINE"] = "1"  # importing some families would fetch kernels
 
 from transformers import AutoConfig
 from transformers.models.auto import modeling_auto

@@ -12,8 +12,9 @@ _RECURRENT_TYPES = ("rwkv", "xlstm")
 
 def backbone_of(hf_model: Any) -> Any:
     """The decoder without its head. Some families have a wrong `base_model_prefix`, so `base_model` fails."""
-    backbone = hf_model.base_model
-    return hf_model.get_decoder() if backbone is hf_model and hasattr(hf_model, "get_decoder") else backbone
+    if hf_model.base_model is not hf_model:
+        return hf_model.base_model
+    return dict(hf_model.named_children()).get("model") or hf_model.get_decoder()
 
 
 def is_recurrent(model: Any) -> bool:

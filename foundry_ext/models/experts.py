@@ -51,7 +51,7 @@ class Balancing:
             return args, {**kwargs, "output_router_logits": True}
 
         def record(module: nn.Module, args: tuple, output: ModelOutput) -> ModelOutput:
-            recorded.extend(logits for logits in output["router_logits"] if logits is not None)
+            recorded.extend(logits for logits in output.get("router_logits", ()) if logits is not None)
             return replace(output, router_logits=None)  # some families compute the loss if they see these
 
         backbone, asked = backbone_of(model), model.config.output_router_logits
@@ -66,6 +66,8 @@ class Balancing:
                 model.config.output_router_logits = asked
 
     def loss(self, router_logits: list[Tensor], attention_mask: Tensor | None) -> Tensor:
+        if not router_logits:  # every layer is dense
+            return torch.zeros(())
         real = None
         if attention_mask is not None and attention_mask.ndim == 2:
             real = attention_mask != 0

@@ -3,6 +3,7 @@
 Our own families are tested for that. Any other model is tried as its wrapper is built.
 """
 
+import contextlib
 import copy
 from typing import NamedTuple
 
@@ -12,7 +13,9 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from foundry_ext.attention.backbone import backbone_of
-from foundry_ext.attention.documents import attention_inputs
+from foundry_ext.attention.blockwise import BLOCKWISE, is_adapted
+from foundry_ext.attention.documents import attention_inputs, keeps_documents_apart
+from foundry_ext.attention.select import EAGER, SDPA, set_backend
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, miniature
 from foundry_ext.models.description import Batch
@@ -44,8 +47,10 @@ def _decoder_inputs(model: PreTrainedModel, labels: Tensor) -> Tensor:
 class Comparison(NamedTuple):
     """What a trial of a model found."""
 
-    difference: str | None  # how its objective differs from ours, as the rest of a sentence
-    has_linear_head: bool  # whether its logits are its head's on its backbone's output, soft-cap apart
+    difference: str | None = None  # how its objective differs from ours, as the rest of a sentence
+    has_linear_head: bool = True  # whether its logits are its head's on its backbone's output, soft-cap apart
+    takes_our_masks: bool = True  # False if its layers compute with the mask, so that it must be a tensor
+    keeps_documents_apart: bool = True  # False if a packed row would be accepted and give other logits
 
 
 def compare(model: PreTrainedModel, init_device: str) -> Comparison:
@@ -55,7 +60,8 @@ def compare(model: PreTrainedModel, init_device: str) -> Comparison:
         try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(0)
-                return _try(miniature.random_model(type(model), miniature.small_config(model.config, depth)))
+                twin = miniature.random_model(type(model), miniature.small_config(model.config, depth))
+                return _try(twin, is_adapted(model))
         except Exception as error:  # a family's sizes may depend on each other in any way
             failure = f"{type(error).__name__}: {error}"
 
@@ -66,61 +72,95 @@ def compare(model: PreTrainedModel, init_device: str) -> Comparison:
             "Set model.init_device: cpu, to compare them at its real size."
         )
     if is_weightless():  # only its shapes are wanted, and the model that is trained will be tried
-        return Comparison(None, has_linear_head=False)
+        return Comparison(has_linear_head=False)
     modes = {module: module.training for module in model.modules()}
+    backend = model.config._attn_implementation
     try:
         with torch.random.fork_rng(devices=[]):
-            return _try(model.eval())
+            return _try(model.eval(), is_adapted(model))
     except Exception as error:
         raise ConfigError(
             f"{name}'s own loss can't be compared with ours, as it fails on a batch of text "
             f"({type(error).__name__}: {error}). Use Foundry's own hf_causal_lm."
         ) from error
     finally:
+        set_backend(model, backend)
         for module, is_training in modes.items():
             module.training = is_training
 
 
 @torch.no_grad()
-def _try(model: PreTrainedModel) -> Comparison:
+def _try(model: PreTrainedModel, wants_our_masks: bool) -> Comparison:
+    """This changes the model's attention backend."""
     is_causal = not model.config.is_encoder_decoder
     labels = torch.randint(4, miniature.VOCABULARY - 1, (1, 8), generator=torch.Generator().manual_seed(0))
     labels = labels.repeat(2, 1).to(model.device)
     labels[1, -3] += 1  # not the last token, which mBART moves to the front of its decoder's input
     batch = {"input_ids": labels if is_causal else labels[:1].flip(1).repeat(2, 1), "labels": labels}
-    inputs, targets = model_inputs(model, batch), target_tokens(batch, is_causal)
 
-    backbone_outputs = []
-    with backbone_of(model).register_forward_hook(
-        lambda module, args, output: backbone_outputs.append(output)
-    ):
-        if balancing := Balancing.of(model):
-            with balancing.recording(model) as router_logits:
-                logits = model(**inputs, return_dict=True).logits
-            balancing_loss = balancing.loss(router_logits, None)
-        else:
-            logits, balancing_loss = model(**inputs, return_dict=True).logits, 0
+    set_backend(model, EAGER)
+    if balancing := Balancing.of(model):
+        with balancing.recording(model) as router_logits:
+            logits = _logits(model, batch)
+        balancing_loss = balancing.loss(router_logits, None)
+    else:
+        logits, balancing_loss = _logits(model, batch), torch.zeros(())
     if logits.shape[:2] != labels.shape:
-        return Comparison("doesn't give one prediction for each token", False)
-    if not backbone_outputs and model.base_model is not model:  # OPT, for one, calls the decoder inside it
-        backbone_outputs.append(model.base_model(**inputs, return_dict=True))
-    hidden = backbone_outputs[0].get("last_hidden_state") if backbone_outputs else None
+        return Comparison("doesn't give one prediction for each token", has_linear_head=False)
+    difference = _difference(model, batch, logits, balancing_loss)
+    hidden = backbone_of(model)(**model_inputs(model, batch), return_dict=True).get("last_hidden_state")
     has_linear_head = hidden is not None and gives_logits(model, hidden, logits)
-    if not torch.allclose(logits[0, :-3], logits[1, :-3], rtol=1e-4, atol=1e-4):
-        return Comparison(
-            "sees the tokens that it is to predict, as its attention isn't causal", has_linear_head
-        )
 
+    with balancing.recording(model) if balancing else contextlib.nullcontext():
+        takes_our_masks = wants_our_masks and _takes_our_masks(model, batch, logits)
+        set_backend(model, BLOCKWISE if takes_our_masks else own_backend(model))
+        packs = not is_causal or not keeps_documents_apart(model) or _packs_exactly(model, labels, logits)
+    return Comparison(difference, has_linear_head, takes_our_masks, packs)
+
+
+def own_backend(model: PreTrainedModel) -> str:
+    """The best of transformers' exact backends, for a model that can't take our masks."""
+    has_softcap = vars(model.config).get("attn_logit_softcapping") is not None
+    return SDPA if model._supports_sdpa and not has_softcap else EAGER
+
+
+def _logits(model: PreTrainedModel, batch: Batch) -> Tensor:
+    return model(**model_inputs(model, batch), return_dict=True).logits
+
+
+def _are_alike(logits: Tensor, others: Tensor) -> bool:
+    tolerance = max(1e-4, 8 * torch.finfo(logits.dtype).eps) * float(logits.abs().max())
+    return torch.allclose(logits, others, rtol=0, atol=tolerance)
+
+
+def _difference(model: PreTrainedModel, batch: Batch, logits: Tensor, balancing_loss: Tensor) -> str | None:
+    if not torch.allclose(logits[0, :-3], logits[1, :-3], rtol=1e-4, atol=1e-4):
+        return "sees the tokens that it is to predict, as its attention isn't causal"
+    targets = target_tokens(batch, is_causal=not model.config.is_encoder_decoder)
     ours = functional.cross_entropy(logits.flatten(0, 1).float(), targets.flatten()) + balancing_loss
     # The decoders of BART and its kin leave the shifting of labels to their caller.
-    for given in (labels, targets):
+    for labels in (batch["labels"], targets):
         own = model(
-            input_ids=batch["input_ids"], labels=given.clone(), use_cache=False, return_dict=True
+            input_ids=batch["input_ids"], labels=labels.clone(), use_cache=False, return_dict=True
         ).loss
         if torch.allclose(own.float(), ours, rtol=1e-5):
-            return Comparison(None, has_linear_head)
-    difference = "has a loss that is not the cross-entropy of the next token, with or without load balancing"
-    return Comparison(difference, has_linear_head)
+            return None
+    return "has a loss that is not the cross-entropy of the next token, with or without load balancing"
+
+
+def _takes_our_masks(model: PreTrainedModel, batch: Batch, logits: Tensor) -> bool:
+    set_backend(model, BLOCKWISE)
+    try:
+        return _are_alike(logits, _logits(model, batch))
+    except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # it took ours for a usual mask
+        return False
+
+
+def _packs_exactly(model: PreTrainedModel, tokens: Tensor, logits: Tensor) -> bool:
+    """RoBERTa, for one, takes `position_ids` but doesn't count its own from zero."""
+    documents = torch.arange(len(tokens), device=tokens.device).repeat_interleave(tokens.shape[1])
+    packed = _logits(model, {"input_ids": tokens.view(1, -1), "sequence_id": documents.unsqueeze(0)})
+    return _are_alike(logits, packed.view_as(logits))
 
 
 def gives_logits(model: PreTrainedModel, hidden: Tensor, logits: Tensor) -> bool:

@@ -17,6 +17,8 @@ from torchmetrics import Metric
 from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from foundry_ext.attention.backbone import backbone_of
+from foundry_ext.attention.blockwise import is_adapted
+from foundry_ext.attention.select import set_backend
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
@@ -132,7 +134,9 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
         self._parameters_as_built = {
             name: each.requires_grad for name, each in self.named_parameters(remove_duplicate=False)
         }
-        self.fuses_head = self._check_objective(settings.init_device)
+        comparison = self._check_objective(settings.init_device)
+        self.fuses_head = self._check_head(comparison.has_linear_head)
+        self._packs_exactly = comparison.keeps_documents_apart
         describe_to_fsdp1(self.model, weights)
 
     @classmethod
@@ -145,15 +149,16 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
         with torch.random.fork_rng(devices=[]):
             return cls(tokenizer=args.tokenizer, **options)
 
-    def _check_objective(self, init_device: str) -> bool:
-        """Refuse a model that this class would train wrongly. Returns whether the fused loss fits it."""
+    def _check_objective(self, init_device: str) -> objective.Comparison:
+        """Refuse a model that this class would train wrongly."""
         model, cls, base = self.hf_model, type(self), HuggingFaceModelWithZLoss
-        name = type(model).__name__
         is_stock = type(model).__module__.startswith("transformers.")
         if is_stock and self.config.model_type in self.tested_model_types:
-            difference, has_linear_head = None, True
-        else:
-            difference, has_linear_head = objective.compare(model, init_device)
+            return objective.Comparison()
+        comparison = objective.compare(model, init_device)
+        if is_adapted(model) and not comparison.takes_our_masks:
+            set_backend(model, objective.own_backend(model))
+        name, difference = type(model).__name__, comparison.difference
         if difference and cls.loss is base.loss and cls.forward is base.forward:
             raise ConfigError(
                 f"{name} {difference}, so this wrapper would train it wrongly. Use Foundry's own "
@@ -161,16 +166,19 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
             )
         if difference:
             warnings.warn(f"{name} {difference}. Your subclass's loss must see to that.", stacklevel=3)
+        return comparison
 
-        if type(model.get_output_embeddings()) is not nn.Linear:  # as with LoRA on the head
+    def _check_head(self, has_linear_head: bool) -> bool:
+        """Whether the fused loss may stand in for the head, given what the model's own code does."""
+        if type(self.hf_model.get_output_embeddings()) is not nn.Linear:  # as with LoRA on the head
             has_linear_head = False
-        elif not cls.hidden_states.__module__.startswith("foundry_ext."):
+        elif not type(self).hidden_states.__module__.startswith("foundry_ext."):
             self._check_own_hidden_states()
             has_linear_head = True
         if not has_linear_head:
             warnings.warn(
-                f"{name}'s logits aren't a linear layer on `hidden_states`, so the loss is computed from the "
-                "model's own whole logits. That needs more memory.",
+                f"{type(self.hf_model).__name__}'s logits aren't a linear layer on `hidden_states`, so the "
+                "loss is computed from the model's own whole logits. That needs more memory.",
                 stacklevel=3,
             )
         return has_linear_head
@@ -326,6 +334,11 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
         return HeadOutput(fields, partial(head.whole_logits, output_head, softcap), join)
 
     def _model_inputs(self, batch: Batch) -> dict[str, object]:
+        if batch.get("sequence_id") is not None and not self._packs_exactly:
+            raise ConfigError(
+                f"{type(self.hf_model).__name__} can't keep packed documents apart: it gives them other "
+                "logits than alone. Turn off dataset.mask_documents, or remove sequence_id from the batches."
+            )
         return objective.model_inputs(self.hf_model, batch)
 
     def check_fp16(self) -> None:

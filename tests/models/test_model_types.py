@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
-from transformers import AutoModelForCausalLM, MistralForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, MistralForCausalLM
 
 from foundry_ext import ComposerHFT5, HuggingFaceModelWithZLoss, get_train_spec, train
 from foundry_ext.cli import main
@@ -39,6 +39,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*whole logits")
         ("gpt_oss", True),  # has attention sinks, and stacks its experts' biases
         ("qwen3_5_text", False),  # has recurrent layers, and norms that start at zero
         ("gpt2", True),
+        ("doge", True),  # computes with its mask
+        ("roberta", False),  # doesn't count positions from zero
         ("pegasus", False),  # has a fixed table of positions
         ("bart", False),  # leaves shifting to the caller
     ],
@@ -73,6 +75,12 @@ def test_an_encoder_decoder_trains_its_own_objective(model_type, tmp_path):
 def test_another_objective_is_refused(model_type, seq2seq, settings, reason, tmp_path):
     with pytest.raises(ConfigError, match=reason):
         load(saved_tiny(model_type, tmp_path, seq2seq, **settings))
+
+
+def test_layers_that_share_keys_and_values_are_refused(tmp_path):
+    AutoConfig.for_model("gemma4_text", num_kv_shared_layers=6).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match="num_kv_shared_layers"):
+        load(tmp_path, pretrained=False, init_device="meta")
 
 
 def test_a_term_that_only_the_models_code_knows_is_noticed(tmp_path):

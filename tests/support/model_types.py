@@ -12,6 +12,7 @@ from foundry_ext.models import miniature
 from foundry_ext.training.specs import spec_for_model_type
 from tests.support import layouts
 
+_BOTH_KINDS = ["sliding_attention", "full_attention"]
 # Where a family's default config isn't one that a published model has, or can't be shrunk by name alone.
 _SETTINGS = {
     "deepseek_v3": {"first_k_dense_replace": 1},
@@ -25,6 +26,11 @@ _SETTINGS = {
     "jamba": {"attn_layer_offset": 1, "use_mamba_kernels": False},
     "bamba": {"attn_layer_indices": [1]},
     "qwen3_5_text": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
+    "deepseek_v2": {"num_experts_per_tok": 2},
+    "dots1": {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1},
+    "gemma4_text": {"num_hidden_layers": 2, "layer_types": _BOTH_KINDS, "global_head_dim": 16},
+    "lfm2_moe": {"num_hidden_layers": 2, "num_dense_layers": 1, "layer_types": ["conv", "full_attention"]},
+    **{name: {"head_dim": 8} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     "nemotron": {"num_key_value_heads": 8},
     "reformer": {"axial_pos_embds": False, "attn_layers": ["local", "local"], "local_attn_chunk_length": 16},
     "xmod": {"default_language": "en_XX"},
@@ -45,7 +51,8 @@ def saved_tiny(model_type, folder, seq2seq=False, **settings):
     config = miniature.small_config(
         config, None if model_type.startswith("zamba") else 3 if model_type == "recurrent_gemma" else 2
     )
-    config.update({"vocab_size": layouts.VOCABULARY, "decoder_vocab_size": layouts.VOCABULARY})
+    if not model_type.startswith("t5gemma"):  # whose nested configs each have a vocabulary
+        config.update({"vocab_size": layouts.VOCABULARY, "decoder_vocab_size": layouts.VOCABULARY})
     if hasattr(config, "output_router_logits"):
         config.update({"output_router_logits": not seq2seq, "router_aux_loss_coef": 0.1})
     if not seq2seq:
@@ -55,15 +62,18 @@ def saved_tiny(model_type, folder, seq2seq=False, **settings):
     config.update(settings)
     torch.manual_seed(0)
     auto = AutoModelForSeq2SeqLM if seq2seq else AutoModelForCausalLM
+    with torch.device("meta"):
+        if auto.from_config(copy.deepcopy(config)).num_parameters() > 20_000_000:
+            raise ValueError("it has sizes that can't be reduced")
     model = auto.from_config(config)
     if model_type == "mt5":  # as published
         model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach() * 0.1)
     with torch.no_grad():
         saved = model.state_dict(keep_vars=True)
         for tensor in {each for each in saved.values() if each.is_floating_point()}:
-            is_table = isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad
+            is_table = not tensor.requires_grad if isinstance(tensor, torch.nn.Parameter) else tensor.ndim > 2
             noise = torch.randn(tensor.shape, generator=torch.Generator().manual_seed(tensor.numel()))
-            if tensor.ndim == 3:
+            if tensor.ndim == 3 and not is_table:
                 tensor.zero_()  # transformers leaves Llama 4's experts uninitialised
             tensor += 0 if is_table else 0.1 * noise
     model.save_pretrained(folder)
@@ -143,7 +153,10 @@ def starts_from_scratch(folder):
     for name, expected in plain.named_parameters():
         actual = wrapper.model.get_parameter(name)
         assert actual.isfinite().all(), name
-        if (expected == expected.flatten()[0]).all() or not expected.requires_grad:
+        is_linear = (
+            isinstance(plain.get_submodule(name.rpartition(".")[0]), torch.nn.Linear) and actual.ndim == 2
+        )
+        if (not is_linear and (expected == expected.flatten()[0]).all()) or not expected.requires_grad:
             assert torch.equal(actual, expected), f"{name} starts differently"
     return True
 
