@@ -5,35 +5,58 @@ import re
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.pickles import load_weights
-from foundry_ext.models.structure import find_block_lists
+from foundry_ext.models.stacks import find_expert_stacks
 from foundry_ext.models.weights import Initialiser, Weights, is_weightless, named_generator
 
-_REFUSED = {
-    "megatron_config": "it is for Megatron's layers",
-    "inference_mode": "it would freeze the adapter",
-    "runtime_config": "it is for peft's own offloading",
-}
-_WITHOUT_EFFECT = {
-    "use_qalora": "it is for quantised weights",
-    "loftq_config": "it is for quantised weights",
-    "eva_config": "it needs a pass over the data first",
-    "corda_config": "it needs a pass over the data first",
-}
-_INITIALISATIONS = re.compile(r"True|False|(?i:gaussian|olora)|eva|orthogonal|pissa(_niter_\d+)?")
+if TYPE_CHECKING:
+    from peft import LoraConfig, PeftModel
+
+# The settings with which an export is tested to give the trained logits. peft's others need quantised
+# weights, Megatron or a pass over the data, or are variants of LoRA with weights of their own.
+SETTINGS = [
+    "r",
+    "lora_alpha",
+    "lora_dropout",
+    "use_rslora",
+    "use_dora",
+    "init_lora_weights",
+    "rank_pattern",
+    "alpha_pattern",
+    "bias",
+    "lora_bias",
+    "target_modules",
+    "target_parameters",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "layer_replication",
+    "modules_to_save",
+    "trainable_token_indices",
+    "ensure_weight_tying",
+    "fan_in_fan_out",
+    "peft_type",
+    "task_type",
+    "peft_version",
+    "auto_mapping",
+    "base_model_name_or_path",
+    "revision",
+]
+_INITIALISATIONS = re.compile(r"True|False|(?i:gaussian|olora)|orthogonal|pissa(_niter_\d+)?")
 
 
-def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, seed: int) -> Any:
+def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, seed: int) -> "PeftModel":
+    """Wrap the model in peft's, and add the adapter's first values to `weights`."""
     try:
         import peft
     except ImportError:
@@ -52,7 +75,7 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
                 saved = peft.load_peft_weights(path, device="cpu", token=options.hub_token)
         config.inference_mode, config.revision = False, None
     else:
-        config = _lora_config(peft, dict(options.peft_config or {}), model)
+        config = _lora_config(dict(options.peft_config or {}), model)
 
     derives_from_weights = config.use_dora or config.init_lora_weights not in (True, "gaussian")
     if (derives_from_weights or config.trainable_token_indices) and options.init_device != "cpu":
@@ -62,17 +85,19 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         )
     if derives_from_weights and is_weightless():
         config = dataclasses.replace(config, init_lora_weights=True)
+    _check_names(model, config)
     try:
         adapted = peft.get_peft_model(model, config, revision=options.revision)
     except (ValueError, TypeError, IndexError, RuntimeError, AttributeError) as error:
         raise ConfigError(f"model.peft_config doesn't fit this model: {error}") from error
     _check_embeddings(model)
-    if obstacle := merge_obstacle(model, config):
+    if config.layer_replication:
+        _replicate_layer_types(model.config, config.layer_replication)
+    if obstacle := merge_obstacle(model, config.lora_bias):
         warnings.warn(
             f"model.peft_config: this run can be exported only as an adapter, and not merged: {obstacle}.",
             stacklevel=1,
         )
-    _warn_about_unmatched_names(model, config)
 
     parameters = dict(adapted.named_parameters(remove_duplicate=False))
     initialisers: dict[nn.Parameter, Initialiser] = {}
@@ -92,81 +117,83 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
     return adapted
 
 
-def _lora_config(peft: Any, settings: dict[str, Any], model: PreTrainedModel) -> Any:
+def _lora_config(settings: dict[str, Any], model: PreTrainedModel) -> "LoraConfig":
+    from peft import LoraConfig
+
     task = "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
     for key, expected in (("peft_type", "LORA"), ("task_type", task)):
         if str(settings.get(key, expected)).upper() != expected:
             raise ConfigError(f"model.peft_config.{key} must be {expected} here, not {settings[key]}.")
         settings[key] = expected
-    known = [field.name for field in dataclasses.fields(peft.LoraConfig)]
-    for key in settings:
-        if key not in known:
-            raise ConfigError(f"model.peft_config.{key} is not a LoRA setting.{nearest_hint(key, known)}")
-        if key in _REFUSED and settings[key]:
-            raise ConfigError(f"model.peft_config.{key} can't be used, as {_REFUSED[key]}. Remove it.")
-        if key in _WITHOUT_EFFECT and settings[key]:
-            warnings.warn(f"model.peft_config.{key} has no effect, as {_WITHOUT_EFFECT[key]}.", stacklevel=1)
-    if settings.get("init_lora_weights") == "eva":
-        warnings.warn(
-            "model.peft_config.init_lora_weights: eva acts as true, as it needs a pass over the data first.",
-            stacklevel=1,
-        )
+    defaults = vars(LoraConfig())
+    for key, value in list(settings.items()):
+        if key in SETTINGS:
+            continue
+        if key not in defaults:
+            raise ConfigError(f"model.peft_config.{key} is not a LoRA setting.{nearest_hint(key, SETTINGS)}")
+        if value and value != defaults[key]:
+            raise ConfigError(
+                f"model.peft_config.{key} isn't supported: it would have no effect here, or one that an "
+                "export can't reproduce. Remove it."
+            )
+        del settings[key]
     if not _INITIALISATIONS.fullmatch(str(scheme := settings.get("init_lora_weights", True))):
         raise ConfigError(
             f"model.peft_config.init_lora_weights can't be {scheme}. Use true, false, gaussian, orthogonal, "
             "olora, pissa or pissa_niter_N."
         )
     try:
-        return peft.LoraConfig(**settings)
+        return LoraConfig(**settings)
     except (ValueError, TypeError) as error:
         raise ConfigError(f"model.peft_config: {error}") from None
 
 
+def _check_names(model: PreTrainedModel, config: "LoraConfig") -> None:
+    """peft complains only if none of the targets matches."""
+    paths = [f".{path}" for path, _ in model.named_modules()]
+    if find_expert_stacks(model):  # peft takes the names that these layers had before they were stacked
+        paths += [".w1", ".w2", ".w3", ".gate_proj", ".up_proj"]
+    paths += [f".{path}" for path, _ in model.named_parameters()]
+    for key in ("target_modules", "target_parameters", "modules_to_save"):
+        names = vars(config)[key] or ()
+        for name in () if isinstance(names, str) else sorted(names):
+            if not any(path.endswith(name) for path in paths):
+                raise ConfigError(f"model.peft_config.{key}: this model has no '{name}'. Remove or mend it.")
+
+
 def _check_embeddings(model: PreTrainedModel) -> None:
-    """Refuse what peft would get wrong even as an adapter."""
-    for name, layer, base in _adapted_layers(model):
-        if not isinstance(base, nn.Embedding):
-            continue
-        fault = None
-        if hasattr(layer, "trainable_tokens_delta") and _is_scaled(base):
-            fault = "peft would drop its scaling. Train all of it with modules_to_save"
-        elif hasattr(layer, "lora_embedding_A") and _is_shared(model, base) and "." in name:
-            fault = (
-                "no export could hold that, since transformers gives the encoder and the decoder one module"
-            )
-        if fault:
-            raise ConfigError(f"model.peft_config changes {name}, but {fault}.")
-        if _is_shared(model, base) and "." not in name:
-            warnings.warn(
-                f"model.peft_config changes {name}, but that has no effect on what the encoder and the "
-                "decoder read.",
-                stacklevel=1,
+    for name, _, base in _adapted_layers(model):
+        if name.rpartition(".")[2] == "shared" and _is_shared(model, base):
+            raise ConfigError(
+                f"model.peft_config changes {name}, which has no effect on what the encoder and the decoder "
+                "read. Put embed_tokens in target_modules or modules_to_save."
             )
 
 
-def merge_obstacle(model: PreTrainedModel, config: Any) -> str | None:
+def _replicate_layer_types(config: PreTrainedConfig, ranges: list[tuple[int, int]]) -> None:
+    """peft copies the layers, but not the config's list of which have a sliding window."""
+    if layer_types := vars(config).get("layer_types"):
+        config.layer_types = [layer_types[index] for start, end in ranges for index in range(start, end)]
+
+
+def merge_obstacle(model: PreTrainedModel, has_lora_bias: bool) -> str | None:
     """Why no plain model gives the logits of this adapted one."""
-    if breaks_window_pattern(model, config.layer_replication):
-        return "layer_replication breaks the pattern of sliding windows"
+    from peft.tuners.lora import LoraLayer
+
     for name, layer, base in _adapted_layers(model):
-        is_lora = hasattr(layer, "lora_B")
-        if not isinstance(base, nn.Embedding):
-            if is_lora and config.lora_bias and base.bias is None:
-                return f"{name} has no bias for lora_bias to go into"
-        elif _is_shared(model, base):
+        if _is_shared(model, base):
             return f"the encoder and the decoder share {name}"
-        elif _is_scaled(base) and not hasattr(layer, "modules_to_save"):
-            return f"peft leaves the scaling of {name} out of its adapter"
+        if (
+            has_lora_bias
+            and isinstance(layer, LoraLayer)
+            and isinstance(base, nn.Linear)
+            and base.bias is None
+        ):
+            return f"{name} has no bias for lora_bias to go into"
     return None
 
 
-def breaks_window_pattern(model: nn.Module, layer_replication: Any) -> bool:
-    """Whether copied layers may be of another kind than the config gives to their places."""
-    blocks = (block for blocks in find_block_lists(model) for block in blocks)
-    return bool(layer_replication) and any(getattr(block, "is_sliding", False) for block in blocks)
-
-
-def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, Any, Any]]:
+def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, nn.Module]]:
     """Each layer that peft has wrapped: its name, the wrapper, and the layer itself."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils import ModulesToSaveWrapper
@@ -178,24 +205,10 @@ def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, Any, Any]]:
             yield name.removesuffix(".token_adapter"), layer, layer.get_base_layer()
 
 
-def _is_shared(model: PreTrainedModel, embedding: nn.Embedding) -> bool:
-    modules = (module for _, module in model.named_modules(remove_duplicate=False))
-    uses = sum(isinstance(module, nn.Embedding) and module.weight is embedding.weight for module in modules)
-    return model.config.is_encoder_decoder and uses > 1
-
-
-def _is_scaled(embedding: nn.Embedding) -> bool:
-    return type(embedding).forward is not nn.Embedding.forward
-
-
-def _warn_about_unmatched_names(model: PreTrainedModel, config: Any) -> None:
-    """peft complains only if none of the targets matches."""
-    paths = [f".{path}" for path, _ in model.named_modules()]
-    for key in ("target_modules", "modules_to_save"):
-        names = getattr(config, key) or ()
-        for name in () if isinstance(names, str) else sorted(names):
-            if not any(path.endswith(name) for path in paths):
-                warnings.warn(f"model.peft_config.{key}: this model has no '{name}'.", stacklevel=1)
+def _is_shared(model: PreTrainedModel, layer: nn.Module) -> bool:
+    """Whether this is the embedding that both stacks of an encoder-decoder read."""
+    config = model.config
+    return config.is_encoder_decoder and isinstance(layer, nn.Embedding) and len(layer.weight) == config.vocab_size
 
 
 def _saved_name(name: str, saved: dict[str, Tensor]) -> str | None:
@@ -210,7 +223,7 @@ def _saved_value(tensor: Tensor, name: str, shape: torch.Size) -> Tensor:
     return tensor
 
 
-def _drawn_value(name: str, shape: torch.Size, config: Any, seed: int) -> Tensor:
+def _drawn_value(name: str, shape: torch.Size, config: "LoraConfig", seed: int) -> Tensor:
     """peft's own distributions: one factor of each pair is random and the other zero."""
     value, generator = torch.zeros(shape), named_generator(seed, name)
     if ".lora_embedding_B." in name:

@@ -1,6 +1,5 @@
 """Whatever LoRA setting is accepted, the adapter and the merged model give the trained model's logits."""
 
-import dataclasses
 import json
 
 import peft
@@ -14,7 +13,9 @@ from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.checkpoint.live_run import model_assets
 from foundry_ext.cli import main
 from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.models.lora import SETTINGS
 from foundry_ext.parallel.ranks import Ranks
+from tests.support import model_types
 from tests.support.runs import tiny_config
 from tests.support.tokenizers import tiny_tokenizer
 from tests.support.wrappers import build, plain_model
@@ -45,37 +46,39 @@ CASES = [
     ),
     ({"use_dora": True}, FAMILIES, set()),
     *(({"init_lora_weights": each}, FAMILIES, set()) for each in ("pissa", "pissa_niter_1", "olora")),
-    *(
-        ({"init_lora_weights": each}, {"llama"}, set())
-        for each in (False, "gaussian", "orthogonal", "OLoRA", "eva")
-    ),
+    *(({"init_lora_weights": each}, {"llama"}, set()) for each in (False, "gaussian", "orthogonal", "OLoRA")),
     ({"bias": "all"}, {"t5", "biased llama"}, set()),
     ({"bias": "lora_only"}, {"t5", "biased llama"}, set()),
     ({"lora_bias": True}, {"biased llama"}, set()),
     ({"target_modules": ["lm_head"]}, set(BASES), set()),
-    ({"target_modules": ["embed_tokens"]}, set(BASES) - T5S - {"gemma3"}, T5S),
+    ({"target_modules": ["embed_tokens"]}, set(BASES) - T5S, set()),
     ({"target_modules": ["embed_tokens", "lm_head"], "use_dora": True}, {"llama"}, set()),
     ({"target_modules": ["relative_attention_bias"]}, {"t5"}, set()),
     ({"modules_to_save": ["lm_head", "norm"]}, set(BASES), set()),
     ({"modules_to_save": ["embed_tokens"]}, set(BASES) - T5S, set()),
-    ({"trainable_token_indices": [6, 7]}, set(BASES) - T5S - {"gemma3"}, {"gemma3"}),
+    ({"trainable_token_indices": [6, 7]}, set(BASES) - T5S, T5S),
     ({"trainable_token_indices": {"embed_tokens": [6]}}, {"llama"}, set()),
-    ({"layer_replication": [[0, 2], [1, 2]]}, {"llama", "gemma1"}, {"t5"}),
+    ({"layer_replication": [[0, 2], [1, 2]]}, {"llama", "gemma2", "gemma3"}, {"t5"}),
+    ({}, {"mixtral"}, set()),
+    ({"target_modules": ["q_proj", "w2"]}, {"mixtral"}, set()),
+    ({"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}, {"mixtral"}, set()),
+    ({"target_modules": ["q", "shared"]}, set(), T5S),
+    ({"modules_to_save": ["lm_haed"]}, set(), {"llama"}),
+    ({"target_modules": ["q_proj", "k_porj"]}, set(), {"llama"}),
     ({"megatron_config": {"a": 1}, "megatron_core": "os"}, set(), {"llama"}),
-    ({"use_qalora": True, "qalora_group_size": 4}, {"llama"}, set()),
-    ({"inference_mode": True}, set(), {"llama"}),
-    ({"runtime_config": {"ephemeral_gpu_offload": True}}, set(), {"llama"}),
-    *(({f"{each}_config": {"a": 1}}, {"llama"}, set()) for each in ("loftq", "eva", "corda")),
-    *(({"init_lora_weights": each}, set(), {"llama"}) for each in ("loftq", "corda")),
+    ({"use_qalora": False, "loftq_config": {}, "qalora_group_size": 16}, {"llama"}, set()),
+    *(({each: True}, set(), {"llama"}) for each in ("use_qalora", "inference_mode", "ensure_weight_tying")),
+    *(({f"{each}_config": {"a": 1}}, set(), {"llama"}) for each in ("loftq", "eva", "corda", "runtime")),
+    *(({"init_lora_weights": each}, set(), {"llama"}) for each in ("loftq", "eva", "corda")),
 ]
 # No plain model gives the logits of these.
 ONLY_AS_ADAPTERS = [
     *(({"lora_bias": True}, base) for base in sorted(FAMILIES)),
-    *(({"layer_replication": [[0, 2], [1, 2]]}, base) for base in ("gemma2", "gemma3")),
-    ({"target_modules": ["embed_tokens"]}, "gemma3"),
-    ({"target_modules": ["q", "shared"]}, "t5"),
-    *(({"modules_to_save": ["embed_tokens"]}, base) for base in sorted(T5S)),
-    *(({"trainable_token_indices": [6, 7]}, base) for base in sorted(T5S)),
+    *(
+        ({key: ["embed_tokens"]}, base)
+        for key in ("modules_to_save", "target_modules")
+        for base in sorted(T5S)
+    ),
 ]
 
 
@@ -84,12 +87,15 @@ def bases(tmp_path_factory):
     root = tmp_path_factory.mktemp("bases")
     for name, (architecture, settings) in BASES.items():
         plain_model(build(architecture, 5, overrides=settings), torch.float32).save_pretrained(root / name)
+    model_types.saved_tiny("mixtral", root / "mixtral", vocab_size=384, output_router_logits=False)
     return root
 
 
 def adapted(bases, base, settings, **options):
     options = {"pretrained_model_name_or_path": str(bases / base), **options}
     lora = {"r": 2, "target_modules": "all-linear", **settings}
+    if base == "mixtral":
+        return model_types.load(bases / base, peft_config=lora, tokenizer=tiny_tokenizer())
     return build(BASES[base][0], peft_config=lora, **options)
 
 
@@ -130,7 +136,8 @@ def assert_round_trips(wrapper, folder):
 )
 def test_an_accepted_setting_round_trips(bases, settings, base, tmp_path):
     assert_round_trips(adapted(bases, base, settings), tmp_path)
-    assert (tmp_path / "adapter/base").exists() == (settings.get("init_lora_weights") == "pissa_niter_1")
+    changes_base = settings.get("init_lora_weights") == "pissa_niter_1" or "layer_replication" in settings
+    assert (tmp_path / "adapter/base").exists() == changes_base
 
 
 @pytest.mark.parametrize(
@@ -157,20 +164,18 @@ def test_what_cannot_be_merged_says_so_before_training_and_is_whole_as_an_adapte
     torch.testing.assert_close(logits(loaded), trained, rtol=2e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("base", "settings"),
-    [("llama", {"use_qalora": True}), ("t5", {"target_modules": ["q", "shared"]})],
-    ids=str,
-)
-def test_a_setting_without_effect_is_reported(bases, base, settings):
-    with pytest.warns(UserWarning, match="has no effect"):
-        adapted(bases, base, settings)
-
-
 def test_the_cases_cover_every_setting():
-    descriptive = {"r", "task_type", "peft_type", "auto_mapping", "base_model_name_or_path", "revision"}
+    descriptive = {
+        "r",
+        "peft_version",
+        "task_type",
+        "peft_type",
+        "auto_mapping",
+        "base_model_name_or_path",
+        "revision",
+    }
     tried = {key for settings, *_ in CASES for key in settings}
-    assert {field.name for field in dataclasses.fields(peft.LoraConfig)} - descriptive == tried
+    assert set(SETTINGS) - descriptive <= tried
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,7 @@ def test_the_cases_cover_every_setting():
         ("gemma2", {"init_lora_weights": "pissa"}, {"overrides": {"sliding_window": 2}}, True),
         ("t5", {}, {"pretrained": False}, True),
         ("llama", {"trainable_token_indices": [6]}, {"pretrained": False}, True),
-        *((base, {}, {"allow_embedding_resizing": True}, False) for base in ("t5", "llama", "biased llama")),
+        *((base, {}, {"allow_embedding_resizing": True}, base == "t5") for base in ("t5", "llama", "biased llama")),
     ],
     ids=str,
 )
@@ -192,11 +197,6 @@ def test_a_changed_base_round_trips(bases, base, settings, options, has_own_base
         tokenizer.add_tokens([f"new{number}" for number in range(30)])
     assert_round_trips(adapted(bases, base, settings, tokenizer=tokenizer, **options), tmp_path)
     assert (tmp_path / "adapter/base").exists() == has_own_base
-
-
-def test_a_name_that_matches_nothing_is_reported(bases):
-    with pytest.warns(UserWarning, match="modules_to_save: this model has no 'lm_haed'"):
-        adapted(bases, "llama", {"modules_to_save": ["lm_haed"]})
 
 
 @pytest.mark.slow

@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, CONFIG, plain_name
 from foundry_ext.config.sections import ModelSection
 from foundry_ext.errors import CheckpointError
 from foundry_ext.models.configs import make_config
-from foundry_ext.models.lora import breaks_window_pattern, merge_obstacle
+from foundry_ext.models.lora import merge_obstacle
 
 _ADAPTER_PARTS = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_\w+)\.")
 _TOKENS = ".token_adapter"  # what trainable_token_indices adds to an embedding's name
@@ -48,14 +47,13 @@ def needs_own_base(adapter: Mapping[str, Any], run: Mapping[str, Any]) -> bool:
     """Whether the adapter is wrong on the model that it names. `run` is the run's config."""
     is_random = str(adapter.get("init_lora_weights")).startswith("pissa_niter")  # which changes the base
     is_published = ModelSection(run["model"]).options.builds_published_model and not run.get("load_path")
-    return is_random or not is_published
+    # Plain peft would copy the layers, but not the config's list of their types.
+    return is_random or not is_published or bool(adapter.get("layer_replication"))
 
 
 def base_weights(weights: Weights, assets: dict[str, bytes], running_class: type | None) -> Weights | None:
-    """The model under the adapter. None if `weights` has only the adapter, or no config describes it."""
+    """The model under the adapter. None if `weights` has only the adapter."""
     model = _meta_model(assets, running_class)
-    if breaks_window_pattern(model, _settings(assets).get("layer_replication")):
-        return None
     base: Weights = {}
     by_tensor: dict[torch.Tensor, Weight] = {}  # The model's own ties: replicated layers share only in peft.
     for key, tensor in model.state_dict(keep_vars=True).items():
@@ -77,7 +75,7 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
             f"The checkpoint lacks {lacking[0]}, so its adapter can't be merged; model.should_save_peft_only "
             "leaves the base model out. Export the adapter, and use PEFT's merge_and_unload."
         )
-    if obstacle := merge_obstacle(model.get_base_model(), SimpleNamespace(**_settings(assets))):
+    if obstacle := merge_obstacle(model.get_base_model(), _settings(assets).get("lora_bias", False)):
         raise CheckpointError(f"This adapter can't be merged: {obstacle}. Leave out --merge-lora.")
     merged = base_weights(weights, assets, None)
     assert merged is not None
@@ -88,7 +86,7 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
             for key in layer.original_module.state_dict():
                 trained = f"{path}.modules_to_save.{model.active_adapter}.{key}"
                 merged[plain_name(f"{path}.{key}")] = weights[plain_name(trained)]
-        elif isinstance(layer, BaseTunerLayer):
+        elif isinstance(layer, BaseTunerLayer) and not path.endswith(".base_layer"):
             sources = [id(weights[plain_name(f"{path}.{key}")]) for key in layer.state_dict()]
             for key in layer.get_base_layer().state_dict():
                 old = weights[plain_name(f"{path}.{key}")]
@@ -111,9 +109,12 @@ def _is_head_tied(model: Any, weights: Weights) -> bool:
 def _merged(layer: Any, path: str, key: str, weights: Weights) -> torch.Tensor:
     blank = layer.state_dict()
     layer.load_state_dict({own: weights[plain_name(f"{path}.{own}")].load() for own in blank}, assign=True)
-    layer.merge()
+    # Where several of a module's parameters are adapted, as experts' are, each adapter wraps the last.
+    adapters = [each for each in layer.modules() if isinstance(each, type(layer))]
+    for adapter in adapters:
+        adapter.merge()
+        adapter.merged_adapters.clear()
     tensor = layer.get_base_layer().state_dict()[key]
-    layer.merged_adapters.clear()
     layer.load_state_dict(blank, assign=True)
     return tensor
 
