@@ -31,7 +31,9 @@ _Config = TypeVar("_Config", PreTrainedConfig, GenerationConfig)
 
 def plain_name(key: str) -> str:
     """A transformers or PEFT state-dict key, without what wrappers add to a base model's names."""
-    parts = [part for part in key.split(".") if part not in _WRAPPER_PARTS | _PEFT_PARTS]
+    # Adapters on several parameters of one module are nested, and only `base_layer` tells them apart.
+    dropped = _WRAPPER_PARTS if ".base_layer.lora_" in key else _WRAPPER_PARTS | _PEFT_PARTS
+    parts = [part for part in key.split(".") if part not in dropped]
     return re.sub(r"^base_model\.model\.", "", ".".join(parts))
 
 

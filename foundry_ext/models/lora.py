@@ -43,7 +43,6 @@ SETTINGS = [
     "layer_replication",
     "modules_to_save",
     "trainable_token_indices",
-    "ensure_weight_tying",
     "fan_in_fan_out",
     "peft_type",
     "task_type",
@@ -76,6 +75,7 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         config.inference_mode, config.revision = False, None
     else:
         config = _lora_config(dict(options.peft_config or {}), model)
+        _check_names(model, config)
 
     derives_from_weights = config.use_dora or config.init_lora_weights not in (True, "gaussian")
     if (derives_from_weights or config.trainable_token_indices) and options.init_device != "cpu":
@@ -85,7 +85,6 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         )
     if derives_from_weights and is_weightless():
         config = dataclasses.replace(config, init_lora_weights=True)
-    _check_names(model, config)
     try:
         adapted = peft.get_peft_model(model, config, revision=options.revision)
     except (ValueError, TypeError, IndexError, RuntimeError, AttributeError) as error:
@@ -208,7 +207,11 @@ def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, nn
 def _is_shared(model: PreTrainedModel, layer: nn.Module) -> bool:
     """Whether this is the embedding that both stacks of an encoder-decoder read."""
     config = model.config
-    return config.is_encoder_decoder and isinstance(layer, nn.Embedding) and len(layer.weight) == config.vocab_size
+    return (
+        config.is_encoder_decoder
+        and isinstance(layer, nn.Embedding)
+        and len(layer.weight) == config.vocab_size
+    )
 
 
 def _saved_name(name: str, saved: dict[str, Tensor]) -> str | None:

@@ -4,7 +4,6 @@ Our own families are tested for that. Any other model is tried as its wrapper is
 """
 
 import contextlib
-import copy
 from typing import NamedTuple
 
 import torch
@@ -20,7 +19,6 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, miniature
 from foundry_ext.models.description import Batch
 from foundry_ext.models.experts import Balancing
-from foundry_ext.models.structure import find_block_lists
 from foundry_ext.models.weights import is_weightless
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 
@@ -174,12 +172,10 @@ def gives_logits(model: PreTrainedModel, hidden: Tensor, logits: Tensor) -> bool
     )
 
 
-def without_blocks(model: PreTrainedModel) -> PreTrainedModel:
-    """A random copy with eight tokens and no blocks. It keeps the width, on which a scaling may depend."""
-    config = copy.deepcopy(model.config)
-    config.vocab_size, config.pad_token_id, config.decoder_start_token_id = 8, 0, 0
-    config.output_router_logits = False
-    twin = miniature.empty_model(type(model), config)
-    for blocks in find_block_lists(twin):
-        del blocks[:]
-    return miniature.randomise(twin, std=1)  # large enough to reach a soft-cap
+def wide_miniature(model: PreTrainedModel) -> PreTrainedModel:
+    """A small random copy that keeps the width, on which a scaling may depend."""
+    config = miniature.small_config(model.config, depth=2)
+    config.hidden_size, config.output_router_logits = model.config.hidden_size, False
+    return miniature.randomise(
+        miniature.empty_model(type(model), config), std=1
+    )  # enough to reach a soft-cap

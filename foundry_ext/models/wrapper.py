@@ -193,7 +193,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
         model = self.model
         try:
             with torch.random.fork_rng(devices=[]):
-                self.model = objective.without_blocks(self.hf_model)
+                self.model = objective.wide_miniature(self.hf_model)
                 logits = self.model(**batch, use_cache=False).logits
                 is_right = objective.gives_logits(self.model, self.hidden_states(batch), logits)
         finally:

@@ -187,7 +187,10 @@ def test_the_cases_cover_every_setting():
         ("gemma2", {"init_lora_weights": "pissa"}, {"overrides": {"sliding_window": 2}}, True),
         ("t5", {}, {"pretrained": False}, True),
         ("llama", {"trainable_token_indices": [6]}, {"pretrained": False}, True),
-        *((base, {}, {"allow_embedding_resizing": True}, base == "t5") for base in ("t5", "llama", "biased llama")),
+        *(
+            (base, {}, {"allow_embedding_resizing": True}, base == "t5")
+            for base in ("t5", "llama", "biased llama")
+        ),
     ],
     ids=str,
 )

@@ -190,10 +190,8 @@ def _write_adapter(
         elif lora.needs_own_base(adapter, run):
             adapter["base_model_name_or_path"] = None  # or PEFT would put it on another model unasked
             log.warning(
-                "The adapter needs the very model that it was trained on, which is not a published one. %s",
-                "layer_replication has broken its pattern of sliding windows, or it was not saved."
-                if adapter.get("layer_replication")
-                else "This checkpoint leaves that out, and the run's final hf/ folder has both.",
+                "The adapter needs the very model that it was trained on, which is not a published one. "
+                "This checkpoint leaves that out, and the run's final hf/ folder has both."
             )
     # With a config.json beside it, transformers would look here for the base weights too.
     _write_assets(folder, {**assets, ADAPTER_CONFIG: _json(adapter)}, without=CONFIG)
