@@ -73,9 +73,7 @@ def measure_rows(args: argparse.Namespace, folder: Path) -> None:
         f"512 rows from a cold cache of {size / 1e6:.0f} MB: {(bytes_fetched() - before) / 1e6:.1f} MB read"
     )
 
-    sources = {"one source": one_source}
-    if not args.no_streams:
-        sources[f"{STREAMS} streams"] = {"streams": streams}
+    sources = {"one source": one_source, f"{STREAMS} streams": {"streams": streams}}
     for name, size, source in itertools.product(("text", "text_denoising"), (8, 128), sources):
         loader = loader_of({**sources[source], "epoch_size": 12_800}, tokenizer, name, size)
         seconds = statistics.median(cpu_seconds(sum, (1 for _ in loader)) for _ in range(args.repeats))

@@ -88,7 +88,8 @@ def test_the_loaders_train(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     saved_corpus(tmp_path / "my-corpus", documents=2000)
     saved_pairs(tmp_path).rename("my-pairs")
-    denoising, mixture, pairs = map(yaml.safe_load, examples("docs/data.md", "yaml"))
+    denoising, mixture = map(yaml.safe_load, examples("docs/data.md", "yaml"))
+    (pairs,) = map(yaml.safe_load, examples("docs/fine-tuning.md", "yaml"))
     train(tiny_config("t5", tmp_path / "a", max_seq_len=128, **denoising))
     assert "eval_cross_entropy" in read_metrics(tmp_path / "a/run")[-1]
     assert parse_loader(mixture["train_loader"]).options.dataset.phases
