@@ -20,6 +20,7 @@ from foundry_ext.config.sections import LoaderSection
 from foundry_ext.config.validation import choices, validate
 from foundry_ext.data.sources.documents import Record, TextField
 from foundry_ext.data.sources.files import FileSource
+from foundry_ext.data.sources.listing import find_files
 from foundry_ext.errors import DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel.runtime import Runtime
@@ -71,6 +72,12 @@ def loader_section(
     # Text in MDS shards goes through our loader too: Foundry's cuts documents short.
     section.options = validate(loader_schema(section) or TextLoaderOptions, section, (), problems)
     problems.raise_if_any()
+    # Training leaves a folder's evaluation splits out, so only its training text would be scored.
+    paths = section.options.dataset.path
+    if paths and paths != [PYTHON_DOCS] and not dataset.get("eval_fraction"):
+        _, splits = find_files(paths)
+        if splits:
+            raise DataError(f"The data holds several splits. Name one, as in --data {splits[0]}")
     return section
 
 

@@ -313,6 +313,13 @@ def test_the_output_neither_replaces_the_data_nor_joins_it(llama, pairs, words):
     assert list(Path("d").iterdir()) == [pairs] and "prompt" in pairs.read_text()
 
 
+def test_a_folder_of_splits_is_not_scored_on_its_training_text(llama, pairs):
+    shutil.copy(pairs, "d/test.jsonl")
+    with pytest.raises(DataError, match=r"--data .*d/test.jsonl"):
+        command("eval", llama, "--data", "d")
+    assert evaluated("out.json", llama, "--data", "d/t.jsonl", "d/test.jsonl")["examples"] == 2
+
+
 def test_a_link_and_a_pipe_are_written_to(llama, pairs):
     Path("link.json").symlink_to("target.json")
     results = evaluated("link.json", llama, "--data", pairs)
