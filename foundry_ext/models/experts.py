@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import PretrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
 from foundry_ext.attention.backbone import backbone_of
@@ -139,7 +139,7 @@ class _IdleExperts:
 class EvenRouting(TorchFunctionMode):
     """Lets routers run on tensors that have only shapes, by giving each expert an equal share of tokens."""
 
-    def __init__(self, config: PretrainedConfig) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__()
         self._experts = _first(getattr(config, "ffn_config", config), _EXPERT_COUNT)
         config._experts_implementation = "grouped_mm"  # the loop over experts reads which of them were chosen
@@ -155,7 +155,7 @@ class EvenRouting(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def share_of_tokens(config: PretrainedConfig, name: str, weight: nn.Parameter) -> float:
+def share_of_tokens(config: PreTrainedConfig, name: str, weight: nn.Parameter) -> float:
     """The fraction of the tokens that pass through a block's matrix: less than 1 for a routed expert's."""
     config = getattr(config, "ffn_config", config)
     experts, active = _first(config, _EXPERT_COUNT), _first(config, _ACTIVE_COUNT)

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PreTrainedConfig
 
 from foundry_ext.config.flavors import GEMMA_FLAVORS
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
@@ -16,7 +16,7 @@ class ComposerHFGemma(HuggingFaceModelWithZLoss):
     unused_tokens = ("<image_soft_token>",)  # the last of Gemma 3's tokenizer, which the 1B model lacks
 
     @classmethod
-    def correct_config(cls, config: PretrainedConfig) -> None:
+    def correct_config(cls, config: PreTrainedConfig) -> None:
         # Gemma 1's published configs say gelu, though it was trained with the tanh form.
         if config.model_type == "gemma" and config.hidden_act == "gelu":
             config.hidden_act = vars(config).get("hidden_activation") or "gelu_pytorch_tanh"

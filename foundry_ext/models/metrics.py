@@ -59,7 +59,7 @@ def build_metrics(is_causal: bool, additional: Sequence[str] | None) -> list[Met
 
 
 def in_context_metrics() -> list[Metric]:
-    # Their tasks are Foundry's, so without it loaded there are none, and importing it takes seconds.
+    # Only Foundry's tasks use these. If it isn't loaded there are none, and loading it takes seconds.
     return foundry_metrics(_IN_CONTEXT_METRICS) if sys.modules.get("llmfoundry") else []
 
 

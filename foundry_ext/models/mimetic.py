@@ -10,7 +10,7 @@ import re
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PreTrainedConfig
 from transformers.models.t5.modeling_t5 import T5Attention
 
 from foundry_ext.models.weights import InitialWeight, named_generator
@@ -24,7 +24,7 @@ _COPYING_OUTPUT = re.compile(r"(encoder\..*\.Self|.*\.EncDec)Attention\.o\.weigh
 _OTHER_OUTPUT = re.compile(r".*\.(SelfAttention\.o|DenseReluDense\.wo)\.weight")
 
 
-def mimetic(usual: InitialWeight, config: PretrainedConfig, seed: int) -> InitialWeight:
+def mimetic(usual: InitialWeight, config: PreTrainedConfig, seed: int) -> InitialWeight:
     """`usual`, but for cross-attention's queries, the layers' outputs, and the position tables."""
 
     def sibling(name: str, projection: str, shape: torch.Size) -> Tensor:
@@ -49,7 +49,7 @@ def mimetic(usual: InitialWeight, config: PretrainedConfig, seed: int) -> Initia
     return draw
 
 
-def _prefer_neighbours(config: PretrainedConfig, bidirectional: bool) -> Tensor:
+def _prefer_neighbours(config: PreTrainedConfig, bidirectional: bool) -> Tensor:
     """A position table under which attention falls as a power of the distance, a lower one for each head."""
     count, reach = config.relative_attention_num_buckets, config.relative_attention_max_distance
     offsets = torch.arange(-reach, reach + 1)
@@ -57,4 +57,4 @@ def _prefer_neighbours(config: PretrainedConfig, bidirectional: bool) -> Tensor:
     nearest = torch.zeros(count).scatter_reduce(0, buckets, offsets.abs().float(), "amin", include_self=False)
     slopes = _STEEPEST_SLOPE * _SLOPE_RANGE ** (-torch.arange(config.num_heads) / config.num_heads)
     table = -nearest.log1p().outer(slopes)
-    return table - table.mean(0)  # Softmax ignores the mean, but a step that is scaled by the RMS doesn't.
+    return table - table.mean(0)  # Softmax ignores the mean, but it would inflate RMS-scaled steps.

@@ -168,7 +168,7 @@ def gives_logits(model: PreTrainedModel, hidden: Tensor, logits: Tensor) -> bool
         return False
     ours = head.whole_logits(output_head, head.softcap_of(model.config), hidden).to(logits.dtype)
     return ours.shape == logits.shape and torch.allclose(
-        ours, logits, rtol=1e-5, atol=1e-5 * logits.abs().max()
+        ours, logits, rtol=1e-5, atol=1e-5 * float(logits.abs().max())
     )
 
 

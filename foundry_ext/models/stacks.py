@@ -36,7 +36,7 @@ class ExpertStack:
 
 def find_expert_stacks(model: nn.Module) -> dict[nn.Parameter, ExpertStack]:
     """By the names that transformers gives every family's fused experts."""
-    stacks = {}
+    stacks: dict[nn.Parameter, ExpertStack] = {}
     for path, module in model.named_modules():
         parameters = dict(module.named_parameters(recurse=False))
         if "down_proj" in parameters and parameters["down_proj"].ndim == 3:

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from transformers import PretrainedConfig
+from transformers import PreTrainedConfig
 
 from foundry_ext.config.flavors import T5_FLAVORS
 from foundry_ext.errors import ConfigError
@@ -35,7 +35,7 @@ class ComposerHFT5(HuggingFaceModelWithZLoss):
     }
 
     @classmethod
-    def correct_config(cls, config: PretrainedConfig) -> None:
+    def correct_config(cls, config: PreTrainedConfig) -> None:
         if config.model_type == "mt5" and config.tie_word_embeddings:
             raise ConfigError(
                 "An mT5 with a tied head scales its output in transformers 4 and not in 5, so no export "

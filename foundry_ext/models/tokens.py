@@ -1,9 +1,8 @@
 """Makes a model's config and generation config agree with the tokenizer on special tokens."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 Ids = int | list[int] | None
@@ -16,7 +15,7 @@ def rows_needed(tokenizer: PreTrainedTokenizerBase, unused_tokens: Collection[st
     return rows
 
 
-def with_id_fields(config: PretrainedConfig) -> PretrainedConfig:
+def with_id_fields(config: PreTrainedConfig) -> PreTrainedConfig:
     """Add the special tokens' fields that the family doesn't declare, in place."""
     for name in _IDS:
         is_needed = config.is_encoder_decoder or name != "decoder_start_token_id"
@@ -27,7 +26,7 @@ def with_id_fields(config: PretrainedConfig) -> PretrainedConfig:
     return config
 
 
-def take_ids(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def take_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """For a flavor, which knows no tokenizer."""
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     config.pad_token_id = _padding_row(config, tokenizer)
@@ -35,7 +34,7 @@ def take_ids(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> No
         config.decoder_start_token_id = config.pad_token_id
 
 
-def replace_stale_ids(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
+def replace_stale_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> None:
     """For a published config, which may be used with another tokenizer or other special tokens.
 
     The token that starts an encoder-decoder's output stays: the weights have learnt it.
@@ -52,7 +51,7 @@ def replace_stale_ids(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBa
 
 
 def agree_on_generation(
-    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, overrides: Mapping[str, Any]
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, overrides: Mapping[str, object]
 ) -> None:
     """The generation config follows `config_overrides` first, then the tokenizer."""
     config, generation = model.config, model.generation_config
@@ -72,7 +71,7 @@ def agree_on_generation(
             setattr(generation, name, overrides[name])
 
 
-def _padding_row(config: PretrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
+def _padding_row(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> int | None:
     pad = tokenizer.pad_token_id
     if config.is_encoder_decoder:
         return tokenizer.eos_token_id if pad is None else pad

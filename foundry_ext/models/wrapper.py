@@ -1,20 +1,15 @@
 """The ComposerModel that every family's wrapper derives from."""
 
-import contextlib
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
-from composer.models import HuggingFaceModel, huggingface
-from composer.models.huggingface import maybe_get_underlying_model
 from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.utils._pytree import tree_map_only
-from torchmetrics import Metric
-from transformers import PretrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.attention.blockwise import is_adapted
@@ -22,8 +17,9 @@ from foundry_ext.attention.select import set_backend
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.config.sections import plain_copy
 from foundry_ext.errors import ConfigError
-from foundry_ext.models import head, metrics, objective
+from foundry_ext.models import head, objective
 from foundry_ext.models.building import add_weights, build_empty_model
+from foundry_ext.models.composer_model import ComposerLanguageModel
 from foundry_ext.models.configs import first_layer_config
 from foundry_ext.models.description import Batch, DescribesItself, ModelDescription
 from foundry_ext.models.experts import Balancing, run_idle_experts
@@ -33,10 +29,9 @@ from foundry_ext.models.fsdp1 import describe_to_fsdp1
 from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists, matrices_in_blocks
-from foundry_ext.models.tokens import rows_needed
 from foundry_ext.models.weights import InitialWeight, Weights
 from foundry_ext.ops.loss.fused import HeadLoss
-from foundry_ext.ops.loss.terms import ChoosePartition, target_tokens, unpartitioned
+from foundry_ext.ops.loss.terms import ChoosePartition, unpartitioned
 from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
@@ -50,7 +45,7 @@ _OPTIONS_FOR_BUILDING = set(ModelOptions.model_fields) - {
 }
 
 
-class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
+class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
     """A Hugging Face language model trained with a fused head, cross-entropy and z-loss.
 
     As it stands it suits decoders laid out like Llama; a subclass says what is special about its family.
@@ -67,7 +62,6 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
     flavors: ClassVar[Mapping[str, BaseModelArgs]] = {}
     Options: ClassVar[type[ModelOptions]] = ModelOptions  # subclass it to declare more, in `self.options`
     overflows_in_fp16: ClassVar[bool] = False
-    unused_tokens: ClassVar[tuple[str, ...]] = ()  # in the family's tokenizer, but needing no embedding row
     tensor_plan: ClassVar[Mapping[str, str]] = {
         "self_attn.q_proj": "colwise",
         "self_attn.k_proj": "colwise",
@@ -108,19 +102,7 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
                 # transformers calls every T5 tied, and would tie this one as soon as it is resized.
                 model.config.tie_word_embeddings = False
 
-        is_causal = not model.config.is_encoder_decoder
-        train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)
-        with _telling_composer(is_causal):
-            super().__init__(
-                model,
-                tokenizer,
-                use_logits=True,
-                metrics=train_metrics if settings.use_train_metrics else [],
-                eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
-                shift_labels=is_causal,
-                allow_embedding_resizing=settings.allow_embedding_resizing,
-                should_save_peft_only=settings.state_dict_is_adapter_only,
-            )
+        super().__init__(model, tokenizer, settings)
         self.z_loss = settings.z_loss
         self.weights = weights
         # How devices share the head's work. Context parallelism replaces the first, and XLA the second.
@@ -141,6 +123,11 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
 
     @classmethod
     def from_model_args(cls, args: BaseModelArgs) -> Self:
+        """Build it as a run does.
+
+        Args:
+            args: The flavor's config, if there is one, with the run's options and tokenizer.
+        """
         options = dict(args.options)
         if args.hf_config:
             cls.Options.parse(options)  # now, while `flavor` is still a name that the checks can read
@@ -210,31 +197,18 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
     def __setattr__(self, name: str, value: Any) -> None:
         """A wrapper inside this one, such as a teacher, is materialised along with it."""
         super().__setattr__(name, value)
-        for inner in value.modules() if isinstance(value, nn.Module) and "weights" in vars(self) else ():
+        is_built = "weights" in vars(self)
+        if not is_built or not isinstance(value, nn.Module):
+            return
+        for inner in value.modules():
             if isinstance(inner, HuggingFaceModelWithZLoss):
                 self.weights.pending |= inner.weights.pending
                 inner.weights = self.weights
 
-    def train(self, mode: bool = True) -> Self:
-        """A frozen module that a subclass added stays in evaluation mode: a teacher has no dropout."""
-        super().train(mode)
-        for child in self.children():
-            if child is not self.model and {each.requires_grad for each in child.parameters()} == {False}:
-                child.eval()
-        return self
-
-    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
-        if (
-            self.tokenizer is None
-            or allow_embedding_resizing
-            or (rows_needed(self.tokenizer, self.unused_tokens) > self.config.vocab_size)
-        ):
-            super()._check_tokenizer_and_maybe_resize_embeddings(allow_embedding_resizing)
-
     # What a subclass may override.
 
     @classmethod
-    def correct_config(cls, config: PretrainedConfig) -> None:
+    def correct_config(cls, config: PreTrainedConfig) -> None:
         """Mend or refuse the config before the model is built.
 
         Args:
@@ -287,16 +261,12 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
 
     # The forward pass.
 
-    @property
-    def hf_model(self) -> PreTrainedModel:
-        """The Hugging Face model, inside the PEFT wrapper if there is one."""
-        return maybe_get_underlying_model(self.model)
-
-    def targets(self, batch: Batch) -> Tensor:
-        """The token that each position should predict, or -100."""
-        return target_tokens(batch, self.shift_labels)
-
     def forward(self, batch: Batch) -> HeadOutput:
+        """Score a batch.
+
+        Args:
+            batch: Has `input_ids`, and perhaps masks and `sequence_id`. Without `labels` there is no loss.
+        """
         device_type = batch["input_ids"].device.type
         if torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type) == torch.float16:
             self.check_fp16()
@@ -348,39 +318,6 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
             raise ConfigError(
                 f"{name} overflows in fp16, giving NaN losses. Use precision: amp_bf16 or fp32."
             )
-
-    # Evaluation.
-
-    def eval_forward(self, batch: Any, outputs: Any = None) -> Any:
-        if batch.get("mode") is not None:  # an in-context task, which reads logits or generated text
-            return super().eval_forward(batch, outputs)
-        return self(batch) if outputs is None else outputs
-
-    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
-        own = super().get_metrics(is_train)
-        if is_train or not self.shift_labels:
-            return own
-        return self._get_metric_dict(metrics.in_context_metrics()) | own
-
-    def update_metric(self, batch: Any, outputs: Any, metric: Metric) -> dict[str, Any]:
-        if batch.get("mode") is None and metrics.is_in_context(metric):
-            return {}
-        if isinstance(outputs, HeadOutput):
-            if isinstance(metric, metrics.SUMMED_METRICS):
-                sums = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
-                metric.add(*(value.detach().to(metric.device) for value in sums))
-                return {}
-            self.labels, outputs = self.targets(batch).contiguous(), outputs["logits"].detach()
-        if isinstance(outputs, Tensor):
-            outputs = outputs.to(metric.device)
-        return super().update_metric(batch, outputs, metric)
-
-    def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
-        # Composer's callback leaves its prompts on the host when the model is on XLA.
-        device = next(self.parameters()).device
-        if device.type != "cpu":  # Parameters that are offloaded to the CPU don't say where inputs belong.
-            input_ids, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (input_ids, kwargs))
-        return super().generate(input_ids, **kwargs)
 
     # For parallelism and for speed reports.
 
@@ -434,17 +371,6 @@ class HuggingFaceModelWithZLoss(HuggingFaceModel, DescribesItself):
 
     def _count_flop_rates(self) -> dict[str, FlopRate]:
         return decoder_flop_rates(self.hf_model)
-
-
-@contextlib.contextmanager
-def _telling_composer(is_causal: bool) -> Iterator[None]:
-    """To find that out itself, Composer would import every causal model in transformers, for seconds."""
-    original = huggingface._is_registered_causal_lm
-    huggingface._is_registered_causal_lm = lambda model: is_causal
-    try:
-        yield
-    finally:
-        huggingface._is_registered_causal_lm = original
 
 
 def _means(sums: HeadLoss) -> dict[str, Tensor]:

@@ -95,8 +95,8 @@ class ScaledAdamW(_Adam):
             stack = self.stacks[parameter]
             weight, gradient, *moments = self._operands(parameter, group)
             mean, spread = _update_moments(gradient, moments, beta1, beta2)
-            scales = root_mean_square_of_each(stack.split(weight)).clamp(min=self.SMALLEST_SCALE)
-            change = stack.join(stack.split(mean / (spread + eps)) * (size * scales))
+            scale = root_mean_square_of_each(stack.split(weight)).clamp(min=self.SMALLEST_SCALE)
+            change = stack.join(stack.split(mean / (spread + eps)) * (size * scale))
             weight.copy_((weight - change) * keep)
 
         parameters = [each for each in parameters if each not in self.stacks]

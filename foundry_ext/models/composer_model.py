@@ -1,0 +1,115 @@
+"""Composer's `HuggingFaceModel`, fitted to a forward pass that gives sums and not logits."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any, ClassVar, Self
+
+from composer.models import HuggingFaceModel, huggingface
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+from torchmetrics import Metric
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from foundry_ext.config.model import ModelOptions
+from foundry_ext.models import metrics
+from foundry_ext.models.description import Batch
+from foundry_ext.models.output import HeadOutput
+from foundry_ext.models.tokens import rows_needed
+from foundry_ext.ops.loss.terms import target_tokens
+
+
+class ComposerLanguageModel(HuggingFaceModel):
+    """The wrapper's metrics, evaluation and generation.
+
+    Args:
+        model: A transformers model, or peft's around one.
+        tokenizer: Saved with the model.
+        settings: The wrapper's options.
+    """
+
+    model: PreTrainedModel  # or peft's model around one
+    unused_tokens: ClassVar[tuple[str, ...]] = ()  # in the family's tokenizer, but needing no embedding row
+
+    def __init__(
+        self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None, settings: ModelOptions
+    ) -> None:
+        is_causal = not model.config.is_encoder_decoder
+        train_metrics = metrics.build_metrics(is_causal, settings.additional_train_metrics)
+        with _telling_composer(is_causal):
+            super().__init__(
+                model,
+                tokenizer,
+                use_logits=True,
+                metrics=train_metrics if settings.use_train_metrics else [],
+                eval_metrics=metrics.build_metrics(is_causal, settings.additional_eval_metrics),
+                shift_labels=is_causal,
+                allow_embedding_resizing=settings.allow_embedding_resizing,
+                should_save_peft_only=settings.state_dict_is_adapter_only,
+            )
+
+    @property
+    def hf_model(self) -> PreTrainedModel:
+        """The Hugging Face model, inside the PEFT wrapper if there is one."""
+        return huggingface.maybe_get_underlying_model(self.model)
+
+    def targets(self, batch: Batch) -> Tensor:
+        """The token that each position should predict, or -100."""
+        return target_tokens(batch, self.shift_labels)
+
+    def train(self, mode: bool = True) -> Self:
+        """A frozen module that a subclass added stays in evaluation mode: a teacher has no dropout."""
+        super().train(mode)
+        for child in self.children():
+            if child is not self.model and {each.requires_grad for each in child.parameters()} == {False}:
+                child.eval()
+        return self
+
+    def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
+        if (
+            self.tokenizer is None
+            or allow_embedding_resizing
+            or (rows_needed(self.tokenizer, self.unused_tokens) > self.config.vocab_size)
+        ):
+            super()._check_tokenizer_and_maybe_resize_embeddings(allow_embedding_resizing)
+
+    def eval_forward(self, batch: Batch, outputs: Any = None) -> Any:
+        if batch.get("mode") is not None:  # an in-context task, which reads logits or generated text
+            return super().eval_forward(batch, outputs)
+        return self(batch) if outputs is None else outputs
+
+    def get_metrics(self, is_train: bool = False) -> dict[str, Metric]:
+        own = super().get_metrics(is_train)
+        if is_train or not self.shift_labels:
+            return own
+        return self._get_metric_dict(metrics.in_context_metrics()) | own
+
+    def update_metric(self, batch: Batch, outputs: Any, metric: Metric) -> dict[str, object]:
+        if batch.get("mode") is None and metrics.is_in_context(metric):
+            return {}
+        if isinstance(outputs, HeadOutput):
+            if isinstance(metric, metrics.SUMMED_METRICS):
+                sums = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
+                metric.add(*(value.detach().to(metric.device) for value in sums))
+                return {}
+            self.labels, outputs = self.targets(batch).contiguous(), outputs["logits"].detach()
+        if isinstance(outputs, Tensor):
+            outputs = outputs.to(metric.device)
+        return super().update_metric(batch, outputs, metric)
+
+    def generate(self, input_ids: Tensor, **kwargs: Any) -> Any:
+        # Composer's callback leaves its prompts on the host when the model is on XLA.
+        device = next(self.parameters()).device
+        if device.type != "cpu":  # Parameters that are offloaded to the CPU don't say where inputs belong.
+            input_ids, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(device), (input_ids, kwargs))
+        return super().generate(input_ids, **kwargs)
+
+
+@contextlib.contextmanager
+def _telling_composer(is_causal: bool) -> Iterator[None]:
+    """To find that out itself, Composer would import every causal model in transformers, for seconds."""
+    original = huggingface._is_registered_causal_lm
+    huggingface._is_registered_causal_lm = lambda model: is_causal
+    try:
+        yield
+    finally:
+        huggingface._is_registered_causal_lm = original
