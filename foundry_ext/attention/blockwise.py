@@ -27,6 +27,9 @@ class LayerMask(NamedTuple):
     window: int | None
     key_mask: Tensor | None
     documents: Tensor | None
+    query_documents: Tensor | None = None
+    lookahead: int | None = None
+    shared_from: int | None = None
 
 
 def row_mask(*channels: Tensor) -> Tensor:
@@ -47,17 +50,37 @@ def is_row_mask(mask: object) -> bool:
     return isinstance(mask, Tensor) and mask.dim() == 5
 
 
+def document_starts(numbers: Tensor) -> Tensor:
+    """True for the first column and wherever a number differs from the one on its left."""
+    first = torch.ones_like(numbers[:, :1], dtype=torch.bool)
+    return torch.cat([first, numbers[:, 1:] != numbers[:, :-1]], dim=1)
+
+
+def positions_from(starts: Tensor) -> Tensor:
+    """Each token's distance from the latest start. The loop is `cummax` in operations that XLA shards."""
+    index = torch.arange(starts.shape[1], device=starts.device)
+    latest, reach = index * starts, 1
+    while reach < starts.shape[1]:
+        latest = torch.maximum(latest, torch.nn.functional.pad(latest[:, :-reach], (reach, 0)))
+        reach *= 2
+    return index - latest
+
+
 def document_numbers(starts: Tensor) -> Tensor:
     return starts.int().cumsum(-1, dtype=torch.int32)  # XLA's running sum of booleans stops at one
 
 
+def read_row_mask(mask: Tensor | None) -> tuple[Tensor | None, Tensor | None]:
+    """A `Pattern`'s key mask and documents, from a row mask or a usual one of two dimensions."""
+    if mask is None or not is_row_mask(mask):
+        return None if mask is None else mask.bool(), None
+    channels = (mask[:, :, 0, 0] > 0).unbind(1)
+    return channels[0] if channels else None, document_numbers(channels[1]) if len(channels) > 1 else None
+
+
 def blockwise_mask(attention_mask: Tensor | None = None, **request: Any) -> LayerMask | Tensor:
     """The function in transformers' mask registry. `request` has the arguments of its `sdpa_mask`."""
-    key_mask, documents = attention_mask, None
-    if attention_mask is not None and is_row_mask(attention_mask):
-        channels = (attention_mask[:, :, 0, 0] > 0).unbind(1)
-        key_mask = channels[0] if channels else None
-        documents = document_numbers(channels[1]) if len(channels) > 1 else None
+    key_mask, documents = read_row_mask(attention_mask)
 
     # transformers allows a backend to skip the mask only if nothing was laid over the usual pattern.
     causal = bool(request.get("allow_is_causal_skip"))
@@ -100,8 +123,8 @@ def blockwise_attention(
     softcap, wants_weights = options.get("softcap"), options.get("output_attentions")
     queries, keys = range(query.shape[2]), range(key.shape[2])
     if isinstance(attention_mask, LayerMask):
-        causal, window, key_mask, documents = attention_mask
-        pattern = Pattern(scale, causal, window, softcap, dropout, bias, key_mask, documents)
+        causal, window, *others = attention_mask
+        pattern = Pattern(scale, causal, window, softcap, dropout, bias, *others)  # type: ignore[arg-type]
         if not wants_weights and (bias is None or bias.dim() == 2):
             return attend(query, key, value, pattern), None
         visible = visible_keys(pattern, queries, keys, query.device)

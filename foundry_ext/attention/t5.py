@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import MT5Config, T5Config, UMT5Config
 from transformers.models.mt5.modeling_mt5 import MT5Block
 from transformers.models.t5.modeling_t5 import T5Block
-from transformers.models.umt5.modeling_umt5 import UMT5Attention
+from transformers.models.umt5.modeling_umt5 import UMT5Attention, UMT5Block
 
 from foundry_ext.attention.blockwise import LayerMask
 
@@ -25,6 +25,8 @@ def adapt_position_bias(model: nn.Module) -> None:
             and _supply_biases not in module._forward_pre_hooks.values()
         ):
             module.register_forward_pre_hook(_supply_biases)
+        elif isinstance(module, UMT5Block) and _mask_umt5 not in module._forward_pre_hooks.values():
+            module.register_forward_pre_hook(_mask_umt5, with_kwargs=True)
         elif isinstance(module, UMT5Attention):
             module.compute_bias = partial(_umt5_bias, module)
             module.has_relative_attention_bias = True  # so that cross-attention asks, and makes no zeros
@@ -50,7 +52,19 @@ def _supply_biases(block: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         bias = bias_by_offset(attention, hidden.shape[1], hidden.device)
     if cross_bias is None and isinstance(encoder_mask, LayerMask):
         cross_bias = hidden.new_zeros(0)
-    return hidden, mask, bias, encoded, encoder_mask, cross_bias
+    return hidden, mask, bias, encoded, _for_queries(encoder_mask, mask), cross_bias
+
+
+def _mask_umt5(block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    encoder_mask = _for_queries(kwargs.get("encoder_attention_mask"), args[1])
+    return args, {**kwargs, "encoder_attention_mask": encoder_mask}
+
+
+def _for_queries(encoder_mask: object, own_mask: object) -> object:
+    """Cross-attention's mask is made from the encoder's row alone, and packed rows need the decoder's too."""
+    if isinstance(encoder_mask, LayerMask) and isinstance(own_mask, LayerMask):
+        return encoder_mask._replace(query_documents=own_mask.documents)
+    return encoder_mask
 
 
 def _umt5_bias(

@@ -25,6 +25,7 @@ from foundry_ext.ops.attention.pattern import Pattern
 
 _HEAD_AXIS = "tensor"
 _MOST_SHORT_KEYS = 2048
+_MOST_WIDTH = 256  # of a head, for which the kernels' blocks are sized
 _BY_HEAD, _BY_ROW, _BIAS = (BATCH_AXES, _HEAD_AXIS, None, None), (BATCH_AXES, None), (_HEAD_AXIS, None)
 
 # Uses the kernels where there is no TPU: traced for its compiler, or interpreted.
@@ -63,6 +64,8 @@ def choose_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, m
         return None
     is_supported = query.dtype in (torch.float32, torch.bfloat16) and width == value.shape[3]
     if pattern.dropout or not is_supported or queries < LANES // 2:
+        return None
+    if pattern.needs_general_kernel or pattern.lookahead is not None or width > _MOST_WIDTH:
         return None
     fills_lanes = width % LANES == 0 or (2 * width == LANES and heads // sizes[_HEAD_AXIS] % 2 == 0)
     is_plain = pattern.window is None and pattern.softcap is None and pattern.documents is None

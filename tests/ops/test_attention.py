@@ -11,7 +11,12 @@ from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.cpu import cpu_attention
 from foundry_ext.ops.attention.dispatch import attention, sdpa_attention
 from foundry_ext.ops.attention.pattern import Pattern
-from tests.support.attention import assert_matches_reference, random_call, reference_attention
+from tests.support.attention import (
+    assert_matches_reference,
+    encoder_decoder_call,
+    random_call,
+    reference_attention,
+)
 
 KERNELS = {"cpu": cpu_attention, "sdpa": sdpa_attention, "plain": chunked_attention}
 
@@ -33,6 +38,13 @@ def threads():
 def test_random_calls_match_the_definition(kernel, dtype, tolerance):
     for seed in range(60 if kernel == "cpu" else 25):
         assert_matches_reference(KERNELS[kernel], *random_call(seed, dtype), tolerance)
+
+
+@pytest.mark.parametrize("kernel", [attention, sdpa_attention, chunked_attention])
+@pytest.mark.parametrize("kind", ["window", "cross", "merged"])
+def test_the_patterns_of_encoder_decoders_match_the_definition(kernel, kind):
+    for seed in range(20 if kernel is attention else 8):
+        assert_matches_reference(kernel, *encoder_decoder_call(seed, torch.float64, kind), 1e-10)
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -156,7 +168,7 @@ def test_the_operators_declare_their_results_truly(dtype, threads):
     threads(2)
     states = [torch.randn(1, heads, 70, 8, dtype=dtype, requires_grad=True) for heads in (2, 1, 1)]
     bias = torch.randn(2, 139, requires_grad=True)
-    arguments = (*states, bias, None, None, torch.tensor(1), 0.5, True, 9, 2.0, 0.1)
+    arguments = (*states, bias, None, None, None, torch.tensor(1), 0.5, True, 9, 2.0, 0.1, None, None)
     torch.library.opcheck(torch.ops.foundry_ext.cpu_attention, arguments)
     with torch.no_grad():
         output, statistics = torch.ops.foundry_ext.cpu_attention(*arguments)
@@ -171,6 +183,8 @@ def test_the_operators_declare_their_results_truly(dtype, threads):
     [
         ({"causal": True}, "as many queries as keys"),
         ({"window": 2}, "positive and causal"),
+        ({"documents": torch.zeros(2, 5)}, "don't fit 3 queries"),
+        ({"causal": True, "shared_from": 4}, "Shared keys follow"),
         ({"dropout": 1.5}, "between 0 and 1"),
         ({"softcap": 0.0}, "positive or None"),
         ({"key_mask": torch.ones(2, 4, dtype=torch.bool)}, r"should be \(2, 5\)"),

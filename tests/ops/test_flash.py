@@ -13,7 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from foundry_ext.ops.attention import flash, gpu
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.pattern import Pattern
-from tests.support.attention import assert_matches_reference, random_call, reference_attention
+from tests.support.attention import (
+    assert_matches_reference,
+    encoder_decoder_call,
+    random_call,
+    reference_attention,
+)
 
 pytest.importorskip("triton")
 CPU = torch.device("cpu")
@@ -29,6 +34,9 @@ def random_calls_match():
     for seed in range(15):
         use_tiles(*[(64, 32), (32, 64), (64, 64)][seed % 3])
         states, pattern = random_call(seed, torch.float32, width=[16, 48][seed % 2])
+        assert_matches_reference(flash.flash_attention, states, pattern, 2e-5)
+    for seed in range(3):
+        states, pattern = encoder_decoder_call(seed, torch.float32, "window", width=16)
         assert_matches_reference(flash.flash_attention, states, pattern, 2e-5)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from dataclasses import replace
 
 import torch
 import transformers
@@ -89,12 +90,17 @@ def reference_attention(query, key, value, pattern):
     hidden = torch.zeros(len(query), 1, len(i), len(j), dtype=torch.bool)
     if pattern.causal:
         hidden |= j > i
+    if pattern.lookahead is not None:
+        hidden |= j > i + pattern.lookahead
     if pattern.window is not None:
         hidden |= j <= i - pattern.window
+    if pattern.shared_from is not None:
+        hidden[..., pattern.shared_from :] = False
     if pattern.key_mask is not None:
         hidden |= ~pattern.key_mask[:, None, None]
     if pattern.documents is not None:
-        hidden |= pattern.documents[:, None, :, None] != pattern.documents[:, None, None]
+        of_query = pattern.documents if pattern.query_documents is None else pattern.query_documents
+        hidden |= of_query[:, None, :, None] != pattern.documents[:, None, None]
     return (scores - 1e30 * hidden).softmax(-1) @ value, ~hidden.all(-1, keepdim=True)
 
 
@@ -130,6 +136,30 @@ def random_call(seed, dtype, length=None, causal=None, biased=None, width=None):
         bias=bias if (pick([True, False]) if biased is None else biased) else None,
         key_mask=pick([None, torch.stack([pick(paddings) for _ in range(batch)])]),
         documents=pick([None, documents]) if queries == keys else None,
+    )
+
+
+def encoder_decoder_call(seed, dtype, kind, width=None):
+    """As `random_call`, for an encoder's `window`, packed `cross` attention, or `merged` attention."""
+    pick, is_merged = random.Random(seed).choice, kind == "merged"
+    states, pattern = random_call(seed, dtype, causal=kind != "cross", biased=False, width=width)
+    batch, _, queries, _ = states[0].shape
+    if kind == "window":
+        return states, replace(pattern, causal=False, window=pick([1, 5, 70]), lookahead=pick([0, 4, 71]))
+    encoded = pick([1, 9, 100, 130])
+    keys = encoded + queries * is_merged
+    for index in (1, 2):
+        shape = states[index].shape
+        states[index] = torch.randn(*shape[:2], keys, shape[3], dtype=dtype, requires_grad=True)
+    of_query, of_key = ((torch.rand(batch, length) < 0.03).cumsum(1) for length in (queries, encoded))
+    documents = torch.cat([of_query, of_key], 1) if is_merged else of_key
+    is_packed = not is_merged or pick([True, False])
+    return states, replace(
+        pattern,
+        key_mask=pick([None, torch.rand(batch, keys) < 0.7, torch.arange(keys)[None] < keys - encoded // 2]),
+        documents=documents if is_packed else None,
+        query_documents=of_query if is_packed else None,
+        shared_from=queries if is_merged else None,
     )
 
 

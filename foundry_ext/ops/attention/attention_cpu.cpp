@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <cstring>
 #include <memory>
+#include <utility>
+#include <vector>
 
 #include "../simd.h"
 
@@ -32,7 +34,7 @@ struct View {
 struct Call {
   View query, key, value, output;
   View statistics;                   // per query: the largest score, and one over the sum of exponentials
-  View first, stop;                  // int32 per query: it may see keys first <= j < stop
+  View first, stop;                  // int32 per span (of two) and query: it may see keys first <= j < stop
   View real_before;                  // int32 per key, and one more: the count of unpadded keys before it
   View bias;                         // reversed and padded by TILE: query i, key j is at keys - 1 - j + i
   View grad_output, grad_query, grad_key, grad_value, grad_bias;  // the last three have batch * splits rows
@@ -81,32 +83,51 @@ class Worker {
  private:
   void begin_tile(int64_t tile_head, int64_t tile_top) {
     head = tile_head, top = tile_top, height = std::min(TILE, c.queries - top);
-    blind = false;
+    bool blind = false;  // some query sees no key
     for (int64_t i = 0; i < TILE; ++i) {
       const int64_t position = top + std::min(i, height - 1);
-      const int32_t from = *c.first.at<int32_t>(row, 0, position), to = *c.stop.at<int32_t>(row, 0, position);
-      first[i] = from, stop[i] = to;
-      blind |= real_before[from] == real_before[to];
+      int32_t seen = 0;
+      for (int span : {0, 1}) {
+        const int32_t from = *c.first.at<int32_t>(row, span, position);
+        const int32_t to = *c.stop.at<int32_t>(row, span, position);
+        first[span][i] = from, stop[span][i] = to;
+        seen += real_before[to] - real_before[from];
+      }
+      blind |= seen == 0;
       streams[i] = mix64(mix64(c.seed) + (row * c.heads + head) * c.queries + position);
     }
-    // Both ends of a span only move right from one query to the next.
-    from_key = blind ? 0 : first[0], to_key = blind ? c.keys : stop[TILE - 1];
-    while (!blind && !is_real(from_key)) ++from_key;
-    while (!blind && !is_real(to_key - 1)) --to_key;
+    blocks.clear();
+    if (blind) add_blocks(0, c.keys);
+    for (int span = 0; span < 2 && !blind; ++span) {
+      // Both ends of a span only move right from one query to the next.
+      int64_t from = first[span][0], to = stop[span][TILE - 1];
+      while (from < to && !is_real(from)) ++from;
+      while (from < to && !is_real(to - 1)) --to;
+      add_blocks(from, to);
+    }
     bias = c.bias.data ? c.bias.at<T>(0, head, c.keys - 1 + top) : nullptr;
     copy_rows<T>(query, dk, c.query.at<T>(row, head, top), c.query.stride, height, c.key_width, query_scale);
     transpose<T>(query_t, TILE, query, dk, height, c.key_width);
   }
 
+  void add_blocks(int64_t from, int64_t to) {
+    for (int64_t start = from; start < to; start += BLOCK)
+      blocks.emplace_back(start, std::min(BLOCK, to - start));
+  }
+
   bool is_real(int64_t j) const { return real_before[j + 1] != real_before[j]; }
-  bool seen_by_all(int64_t j) const { return is_real(j) && first[TILE - 1] <= j && j < stop[0]; }
+  int span_of(int64_t j) const { return j >= first[1][0]; }
+  bool seen_by_all(int64_t j) const {
+    return is_real(j) && first[span_of(j)][TILE - 1] <= j && j < stop[span_of(j)][0];
+  }
 
   // The bias and the mask for key j and the queries from lane i.
   V finish(V score, int64_t j, int64_t i, bool unmasked) const {
     if (bias) score += load(bias - j + i);
     if (unmasked) return score;
     const V at = splat<T>(is_real(j) ? j : -1);
-    return (load(first + i) <= at) & (at < load(stop + i)) ? score : splat<T>(HIDDEN);
+    const int span = span_of(j);
+    return (load(first[span] + i) <= at) & (at < load(stop[span] + i)) ? score : splat<T>(HIDDEN);
   }
 
   // A hash of the seed, the query and the key decides, so both passes agree and no mask is stored.
@@ -120,8 +141,8 @@ class Worker {
   void forward_tile() {
     alignas(64) T largest[TILE], total[TILE] = {}, shrink[TILE];
     std::fill_n(largest, TILE, HIDDEN);
-    for (int64_t start = from_key; start < to_key; start += BLOCK) {
-      const int64_t count = std::min(BLOCK, to_key - start);
+    sum.clear();
+    for (const auto& [start, count] : blocks) {
       matmul<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
       V peak[TILE / W], added[TILE / W] = {};
       std::memcpy(peak, largest, sizeof peak);
@@ -147,7 +168,6 @@ class Worker {
         store(total + i, load(total + i) * factor + added[i / W]);
         store(largest + i, peak[i / W]);
       }
-      if (start == from_key) sum.clear();
       for (int64_t i = 0; i < height; ++i)
         if (shrink[i] != 1) copy_rows<T>(sum + i * dv, 0, sum + i * dv, 0, 1, dv, shrink[i]);
       matmul<T, true>(sum, dv, scores, 1, TILE, value + start * dv, dv, height, dv, count);
@@ -176,8 +196,7 @@ class Worker {
       store(mean_grad + at % TILE, load(mean_grad + at % TILE) + load(grad_t + at) * load(sum + at));
     T* grad_bias = c.grad_bias.data ? c.grad_bias.at<T>(part, head, c.keys - 1 + top) : nullptr;
     sum.clear();
-    for (int64_t start = from_key; start < to_key; start += BLOCK) {
-      const int64_t count = std::min(BLOCK, to_key - start);
+    for (const auto& [start, count] : blocks) {
       matmul<T, false>(scores, TILE, key + start * dk, dk, 1, query_t, TILE, count, TILE, c.key_width);
       matmul<T, false>(grad_scores, TILE, value + start * dv, dv, 1, grad_t, TILE, count, TILE,
                         c.value_width);
@@ -210,11 +229,11 @@ class Worker {
   Buffer<T> key, value, grad_key, grad_value, query, query_t, grad, grad_t, output, sum, scores, grad_scores;
 
   // The tile in hand.
-  int64_t row, head, top, height, from_key, to_key;
-  bool blind;  // some query sees no key
+  int64_t row, head, top, height;
+  std::vector<std::pair<int64_t, int64_t>> blocks;  // the keys to score: each block's start and count
   const int32_t* real_before;
   const T* bias;
-  alignas(64) T first[TILE], stop[TILE];
+  alignas(64) T first[2][TILE], stop[2][TILE];
   uint32_t streams[TILE];
 };
 

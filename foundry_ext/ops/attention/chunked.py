@@ -77,14 +77,15 @@ def chunked_attention(
     key, value = repeat_heads(key, heads), repeat_heads(value, heads)
 
     def attend(
-        rows: range, columns: range, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
+        rows: range, spans: list[range], query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None
     ) -> Tensor:
+        masks = [visible_keys(pattern, rows, span, query.device) for span in spans]
         return kernel(
             query,
-            key[:, :, columns.start : columns.stop],
-            value[:, :, columns.start : columns.stop],
-            None if bias is None else expand_bias(bias, rows, columns, queries),
-            visible_keys(pattern, rows, columns, query.device),
+            _joined([key[:, :, span.start : span.stop] for span in spans], dim=2),
+            _joined([value[:, :, span.start : span.stop] for span in spans], dim=2),
+            None if bias is None else expand_bias(bias, rows, spans[0], queries),
+            None if masks[0] is None else _joined([mask for mask in masks if mask is not None], dim=3),
             pattern,
         )
 
@@ -97,11 +98,16 @@ def chunked_attention(
     for start in range(0, queries, chunk):
         rows = range(start, min(start + chunk, queries))
         first = 0 if pattern.window is None else max(0, start - pattern.window + 1)
-        function = partial(attend, rows, range(first, rows.stop if pattern.causal else keys))
+        stop = keys if pattern.keys_ahead is None else min(rows.stop + pattern.keys_ahead, queries)
+        shared = [] if pattern.shared_from is None else [range(pattern.shared_from, keys)]
+        function = partial(attend, rows, [range(first, stop), *shared])
         inputs = (query[:, :, rows.start : rows.stop], key, value, pattern.bias)
         outputs.append(recompute(function, *inputs) if trains and queries > chunk else function(*inputs))
-    output = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
-    return output[..., :value_width]
+    return _joined(outputs, dim=2)[..., :value_width]
+
+
+def _joined(parts: list[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)
 
 
 def _with_padding_channel(

@@ -23,9 +23,9 @@ def cpu_kernel_is_available() -> bool:
 def cpu_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     # The backward pass derives the same dropout mask from this seed.
     seed = torch.randint(2**62, (), device="cpu") if pattern.dropout else None
-    tensors = (pattern.bias, pattern.key_mask, pattern.documents, seed)
+    tensors = (pattern.bias, pattern.key_mask, pattern.documents, pattern.query_documents, seed)
     settings = (pattern.scale, pattern.causal, pattern.window, pattern.softcap, pattern.dropout)
-    return _forward(query, key, value, *tensors, *settings)[0]
+    return _forward(query, key, value, *tensors, *settings, pattern.lookahead, pattern.shared_from)[0]
 
 
 class _View(ctypes.Structure):
@@ -60,8 +60,9 @@ def _launch(pattern: Pattern, seed: Tensor | None, splits: int, **tensors: Tenso
         torch.ones(1, keys, dtype=torch.bool, device="cpu") if pattern.key_mask is None else pattern.key_mask
     )
     first, stop = key_spans(pattern, queries, keys, real.device)
-    for name, counts in {"first": first, "stop": stop, "real_before": F.pad(real.cumsum(1), (1, 0))}.items():
-        tensors[name] = counts.int().contiguous().expand(batch, -1)[:, None]
+    real_before = F.pad(real.cumsum(1), (1, 0))[:, None]
+    for name, counts in {"first": first, "stop": stop, "real_before": real_before}.items():
+        tensors[name] = counts.int().contiguous().expand(batch, -1, -1)
 
     call = _Call(
         sizes=(batch, heads, key_heads, queries, keys, key_width, value_width),
@@ -104,14 +105,18 @@ def _forward(
     bias: Tensor | None,
     key_mask: Tensor | None,
     documents: Tensor | None,
+    query_documents: Tensor | None,
     seed: Tensor | None,
     scale: float,
     causal: bool,
     window: int | None,
     softcap: float | None,
     dropout: float,
+    lookahead: int | None,
+    shared_from: int | None,
 ) -> tuple[Tensor, Tensor]:
-    pattern = Pattern(scale, causal, window, softcap, dropout, bias, key_mask, documents)
+    masks = (key_mask, documents, query_documents)
+    pattern = Pattern(scale, causal, window, softcap, dropout, bias, *masks, lookahead, shared_from)
     output = _length_first(query, _working_dtype(query), value.shape[3])
     statistics = output.new_empty(*query.shape[:3], 2)
     _launch(
@@ -131,14 +136,18 @@ def _backward(
     bias: Tensor | None,
     key_mask: Tensor | None,
     documents: Tensor | None,
+    query_documents: Tensor | None,
     seed: Tensor | None,
     scale: float,
     causal: bool,
     window: int | None,
     softcap: float | None,
     dropout: float,
+    lookahead: int | None,
+    shared_from: int | None,
 ) -> list[Tensor]:
-    pattern = Pattern(scale, causal, window, softcap, dropout, bias, key_mask, documents)
+    masks = (key_mask, documents, query_documents)
+    pattern = Pattern(scale, causal, window, softcap, dropout, bias, *masks, lookahead, shared_from)
     dtype, splits = statistics.dtype, _splits(key)
     # Each task sums into memory of its own, so the result doesn't depend on which thread ran it.
     grads = {
@@ -173,8 +182,8 @@ def _backward_shapes(*arguments: Any) -> list[Tensor]:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:7])
-    ctx.settings = inputs[7:]
+    ctx.save_for_backward(*output, *inputs[:8])
+    ctx.settings = inputs[8:]
 
 
 def _differentiate(ctx: Any, grad_output: Tensor, grad_statistics: Tensor) -> tuple[Tensor | None, ...]:

@@ -30,7 +30,9 @@ def sdpa_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
     """One call of PyTorch's SDPA if its mask has no query dimension, or else one for each chunk."""
     if pattern.softcap is not None:
         return chunked_attention(query, key, value, pattern, plain_kernel)
-    masks_by_query = pattern.window is not None or pattern.documents is not None
+    masks_by_query = any(
+        each is not None for each in (pattern.window, pattern.documents, pattern.shared_from)
+    )
     if pattern.bias is not None or masks_by_query or (pattern.causal and pattern.key_mask is not None):
         return chunked_attention(query, key, value, pattern, sdpa_kernel)
     mask = None if pattern.key_mask is None else pattern.key_mask[:, None, None]
@@ -46,8 +48,9 @@ def prepare(
 ) -> tuple[Tensor, Tensor, Tensor, Pattern]:
     """Check the call, apply autocast and drop a window that hides nothing."""
     _check(query, key, value, pattern)
-    if pattern.window is not None and pattern.window >= key.shape[2]:
-        pattern = replace(pattern, window=None)
+    reaches_end = pattern.lookahead is None or pattern.lookahead + 1 >= query.shape[2]
+    if pattern.window is not None and pattern.window >= query.shape[2] and reaches_end:
+        pattern = replace(pattern, window=None, lookahead=None)
     return *autocast_states(query, key, value), pattern
 
 
@@ -66,10 +69,19 @@ def _check(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
     if (batch, width) != (key_batch, key_width) or key.shape[:3] != value.shape[:3] or heads % key_heads:
         shapes = [tuple(tensor.shape) for tensor in (query, key, value)]
         raise ValueError(f"Queries, keys and values of shapes {shapes} don't fit together.")
-    if (pattern.causal or pattern.documents is not None) and queries != keys:
-        raise ValueError(f"Causal and document masks need as many queries as keys, not {queries} and {keys}.")
-    if pattern.window is not None and (pattern.window < 1 or not pattern.causal):
-        raise ValueError(f"A sliding window must be positive and causal, not {pattern.window}.")
+    if pattern.shared_from is not None:
+        if not pattern.causal or pattern.bias is not None or not queries == pattern.shared_from < keys:
+            raise ValueError("Shared keys follow the causal queries' own keys, and take no position bias.")
+    elif pattern.keys_ahead is not None and queries != keys:
+        raise ValueError(f"Causal masks and windows need as many queries as keys, not {queries} and {keys}.")
+    if pattern.window is not None and (pattern.window < 1 or pattern.keys_ahead is None):
+        raise ValueError(f"A window must be positive and causal, or have a lookahead, not {pattern.window}.")
+    if pattern.lookahead is not None and (pattern.lookahead < 0 or pattern.causal or pattern.window is None):
+        raise ValueError("A lookahead is for a window that isn't causal, and can't be negative.")
+    if pattern.documents is not None:
+        of_query = pattern.documents if pattern.query_documents is None else pattern.query_documents
+        if of_query.shape != (len(pattern.documents), queries):
+            raise ValueError(f"Documents of shape {tuple(of_query.shape)} don't fit {queries} queries.")
     if not 0 <= pattern.dropout <= 1:
         raise ValueError(f"Attention dropout must be between 0 and 1, not {pattern.dropout}.")
     if pattern.softcap is not None and pattern.softcap <= 0:

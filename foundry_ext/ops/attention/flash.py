@@ -62,6 +62,8 @@ def tiling_for(device: torch.device, width: int) -> Tiling:
 
 
 def flash_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    if pattern.needs_general_kernel:
+        raise ValueError("The Triton kernels take neither shared keys nor the queries' own documents.")
     batch = len(query)
     # The projections store states length first, so as a rule nothing is copied.
     states = (tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))
@@ -71,7 +73,7 @@ def flash_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern)
         for mask, dtype in ((pattern.key_mask, torch.bool), (pattern.documents, torch.int32))
     )
     seed = torch.randint(2**31, (1,), device=query.device) if pattern.dropout else None
-    settings = (pattern.scale, pattern.causal, pattern.window, pattern.softcap, pattern.dropout)
+    settings = (pattern.scale, pattern.keys_ahead, pattern.window, pattern.softcap, pattern.dropout)
     return _forward(*states, bias, *masks, seed, *settings)[0].transpose(1, 2)
 
 
@@ -81,10 +83,10 @@ class _Launcher:
     def __init__(
         self, query: Tensor, key: Tensor, tensors: tuple[Tensor | None, ...], *settings: Any
     ) -> None:
-        scale, causal, window, softcap, dropout = settings
+        scale, ahead, window, softcap, dropout = settings
         (self.batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
         self.tiling, self._query = tiling_for(query.device, width), query
-        distances = (0 if causal else -keys, window - 1 if window else queries)
+        distances = (-keys if ahead is None else -ahead, window - 1 if window else queries)
         sizes = (self.batch, queries, keys, heads, key_heads, *distances)
         padded = 1 << (width - 1).bit_length()
         self._shared = (*map(_dense, tensors), *sizes, scale, softcap, dropout, width, padded)
@@ -114,12 +116,12 @@ def _forward(
     documents: Tensor | None,
     seed: Tensor | None,
     scale: float,
-    causal: bool,
+    ahead: int | None,
     window: int | None,
     softcap: float | None,
     dropout: float,
 ) -> tuple[Tensor, Tensor]:
-    launch = _Launcher(query, key, (bias, key_mask, documents, seed), scale, causal, window, softcap, dropout)
+    launch = _Launcher(query, key, (bias, key_mask, documents, seed), scale, ahead, window, softcap, dropout)
     states, results = (tensor.contiguous() for tensor in (query, key, value)), _empty_results(query)
     launch.over(query, "flash_forward", launch.tiling.forward, *states, *results)
     return results
@@ -133,14 +135,14 @@ def _backward(
     documents: Tensor | None,
     seed: Tensor | None,
     scale: float,
-    causal: bool,
+    ahead: int | None,
     window: int | None,
     softcap: float | None,
     dropout: float,
     trains_bias: bool,
 ) -> list[Tensor]:
     query, key, value, output, log_sums, grad_output = (tensor.contiguous() for tensor in states)
-    launch = _Launcher(query, key, (bias, key_mask, documents, seed), scale, causal, window, softcap, dropout)
+    launch = _Launcher(query, key, (bias, key_mask, documents, seed), scale, ahead, window, softcap, dropout)
     inputs = (query, key, value, grad_output, log_sums, torch.empty_like(log_sums))
     grads = [tensor.new_empty(tensor.shape) for tensor in (query, key, value)]
     launch.over(query, "flash_query_gradient", launch.tiling.query, *inputs, output, grads[0])

@@ -27,6 +27,8 @@ _CUDNN_LENGTH = 1024
 
 def gpu_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Attention | None:
     """None where there is no flash kernel: in float32, before Ampere, or at an unusual head width."""
+    if pattern.needs_general_kernel:
+        return None
     # Found by comparison, which makes it a constant even where sizes are compiled as symbols.
     widths = [width for width in WIDTHS if width == query.shape[3] == value.shape[3]]
     if not (widths and query.numel() and key.numel() and pattern.dropout < 1):

@@ -1,4 +1,4 @@
-"""Flash attention in Triton, with everything that a `Pattern` describes.
+"""Flash attention in Triton, for any `Pattern` that needs no general kernel.
 
 States are contiguous [batch, length, heads, width]. Scores are in base 2. Query i sees key j if
 nearest <= i - j <= farthest. A feature is off where its argument is None. No two programs write to one
