@@ -61,7 +61,7 @@ def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> 
     for key, path in (files.metadata.planner_data or {}).items():
         if path[0] == "state" and path[1] not in ("integrations", "metadata"):
             if isinstance(files.metadata.state_dict_metadata[key], TensorStorageMetadata):
-                value = files.tensor(key)
+                value: object = files.tensor(key)
             else:
                 value = _load(io.BytesIO(files.read_bytes(key)), uri, trust_pickle)
             set_element(content, path, value)

@@ -35,7 +35,7 @@ class FileRecord(NamedTuple):
 
     @classmethod
     def of_stream(cls, stream: BinaryIO) -> "FileRecord":
-        digest = hashlib.file_digest(stream, xxh128)  # type: ignore[type-var, arg-type]
+        digest = hashlib.file_digest(stream, xxh128)  # type: ignore[call-overload]
         return cls(stream.tell(), digest.hexdigest())
 
 
