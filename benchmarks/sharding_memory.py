@@ -1,4 +1,4 @@
-"""Measure one rank's memory on several layouts, on CPUs. docs/parallelism.md has the command and results."""
+"""Measure one rank's memory on several layouts, on CPUs. README.md in this folder has the results."""
 
 import argparse
 import contextlib

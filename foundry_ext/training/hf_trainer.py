@@ -1,5 +1,6 @@
 """FSDPv2 settings for `transformers.Trainer` on XLA. Importing this imports neither torch nor torch_xla."""
 
+import functools
 from typing import Any
 
 from foundry_ext.errors import ConfigError
@@ -16,6 +17,34 @@ def use_fsdp_v2() -> None:
         ) from error
     if not torch_xla.runtime.is_spmd():
         torch_xla.runtime.use_spmd()
+    _mend_trainer()
+
+
+@functools.cache
+def _mend_trainer() -> None:
+    """Under XLA's FSDP, transformers 5's Trainer unties tied weights, and never makes its optimizer."""
+    from torch import nn
+    from transformers import Trainer
+
+    wrap_model = Trainer._wrap_model
+
+    def wrap_and_mend(
+        trainer: Trainer, model: nn.Module, training: bool = True, **options: object
+    ) -> nn.Module:
+        if not (training and trainer.is_fsdp_xla_v2_enabled):
+            return wrap_model(trainer, model, training, **options)
+        holders: dict[nn.Parameter, list[tuple[nn.Module, str]]] = {}
+        for module in model.modules():
+            for name, parameter in module.named_parameters(recurse=False):
+                holders.setdefault(parameter, []).append((module, name))
+        wrapped = wrap_model(trainer, model, training, **options)
+        for (first, first_name), *others in holders.values():
+            for module, name in others:
+                module.register_parameter(name, first.get_parameter(first_name))
+        trainer.create_optimizer()
+        return wrapped
+
+    Trainer._wrap_model = wrap_and_mend
 
 
 def get_fsdp_config(*class_names: str) -> dict[str, object]:

@@ -3,11 +3,12 @@ import sys
 
 import peft
 import pytest
+import torch
 import transformers
 from transformers.trainer_pt_utils import get_module_class_from_name
 
 from foundry_ext import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
-from tests.support.layouts import Case, build_wrapper, plain_twin
+from tests.support.layouts import Case, build_wrapper, descend, plain_twin
 from tests.support.processes import run_ranks
 
 BLOCKS = {
@@ -79,18 +80,36 @@ def test_importing_the_helpers_loads_neither_torch_nor_torch_xla():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-def spmd_before_and_after():
+TOKENS = torch.arange(8)
+
+
+def losses_of_transformers_trainer(folder):
     import torch_xla.runtime
 
-    before = torch_xla.runtime.is_spmd()
+    assert not torch_xla.runtime.is_spmd()
     use_fsdp_v2()
-    return before, torch_xla.runtime.is_spmd()
+    assert torch_xla.runtime.is_spmd()
+    model = plain_twin(Case("llama", {}, sizes={"num_hidden_layers": 1})).float()
+    sgd = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0}
+    steps = {"max_steps": 2, "logging_steps": 1, "per_device_train_batch_size": 2, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(folder, **sgd, **steps, **get_fsdp_training_args(model))
+    trainer = transformers.Trainer(
+        model, arguments, train_dataset=[{"input_ids": TOKENS, "labels": TOKENS}] * 8
+    )
+    trainer.train()
+    return [line["loss"] for line in trainer.state.log_history if "loss" in line]
 
 
 @pytest.mark.slow
-def test_use_fsdp_v2_turns_spmd_on():
-    pytest.importorskip("torch_xla")
-    assert run_ranks(spmd_before_and_after, 1) == [(False, True)]
+@pytest.mark.xla
+def test_transformers_trainer_takes_the_steps_of_a_plain_loop(tmp_path):
+    [losses] = run_ranks(losses_of_transformers_trainer, 1, tmp_path, env={"CPU_NUM_DEVICES": "2"})
+    model = plain_twin(Case("llama", {}, sizes={"num_hidden_layers": 1}))
+    first = model(TOKENS[None], labels=TOKENS[None]).loss
+    first.backward()
+    descend(model, 0.1)
+    second = model(TOKENS[None], labels=TOKENS[None]).loss
+    assert losses == pytest.approx([first.item(), second.item()], abs=1e-4)
 
 
 def test_use_fsdp_v2_names_the_missing_extra(monkeypatch):
