@@ -12,6 +12,7 @@ from foundry_ext.checkpoint.export.weights import Weight
 from foundry_ext.checkpoint.load.changes import tokenizer_changes
 from foundry_ext.checkpoint.load.migrations import FUSED, RENAMED, corrections, migrate_weights
 from foundry_ext.checkpoint.load.reader import SavedState, read_box
+from foundry_ext.data.batches import SeekableLoader
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import Box
 
@@ -74,6 +75,16 @@ def test_adafactor_on_experts_that_were_fused_already_is_a_correction_that_keeps
     assert found["exp_avg_sq_row"][:, 1].equal(rows[:, 4:]) and found["exp_avg_sq_col"][:, 1].equal(columns)
     run = {"train_loader": {}, "optimizer": {"name": "adafactor"}}
     assert corrections(saved, run, "granitemoe", None) and not corrections(saved, run, "mixtral", None)
+
+
+def test_only_an_old_mixture_of_nothing_but_shards_has_a_new_order():
+    def corrected(second, **state):
+        run = {"train_loader": {"dataset": {"streams": {"a": {"local": "a"}, "b": second}}}}
+        loader = SeekableLoader.__new__(SeekableLoader)
+        return corrections(SavedState("old", state), run | {"optimizer": {"name": "muon"}}, "llama", loader)
+
+    assert corrected({"remote": "b"}) and not corrected({"remote": "b"}, revision=2)
+    assert not corrected({"path": "b"}) and not corrected({"hf_name": "b"})
 
 
 def test_an_adapter_on_single_experts_is_refused_with_the_remedy():

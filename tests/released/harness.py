@@ -82,7 +82,9 @@ def train_and_watch(config):
 
 def assert_same_training(found, expected):
     for batch, old in zip(found["batches"], expected["batches"], strict=True):
-        assert {key: batch.get(key) for key in old} == old
+        # No model reads token_type_ids, which only the tokenizers of transformers 4 returned.
+        inputs = {key: value for key, value in old.items() if key != "token_type_ids"}
+        assert {key: batch.get(key) for key in inputs} == inputs
     assert_same_metrics(found["metrics"], expected["metrics"])
 
 

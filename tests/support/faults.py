@@ -74,11 +74,11 @@ class Poison(Callback):
         if self.is_now(state):
             self.hook = state.model.block_lists()[-1][-1].register_forward_hook(self.spoil)
 
-    def spoil(self, block, inputs, outputs):
+    def spoil(self, block, inputs, output):
         self.hook.remove()
         if self.what == "loss":
-            return (outputs[0] * float("nan"), *outputs[1:])
-        outputs[0].register_hook(lambda gradient: gradient * float("nan"))
+            return output * float("nan")
+        output.register_hook(lambda gradient: gradient * float("nan"))
         return None
 
 

@@ -226,7 +226,7 @@ def corrections(
     found = []
     dataset = run["train_loader"].get("dataset", {})
     streams = (dataset.get("streams") or {}).values()
-    is_all_shards = bool(streams) and not any(stream.get("path") for stream in streams)
+    is_all_shards = bool(streams) and all(each.get("local") or each.get("remote") for each in streams)
     if is_all_shards and not dataset.get("phases") and isinstance(loader, SeekableLoader):
         found.append("since release 0.2.0 streams of MDS shards are mixed in another order")
     optimizer = run["optimizer"]["name"]
