@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -13,11 +14,14 @@ from foundry_ext.checkpoint.load.start import find_start
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.schedule import SaveSchedule
 from foundry_ext.checkpoint.save.snapshot import SnapshotTaker
+from foundry_ext.checkpoint.storage.catalog import Checkpoint, at_step, scan
 from foundry_ext.checkpoint.storage.folder import RemoteFolder, open_save_folder
 from foundry_ext.checkpoint.storage.lock import RunLock
 from foundry_ext.checkpoint.storage.manifest import Manifest
+from foundry_ext.checkpoint.storage.stores import open_store
 from foundry_ext.checkpoint.storage.unsent import Unsent
 from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.failures import operation_timeout
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
@@ -64,6 +68,7 @@ class Checkpointer(Callback):
             # Its frozen weights still came from there, so checkpoints and exports must go on holding them.
             config = config.model_copy(update={"load_path": self.start.first_load_path})
         self.config = config  # as checkpoints record it
+        self.best_step: int | None = None  # under keep_best
         self.snapshots = SnapshotTaker(config, self.ranks)
 
     def __enter__(self) -> Self:
@@ -109,6 +114,7 @@ class Checkpointer(Callback):
             complete="timestamp" in snapshot.tree,
             config=without_secrets(self.config),
             files={},
+            best_step=self.best_step,
         )
         self.saver.start(snapshot, manifest)
         self.schedule.mark_saved(state)
@@ -120,6 +126,24 @@ class Checkpointer(Callback):
         """Like `save`, but returns only once the checkpoint is whole."""
         self.save(state, is_mid_step)
         self.saver.wait()
+
+    def save_if_changed(self, state: State) -> None:
+        """For an evaluation that no checkpoint event follows."""
+        if self.step_ranks.all_max(self.schedule.is_due)[0]:
+            self.save_now(state)
+
+    def find_best(self, saved_in: str) -> Checkpoint:
+        """The verified checkpoint of `best_step`: in the save folder, or else where it was `saved_in`."""
+        for location in (self.folder.store.uri(), saved_in):
+            store = open_store(location, self._downloads)
+            entries = self.ranks.on_first(partial(scan, store)).checkpoints(store)
+            if best := at_step(entries, self.start.run_id, self.best_step):
+                best.verify(self.ranks)
+                return best
+        raise CheckpointError(
+            f"The best checkpoint, of step {self.best_step}, is no longer in {saved_in}. Put it back, or run "
+            "the same command with keep_best=null patience=null to export the last step."
+        )
 
     def fit_start(self, state: State, logger: Logger) -> None:
         self.schedule.start_clock()

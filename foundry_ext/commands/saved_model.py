@@ -197,7 +197,7 @@ def _from_transformers(name: str, trust: bool) -> SavedModel:
 
 
 def _from_checkpoint(location: str, scratch: Path, trust: bool) -> SavedModel:
-    find = partial(locate, location, scratch / "downloads")
+    find = partial(locate, location, scratch / "downloads", best=True)
     entry = find(Ranks(alone=True))
     if not isinstance(entry, Checkpoint):
         raise CheckpointError(

@@ -131,6 +131,9 @@ def _check_combinations(values: Block, problems: Problems) -> None:
     for key in ("eval_max_new_tokens", "eval_num_beams"):
         if values.get(key) is not None and not values.get("eval_generate"):
             problems.add((key,), "needs eval_generate: true. Add that, or remove this.")
+    for key in ("patience", "keep_best_direction"):
+        if values.get(key) is not None and not values.get("keep_best"):
+            problems.add((key,), "needs a figure to follow. Add keep_best: eval_cross_entropy, or another.")
     for key, other in (
         ("eval_loader", "eval_loaders"),
         ("icl_tasks", "icl_tasks_str"),

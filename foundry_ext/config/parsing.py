@@ -65,8 +65,8 @@ def _parse(values: Block, problems: Problems) -> RunConfig:
         del values["parallelism"]
 
     config = validate(RunConfig, values, (), problems)
-    if config is not None and config.loss_spikes == "rollback":
-        _check_rollback(config, problems)
+    if config is not None:
+        _check_checkpoints_needed(config, problems)
     problems.raise_if_any()
     assert config is not None
     config._origins, config._validated = problems.origins, config.to_dict()
@@ -75,7 +75,7 @@ def _parse(values: Block, problems: Problems) -> RunConfig:
     return config
 
 
-def _check_rollback(config: RunConfig, problems: Problems) -> None:
+def _check_checkpoints_needed(config: RunConfig, problems: Problems) -> None:
     is_local = "://" not in (config.save_folder or "")
     obstacles = {
         "save_weights_only": config.save_weights_only,
@@ -83,4 +83,9 @@ def _check_rollback(config: RunConfig, problems: Problems) -> None:
         "save_num_checkpoints_to_keep: 0": config.save_num_checkpoints_to_keep == 0 and is_local,
     }
     for setting in (name for name, is_set in obstacles.items() if is_set):
-        problems.add(("loss_spikes",), f"rollback needs whole checkpoints. Remove {setting}, or use skip.")
+        if config.loss_spikes == "rollback":
+            problems.add(
+                ("loss_spikes",), f"rollback needs whole checkpoints. Remove {setting}, or use skip."
+            )
+        if config.keep_best and setting != "save_weights_only":
+            problems.add(("keep_best",), f"needs checkpoints that hold every weight. Remove {setting}.")

@@ -73,6 +73,9 @@ class RunConfig(Strict):
     max_skipped_steps: Annotated[Whole, Field(ge=0)] = 0
     loss_spikes: Annotated[Literal["warn", "skip", "rollback"], AnyCase] = "warn"
     load_trust_pickle: bool = False
+    keep_best: str | None = None
+    keep_best_direction: Annotated[Literal["lower", "higher"] | None, AnyCase] = None
+    patience: Count | None = None
 
     run_name: str | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 17

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from composer.core import Callback, DataSpec, Evaluator
@@ -25,6 +26,7 @@ from foundry_ext.training import components
 from foundry_ext.training.progress import Progress
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import run_dir_of
+from foundry_ext.training.stopping import resolve_monitors
 from foundry_ext.training.trainer import RuntimeTrainer
 
 _KEYS_THAT_COMPOSER_TAKES = (
@@ -45,6 +47,7 @@ def build_trainer(
     run: ResolvedRun,
     runtime: Runtime,
     spikes: Callback,
+    judges: Sequence[Callback],
     metrics_file: Callback,
     checkpointer: Checkpointer,
     preemption: Preemption,
@@ -85,6 +88,7 @@ def build_trainer(
         callbacks=[
             spikes,
             *callbacks,
+            *judges,
             metrics_file,
             _progress(run, runtime, parameters, train_loader),
             checkpointer,
@@ -101,6 +105,7 @@ def build_trainer(
         **{key: getattr(config, key) for key in _KEYS_THAT_COMPOSER_TAKES},
     )
     trainer.parameter_count = parameters
+    resolve_monitors(trainer.state)
     if config.log_config:
         trainer.logger.log_hyperparameters(logged)
     if foundry.is_loaded():

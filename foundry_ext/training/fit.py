@@ -5,7 +5,6 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Callable
-from pathlib import Path
 
 from composer.models import HuggingFaceModel
 
@@ -18,12 +17,14 @@ from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training import components, run_folder
 from foundry_ext.training.assembly import build_trainer
+from foundry_ext.training.best import KeepBest
 from foundry_ext.training.console import forgiving_console
 from foundry_ext.training.library_noise import quiet_libraries
 from foundry_ext.training.planner.microbatch import size_microbatch
 from foundry_ext.training.resolve import resolve_run
 from foundry_ext.training.run_log import RunLog
 from foundry_ext.training.spikes import LossSpikes, RollBack
+from foundry_ext.training.stopping import RememberedStop
 from foundry_ext.training.trainer import LoaderFailed, RuntimeTrainer
 
 log = logging.getLogger(__name__)
@@ -62,10 +63,16 @@ def fit(
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         size_microbatch(run, runtime)
         spikes = LossSpikes(config.loss_spikes)
-        trainer = build_trainer(run, runtime, spikes, metrics_file, checkpointer, preemption)
+        best, stop = KeepBest(checkpointer), RememberedStop(checkpointer)
+        judges = [best, stop] if config.keep_best else [stop]
+        trainer = build_trainer(run, runtime, spikes, judges, metrics_file, checkpointer, preemption)
+        if config.keep_best:
+            best.check(trainer.state)
         resume(trainer, checkpointer)
         if not checkpointer.start.continues:  # The steps before load_path may have had other data.
             spikes.forget()
+            best.forget()
+            stop.reason = None
         if runtime.is_main:
             run_folder.write_config(config, run_dir)
             run_folder.write_sizes(trainer.parameter_count, run_dir)
@@ -79,10 +86,21 @@ def fit(
             metrics_file.rewind(checkpointer.start.step)
             if config.loss_spikes == "rollback":
                 checkpointer.save_now(trainer.state)  # unless it has just been loaded
-            while rollback := _train(trainer, checkpointer, config.eval_first):
+            duration = trainer.state.max_duration
+            while not stop.reason and (rollback := _train(trainer, checkpointer, config.eval_first)):
+                # What the abandoned steps decided is undone with them.
+                trainer.state.max_duration = duration
+                trainer.state.stop_reason = stop.reason = None
+                best.forget()
                 _roll_back(rollback, trainer, spikes, checkpointer, metrics_file)
+            if stop.reason and runtime.is_main:
+                log.info(
+                    "This run stopped at step %d, because %s. To train on, change patience or the callback.",
+                    int(trainer.state.timestamp.batch),
+                    stop.reason,
+                )
             if exports:
-                _write_results(trainer, run_dir)
+                _write_results(trainer, checkpointer, best)
     return trainer
 
 
@@ -98,9 +116,11 @@ def _train(trainer: RuntimeTrainer, checkpointer: Checkpointer, eval_first: bool
         if eval_first and step == 0:
             if state.evaluators:
                 trainer.eval()
+                checkpointer.save_if_changed(state)
             else:
                 warnings.warn("eval_first has nothing to evaluate: add an eval_loader.", stacklevel=1)
         trainer.fit()
+        checkpointer.save_if_changed(state)  # Composer's last evaluation may follow its last save.
         return None
     except RollBack as rollback:
         return rollback.with_traceback(None)  # Its frames hold the loader's workers.
@@ -131,13 +151,21 @@ def _roll_back(
     warnings.warn(f"{rollback} back to step {step}, to go on without steps {steps}.", stacklevel=1)
 
 
-def _write_results(trainer: RuntimeTrainer, run_dir: Path) -> None:
+def _write_results(trainer: RuntimeTrainer, checkpointer: Checkpointer, keeper: KeepBest) -> None:
     from foundry_ext.training.report import draw  # matplotlib would delay the first step
 
+    run_dir, best, checkpoint = checkpointer.run_dir, keeper.best, None
+    if best and best["step"] != int(trainer.state.timestamp.batch):
+        checkpoint = checkpointer.find_best(best["folder"])
+    if keeper.figure and trainer.runtime.is_main:
+        if best:
+            log.info("%-8s step %d, with %s %.5g", "Best", best["step"], keeper.figure, best["value"])
+        else:
+            log.info("%-8s none: no %s has been measured, so the last step is used", "Best", keeper.figure)
     results = {"Metrics": run_dir / "metrics.jsonl"}
     if isinstance(trainer.state.model, HuggingFaceModel):
         results["Model"] = run_dir / "hf"
-        write_hf_folder(trainer.state.model, trainer.runtime, results["Model"])
+        write_hf_folder(trainer.state.model, trainer.runtime, results["Model"], checkpoint)
     if trainer.runtime.is_main:
         if results["Metrics"].exists():
             results["Curves"] = run_dir / "report.png"

@@ -31,6 +31,12 @@ class GenerationMetrics(Callback):
         self._ranks = Ranks()
         self._by_batch: list[list[answers.Pair]] = []
 
+    def after_load(self, state: State, logger: Logger) -> None:
+        """Declares the figures, so that a setting which names one can be checked before training."""
+        for label in self._labels:
+            for name in answers.METRICS:
+                state.eval_metrics[label].setdefault(name, MeanMetric(sync_on_compute=False))
+
     def eval_start(self, state: State, logger: Logger) -> None:
         self._by_batch = []
         if state.dataloader_label in self._labels:

@@ -17,15 +17,10 @@ from composer.utils import dist
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import TrainingError
 from foundry_ext.files import write_atomically
+from foundry_ext.training.figures import evaluation_figures
 from foundry_ext.training.state import Record, RunState
 
 _BLOCK_BYTES = 1 << 14
-_EVAL_NAMES = {
-    "LanguageCrossEntropy": "eval_cross_entropy",
-    "MaskedAccuracy": "eval_accuracy",
-    "TokenAccuracy": "eval_accuracy",
-    "LanguagePerplexity": None,  # follows from the cross-entropy
-}
 
 
 def with_run_name(config: RunConfig) -> RunConfig:
@@ -91,11 +86,7 @@ class MetricsFile(Callback):
             return
         self._evaluated.add((step, label))
         record: Record = {"step": step} if label == "eval" else {"step": step, "label": label}
-        for name in state.eval_metrics[label]:
-            value, key = state.eval_metric_values[name], _EVAL_NAMES.get(name, f"eval_{name}")
-            if key and getattr(value, "ndim", None) == 0:
-                record[key] = float(value)
-        self._append(record)
+        self._append(record | evaluation_figures(state))
 
     def _append(self, record: Mapping[str, object]) -> None:
         if self._is_writer:

@@ -5,9 +5,11 @@ late. Until then the step's bookkeeping, and whatever else needs its figures, wa
 Everywhere else the queue is emptied within the step.
 """
 
+import inspect
 import math
 from collections.abc import Callable
 
+from composer.callbacks import EarlyStopper
 from composer.core import Algorithm, Callback, State
 from composer.loggers import Logger
 
@@ -25,6 +27,7 @@ class RunState(State):
         update_limits: The next update is left out unless its loss and its gradient norm are below these.
         microbatch: The current microbatch's index, and their number. None in a pipeline, whose ranks are
             never at the same one.
+        stop_reason: Why the run ends before the `max_duration` that it was given, if it does.
         unread: The calls that wait for the latest step's results, in order. Empty once it has been read.
     """
 
@@ -33,6 +36,7 @@ class RunState(State):
     skipped_steps: int
     update_limits: tuple[float, float]
     microbatch: tuple[int, int] | None
+    stop_reason: str | None
     unread: list[Callable[[], None]]
 
     @classmethod
@@ -44,8 +48,20 @@ class RunState(State):
         state.skipped_steps = 0
         state.update_limits = (math.inf, math.inf)
         state.microbatch = None
+        state.stop_reason = None
         state.unread = []
         return state
+
+    def stop_training(self, reason: str | None = None) -> None:
+        """End the run after this step. Composer's callbacks give no `reason`, so the caller is named."""
+        if reason is None:
+            caller = inspect.stack(0)[1].frame.f_locals.get("self")
+            if isinstance(caller, EarlyStopper):
+                reason = f"early_stopper saw no improvement for more than {caller.patience}"
+            else:
+                reason = f"{type(caller).__name__ if caller else 'a callback'} asked for it"
+        self.stop_reason = self.stop_reason or reason
+        super().stop_training()
 
     def when_read(self, call: Callable[[], None]) -> None:
         """Make `call` now if the latest step has been read, and otherwise as soon as it is.

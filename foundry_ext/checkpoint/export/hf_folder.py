@@ -53,7 +53,7 @@ def export(
     merge_lora: bool = False,
     average: int = 1,
 ) -> Path:
-    """Export a checkpoint, or the newest one in a save folder or a run folder, to the new folder `out`.
+    """Export a checkpoint, or the best (else newest) of a save or run folder, to the new folder `out`.
 
     Args:
         checkpoint: A path or a bucket's address.
@@ -75,7 +75,7 @@ def export(
         raise ConfigError(f"{out} already exists and is not an empty folder. Remove it, or choose another.")
     scratch = _temporary_sibling(out, "downloads")
     try:
-        entry = locate(str(checkpoint), scratch, Ranks(alone=True))
+        entry = locate(str(checkpoint), scratch, Ranks(alone=True), best=average == 1)
         if not isinstance(entry, Checkpoint):
             raise CheckpointError(
                 f"{checkpoint} was not written by foundry_ext. To convert a Composer checkpoint, train with "
@@ -103,14 +103,18 @@ def export(
     return out
 
 
-def write_hf_folder(wrapper: nn.Module, runtime: Runtime, out: Path) -> None:
-    """Export the live model, however it is spread out. Every rank must call this."""
+def write_hf_folder(
+    wrapper: nn.Module, runtime: Runtime, out: Path, checkpoint: Checkpoint | None = None
+) -> None:
+    """Export the live model, however it is spread out, or its weights at `checkpoint`. All ranks call it."""
     ranks = Ranks()
 
     def write() -> None:
         with live_weights(wrapper, ranks) as weights:
             if weights is None:
                 return
+            if checkpoint is not None:  # It may lack the frozen weights, which haven't changed since.
+                weights |= saved_weights(open_checkpoint(checkpoint))
             for leftover in out.parent.glob(f".{out.name}.partial-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
             if assets := model_assets(wrapper):

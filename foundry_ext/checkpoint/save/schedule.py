@@ -41,6 +41,12 @@ class SaveSchedule:
     def is_saved(self, state: State) -> bool:
         return self._saved_at == (int(state.timestamp.epoch), int(state.timestamp.batch))
 
+    def mark_changed(self, state: State, must_save: bool = False) -> None:
+        """A callback's state has changed within this step, so a save that it has had is made again."""
+        self.is_due |= must_save or self.is_saved(state)
+        self._saved_at = None
+
     def mark_saved(self, state: State) -> None:
+        self.is_due = False
         self._saved_at = int(state.timestamp.epoch), int(state.timestamp.batch)
         self.start_clock()

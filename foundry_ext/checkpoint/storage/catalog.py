@@ -174,6 +174,12 @@ def lineage(entries: list[Checkpoint]) -> list[Checkpoint]:
     return kept
 
 
+def at_step(entries: list[Checkpoint], run_id: str, step: int | None) -> Checkpoint | None:
+    """A run's latest save of that step."""
+    found = [entry for entry in entries if (entry.manifest.run_id, entry.manifest.step) == (run_id, step)]
+    return max(found, key=lambda entry: entry.manifest.sequence, default=None)
+
+
 def expand(text: str, run_name: str, timestamp: Timestamp | None = None) -> str:
     """Fill in Composer's placeholders. All ranks share one checkpoint, so it is named as on the first."""
     text = re.sub(r"\{(?:local_|node_)?rank(?::([^}]*))?\}", lambda match: format(0, match[1] or ""), text)
@@ -210,19 +216,19 @@ def were_saved_under(entries: list[Checkpoint], config: dict[str, Any]) -> bool:
     return any(entry.manifest.config.get("save_folder") == config.get("save_folder") for entry in newest)
 
 
-def locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
+def locate(location: str, scratch: Path, ranks: Ranks, best: bool = False) -> Checkpoint | Store:
     """One of our checkpoints, verified, or else the store whose root is a checkpoint of Composer's.
 
-    `location` may also be a save folder or a run folder, which mean their newest whole checkpoint.
-    Its run may be saving and deleting checkpoints meanwhile.
+    `location` may also be a save folder or a run folder, which mean their newest whole checkpoint or, with
+    `best`, the one that `keep_best` chose. Its run may be saving and deleting checkpoints meanwhile.
     """
     for _ in range(_TRIES):
         with contextlib.suppress(_Superseded):
-            return _locate(location, scratch, ranks)
-    return _locate(location, scratch, ranks)
+            return _locate(location, scratch, ranks, best)
+    return _locate(location, scratch, ranks, best)
 
 
-def _locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
+def _locate(location: str, scratch: Path, ranks: Ranks, best: bool) -> Checkpoint | Store:
     store = follow_link(open_store(location, scratch), scratch)
     files = set(ranks.on_first(lambda: store.files(0)))
     try:
@@ -246,7 +252,12 @@ def _locate(location: str, scratch: Path, ranks: Ranks) -> Checkpoint | Store:
         catalog = ranks.on_first(partial(scan, folder))
         if not catalog.manifests:  # One listing can miss both a new checkpoint and the one that it replaces.
             catalog = ranks.on_first(partial(scan, folder))
-        if newest := first_whole(newest_run(catalog.checkpoints(folder)), catalog.unreadable, ranks):
+        entries = newest_run(catalog.checkpoints(folder))
+        if best and entries and (step := entries[0].manifest.best_step) is not None:
+            entries = [entry for entry in entries if entry.manifest.step == step]
+            if not entries:
+                raise CheckpointError(f"{folder.uri()} lacks the run's best step, {step}. Name a checkpoint.")
+        if newest := first_whole(entries, catalog.unreadable, ranks):
             return newest
     raise CheckpointError(f"There is no checkpoint at {store.uri()}.{_hint(store)}")
 

@@ -19,6 +19,7 @@ from composer.core import Timestamp
 from foundry_ext.checkpoint.storage.catalog import (
     Catalog,
     Checkpoint,
+    at_step,
     expand,
     join,
     lineage,
@@ -156,7 +157,7 @@ class LocalFolder(SaveFolder):
             and (self.settings.overwrite or (is_earlier(manifest) and manifest.step == newest.step))
         ]
         if keep < 0:
-            return replaced
+            return self._sparing_best(replaced, {**others, name: newest})
         earlier = [
             other for other, manifest in others.items() if is_earlier(manifest) and other not in replaced
         ]
@@ -166,7 +167,17 @@ class LocalFolder(SaveFolder):
         kept = sound[: keep - 1]
         if self.settings.reach:
             kept += _for_rollback(sound, newest.step - self.settings.reach)
-        return replaced + sorted(set(earlier) - {entry.name for entry in kept})
+        rotated = sorted(set(earlier) - {entry.name for entry in kept})
+        return self._sparing_best(replaced + rotated, {**others, name: newest})
+
+    def _sparing_best(self, superseded: list[str], manifests: dict[str, Manifest]) -> list[str]:
+        """The run may go back to any checkpoint that stays, and then needs the best as of that one."""
+        entries = [Checkpoint(self.store, name, manifest) for name, manifest in manifests.items()]
+        staying = {
+            (each.run_id, each.best_step) for name, each in manifests.items() if name not in superseded
+        }
+        spared = {best.name for run_id, step in staying if (best := at_step(entries, run_id, step))}
+        return [name for name in superseded if name not in spared]
 
     def _is_unchanged(self, name: str, manifest: Manifest) -> bool:
         """Someone may have moved, deleted or replaced a checkpoint while the run went on."""

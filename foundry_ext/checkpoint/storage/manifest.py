@@ -50,10 +50,13 @@ class Manifest:
     complete: bool  # whether it holds more than weights
     config: dict[str, Any]
     files: dict[str, FileRecord]
+    best_step: int | None = None  # of the run so far, under keep_best
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT_VERSION, **dataclasses.asdict(self)}
         content["files"] = {name: record._asdict() for name, record in self.files.items()}
+        if self.best_step is None:  # Earlier releases know no such key.
+            del content["best_step"]
         content = json.loads(json.dumps(content, default=str))
         return json.dumps({**content, "xxh128": _digest(content)}, indent=1).encode() + b"\n"
 
