@@ -1,4 +1,4 @@
-"""How much sooner Muon reaches the held-out loss of our best AdamW. docs/optimizers.md has the results.
+"""How much sooner Muon reaches the held-out loss of our best AdamW. README.md has the results.
 
     python benchmarks/time_to_loss.py my-text/ --tokenizer my-tokenizer/
 

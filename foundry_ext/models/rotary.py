@@ -1,7 +1,8 @@
 """Exact rotary angles.
 
-transformers multiplies positions by frequencies with a matrix product. Under TF32, which Composer turns on,
-that rounds both to 11 bits, so positions from 2,048 on run together (transformers#48428).
+Older releases of transformers 5, and models that bring their own code, may multiply positions by frequencies
+with a matrix product. Under TF32, which Composer turns on, that rounds both to 11 bits, so positions from
+2,048 on run together (transformers#48428).
 """
 
 from collections.abc import Callable
@@ -17,7 +18,7 @@ _MATMULS = (torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 def make_rotary_exact(model: nn.Module) -> None:
     for module in model.modules():
-        if hasattr(module, "inv_freq"):
+        if any(name.endswith("inv_freq") for name, _ in module.named_buffers(recurse=False)):
             module.forward = partial(_without_matrix_units, module.forward)
 
 
