@@ -6,22 +6,22 @@ from setuptools import find_packages, setup
 root = Path(__file__).parent
 version = re.search(r'__version__ = "(.+)"', (root / "foundry_ext/__init__.py").read_text("utf-8"))[1]
 
-pallas = ["jax==0.7.1", "jaxlib==0.7.1"]
 extras = {
     "foundry": [
         "llm-foundry==0.22.0",
         "sentencepiece<0.2.3",  # that needs a newer protobuf than Foundry's wandb allows
         "setuptools<80",  # Foundry imports pkg_resources
     ],
-    "xla": ["torch_xla>=2.7,<2.10"],
-    "tpu": ["torch_xla[tpu,pallas]>=2.7,<2.10"],
-    "tpu-compile": ["torch_xla[tpu,pallas]>=2.7,<2.10"],
+    # pip gives Composer's torch 2.7.0. For these three, install.py takes the torch_xla that fits the torch.
+    "xla": ["torch_xla==2.7.0"],
+    "tpu": ["torch_xla[tpu,pallas]==2.7.0"],
+    "tpu-compile": ["torch_xla[tpu,pallas]==2.7.0"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
     "float8": ["torchao>=0.11"],
     "peft": ["peft>=0.22,<0.23"],
     "tensorboard": ["tensorboard>=2.9"],
     "dev": [
-        *pallas,  # the tests interpret the TPU's kernels
+        "jax>=0.5.3,<=0.7.1",  # the tests interpret the TPU's kernels
         "build",
         "import-linter",
         "moto[server]",
@@ -55,7 +55,7 @@ setup(
         "filelock>=3.30",
         "google-cloud-storage>=2.10",
         "huggingface_hub>=1.31",
-        "matplotlib>=3.7",
+        "matplotlib>=3.8.4",
         "omegaconf>=2.4,<2.5",  # config/ uses its loader, which is internal
         "protobuf>=5.26",
         "psutil>=5.9.4",

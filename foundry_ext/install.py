@@ -17,6 +17,7 @@ PACKAGE = Path(__file__).resolve().parent
 # Each is built for one version of torch.
 _TORCH_BUILDS = ("torch", "torchvision", "torch_xla")
 _FOLLOWS_TORCH = re.compile(r"(torch|torchao|torchvision|torch-xla|triton|nvidia-.*|jax|jaxlib)==")
+_XLA_EXTRAS = {"xla", "tpu", "tpu-compile"}
 # Google's network cards have the same vendor, so the device's number decides.
 _GOOGLE = "0x1ae0"
 _TPU_CHIPS = ("0x0027", "0x005e", "0x0062", "0x0063", "0x006f", "0x0076")
@@ -58,7 +59,17 @@ def link_libpython(site_packages: Path) -> None:
         link.symlink_to(library)
 
 
+def xla_requirement(extras: list[str], on_tpu: bool) -> list[str]:
+    """In place of the extras' own, which is the version for the torch that plain pip installs."""
+    wanted = _XLA_EXTRAS.intersection(extras)
+    if not wanted:
+        return []
+    needs_libtpu = on_tpu or wanted != {"xla"}
+    return ["torch_xla[tpu,pallas]" if needs_libtpu else "torch_xla", "torch<2.10"]  # its last release is 2.9
+
+
 def _requirements(extras: list[str]) -> list[str]:
+    extras = [extra for extra in extras if extra not in _XLA_EXTRAS]
     if (PACKAGE.parent / "setup.py").exists():
         return [f"--editable {PACKAGE.parent.as_uri()}[{','.join(extras)}]"]
     # Installed from a wheel. No index has this package, so ask for what it needs and not for its name.
@@ -78,8 +89,6 @@ def main() -> None:
     parser.add_argument("--lock", type=Path, metavar="FILE", help="versions for the other packages")
     args = parser.parse_args()
     extras = [extra for word in args.extras for extra in word.split(",")]
-    if "xla" in extras and has_tpu():
-        extras.append("tpu")
 
     subprocess.run([sys.executable, "-m", "pip", "install", "--quiet", "uv>=0.14"], check=True)
     # uv reads the uv.toml of the folder that it runs in.
@@ -91,7 +100,7 @@ def main() -> None:
     locked = args.lock.read_text().splitlines() if args.lock else []
     with tempfile.TemporaryDirectory() as folder:
         needs, pins = Path(folder, "requirements.txt"), Path(folder, "constraints.txt")
-        needs.write_text("\n".join(_requirements(extras)))
+        needs.write_text("\n".join(_requirements(extras) + xla_requirement(extras, has_tpu())))
         pins.write_text("\n".join(constraints(locked, args.torch, installed)))
         options = ["--python", sys.executable, "--compile-bytecode", "-r", str(needs), "-c", str(pins)]
         if subprocess.run([*uv, "install", *options]).returncode:

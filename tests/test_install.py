@@ -24,6 +24,14 @@ def test_the_default_install_is_the_lock_and_asks_for_no_libtpu():
     assert not any("libtpu" in line for line in LOCKED)
 
 
+def test_libtpu_is_asked_for_only_on_a_tpu_or_by_name():
+    def asks(extras, on_tpu):
+        return "torch_xla[tpu,pallas]" in install.xla_requirement(extras, on_tpu)
+
+    assert asks(["xla"], True) and asks(["tpu"], False) and asks(["xla", "tpu-compile"], False)
+    assert not asks(["xla", "peft"], False) and not asks(["peft"], True)
+
+
 def test_another_torch_frees_only_what_is_built_for_it():
     lines = install.constraints(LOCKED, "2.14.1", {"torch": "2.9.0", "torchvision": "0.24.0"})
     freed = {line.partition("==")[0] for line in set(LOCKED) - set(lines) if not line.startswith("nvidia")}
