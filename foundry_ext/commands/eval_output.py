@@ -74,6 +74,8 @@ def publish(results: Results, files: dict[Path, bytes], output: Path | None) -> 
     """The table comes first, so that a full disk loses no score."""
     print(printable(_table(results)), flush=True)
     if output:
+        if "accuracy" in results:  # Scripts read the file by the name that earlier releases gave it.
+            results = results | {"token_accuracy": results["accuracy"]}
         files = {output: (json.dumps(_finite(results), indent=2) + "\n").encode(), **files}
     for path, content in files.items():
         try:

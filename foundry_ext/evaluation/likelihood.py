@@ -65,7 +65,7 @@ class Likelihood:
             "cross_entropy": cross_entropy,
             "perplexity": torch.tensor(cross_entropy, dtype=torch.float64).exp().item(),  # may be infinite
             "bits_per_byte": nats / math.log(2) / size if size else math.nan,
-            "token_accuracy": round(sum(part[1] for part in parts)) / tokens,
+            "accuracy": round(sum(part[1] for part in parts)) / tokens,
             "tokens": tokens,
             "bytes": size,
         }

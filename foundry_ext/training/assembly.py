@@ -22,7 +22,7 @@ from foundry_ext.models.metrics import is_in_context
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.runtime import Runtime
-from foundry_ext.training import components
+from foundry_ext.training import components, loggers
 from foundry_ext.training.progress import Progress
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import run_dir_of
@@ -72,11 +72,14 @@ def build_trainer(
 
         callbacks.insert(0, GenerationMetrics(run, runtime, evaluators))
 
+    sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}  # before any cut
     if runtime.layout.pipeline > 1 and spec.pipelining_fn is not None:
         spec.pipelining_fn(model, runtime, config)
     spec.parallelize_fn(model, runtime, config)
     optimizer = run.build_optimizer(model)
     runtime.adopt_optimizer(optimizer)
+    trained = [name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad]
+    trainable = sum(sizes.get(name, 0) for name in set().union(*runtime.ranks.gather(trained)))
     trainer = RuntimeTrainer(
         runtime=runtime,
         model=model,
@@ -90,12 +93,12 @@ def build_trainer(
             *callbacks,
             *judges,
             metrics_file,
-            _progress(run, runtime, parameters, train_loader),
+            _progress(run, runtime, parameters, trainable, train_loader),
             checkpointer,
             preemption,
             *exporters,
         ],
-        loggers=components.build_all("logger", config.loggers),
+        loggers=loggers.build_loggers(config.loggers, run_dir_of(config)),
         profiler=components.build_profiler(config.profiler),
         train_dataloader=train_loader,
         eval_dataloader=evaluators or None,
@@ -197,11 +200,16 @@ def _in_context_evaluators(
     return build_in_context_evaluators(config, run.tokenizer, rows)
 
 
-def _progress(run: ResolvedRun, runtime: Runtime, parameters: int, loader: DataSpec) -> Progress:
+def _progress(
+    run: ResolvedRun, runtime: Runtime, parameters: int, trainable: int, loader: DataSpec
+) -> Progress:
     streams = getattr(getattr(loader, "dataloader", None), "summary", [])
     config = run.config
+    size = f"{parameters:,} parameters"
+    if 0 < trainable < parameters:
+        size += f", of which {trainable:,} are trained"
     header = {
-        "Model": f"{run.model_name}, {parameters:,} parameters",
+        "Model": f"{run.model_name}, {size}",
         "Devices": f"{runtime.describe()}, {runtime.layout}, {runtime.precision}",
         "Batch": f"{config.global_train_batch_size} × {config.max_seq_len} tokens, "
         f"{run.placement.microbatch_size} at a time on each device",

@@ -15,7 +15,7 @@ from foundry_ext.checkpoint.resume import resume, roll_back
 from foundry_ext.config import RunConfig
 from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.parallel.start import find_devices, start_runtime
-from foundry_ext.training import components, run_folder
+from foundry_ext.training import components, loggers, run_folder
 from foundry_ext.training.assembly import build_trainer
 from foundry_ext.training.best import KeepBest
 from foundry_ext.training.console import forgiving_console
@@ -66,6 +66,7 @@ def fit(
         best, stop = KeepBest(checkpointer), RememberedStop(checkpointer)
         judges = [best, stop] if config.keep_best else [stop]
         trainer = build_trainer(run, runtime, spikes, judges, metrics_file, checkpointer, preemption)
+        stack.enter_context(loggers.closing_loggers(trainer))
         if config.keep_best:
             best.check(trainer.state)
         resume(trainer, checkpointer)
@@ -84,6 +85,7 @@ def fit(
             )
         else:
             metrics_file.rewind(checkpointer.start.step)
+            loggers.rewind(trainer.logger, checkpointer.start.step)
             if config.loss_spikes == "rollback":
                 checkpointer.save_now(trainer.state)  # unless it has just been loaded
             duration = trainer.state.max_duration
@@ -147,6 +149,7 @@ def _roll_back(
     spikes.rollbacks = decided
     checkpointer.save_now(trainer.state)  # so that a resume leaves out the same steps
     metrics_file.rewind(step)
+    loggers.rewind(trainer.logger, step)
     steps = f"{max(rollback.first, step + 1)} to {rollback.last}"
     warnings.warn(f"{rollback} back to step {step}, to go on without steps {steps}.", stacklevel=1)
 

@@ -63,8 +63,7 @@ class GenerationMetrics(Callback):
             return scores
 
         scores = ranks.on_first(score)
-        logger.log_metrics({f"metrics/{label}/{name}": value for name, value in scores.items()})
-        # Beside Composer's own metrics, metrics.jsonl and early_stopper find them.
+        # Beside Composer's own metrics, metrics.jsonl, keep_best and early_stopper find them.
         for name, value in scores.items():
             metric = state.eval_metrics[label][name] = MeanMetric(sync_on_compute=False)
             metric.update(value)

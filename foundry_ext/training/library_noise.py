@@ -13,6 +13,8 @@ _WARNINGS = (
     ("Found an incompatible version of torchao", r"peft\."),
     # Composer sets TF32 by the names that torch 2.9 deprecates, and later versions keep.
     ("Please use the new API settings to control TF32", r"torch\."),
+    # Either none was asked for, or the run is so short that its share comes to less than a step.
+    ("The warmup duration is 0", r"composer\."),
     # An evaluation's last batch may be smaller than the others.
     (r"Cannot split (tensor|list) of length \d+ into batches", r"composer\."),
 )

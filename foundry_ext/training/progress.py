@@ -14,12 +14,13 @@ from composer.utils import create_interval_scheduler, dist
 from tqdm import tqdm
 
 from foundry_ext import quantities
+from foundry_ext.training.figures import evaluation_figures
 from foundry_ext.training.state import RunState
 
 _STEPS_AVERAGED = 20
 _SECONDS_BETWEEN_LINES = 10
 # Composer logs these for every run. The step's own line covers them.
-_ROUTINE_METRICS = ("time/", "trainer/", "loss/train/", "metrics/train/")
+_ROUTINE_METRICS = ("time/", "trainer/", "metrics/train/")
 
 
 class _Step(NamedTuple):
@@ -114,8 +115,7 @@ class Progress(LoggerDestination):
 
     def eval_end(self, state: RunState, logger: Logger) -> None:
         prefix = f"metrics/{state.dataloader_label}/"
-        if f"{prefix}TokenAccuracy" in self._logged:  # Foundry's name for the same figure; loggers get both
-            self._logged.pop(f"{prefix}MaskedAccuracy", None)
+        self._logged |= {prefix + name: value for name, value in evaluation_figures(state).items()}
         results = self._take_logged(prefix)
         if results:
             self._print(f"{state.dataloader_label} at step {int(state.timestamp.batch)}: {results}")
@@ -153,17 +153,19 @@ class Progress(LoggerDestination):
         if due or self._steps_seen == 1:
             self._last_line_at, self._last_line_step = time.monotonic(), step
             self._print(self._status(state))
-            for name in state.step_record:
-                self._logged.pop(name, None)
             if others := self._take_logged(""):
                 self._print(f"  {others}")
 
     def _status(self, state: RunState) -> str:
         total = f"/{state.max_duration.value}" if state.max_duration.unit == TimeUnit.BATCH else ""
         parts = [f"step {int(state.timestamp.batch)}{total}", f"loss {state.step_record['loss']:.4f}"]
-        seconds = max(sum(step.seconds for step in self._steps), 1e-9)
-        parts.append(f"{quantities.count(sum(step.tokens for step in self._steps) / seconds)} tokens/s")
-        flop_rate = sum(step.flops for step in self._steps) / seconds
+        # The median, since a step that waited for a compilation says nothing of the others.
+        usual = sorted(self._steps, key=lambda step: step.tokens / max(step.seconds, 1e-9))[
+            len(self._steps) // 2
+        ]
+        seconds = max(usual.seconds, 1e-9)
+        parts.append(f"{quantities.count(usual.tokens / seconds)} tokens/s")
+        flop_rate = usual.flops / seconds
         if flop_rate and self._peak_flops:
             parts.append(f"{flop_rate / self._peak_flops:.1%} of peak")
         elif flop_rate:

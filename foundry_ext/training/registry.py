@@ -37,6 +37,7 @@ COMPOSERS: dict[str, dict[str, Constructor]] = {
     "logger": {
         "in_memory_logger": loggers.InMemoryLogger,
         "inmemory": loggers.InMemoryLogger,
+        "mlflow": loggers.MLFlowLogger,
         "tensorboard": loggers.TensorboardLogger,
         "wandb": loggers.WandBLogger,
     },

@@ -29,7 +29,7 @@ _PANELS = {
     "grad_norm": "Gradient norm, before clipping",
     "lr": "Learning rate",
     "throughput": "Tokens per second",
-    "eval_accuracy": "Held-out token accuracy",
+    "eval_accuracy": "Held-out accuracy",
     "eval_exact_match": "Exact match",
     "eval_rouge1": "ROUGE-1",
     "eval_rouge2": "ROUGE-2",

@@ -55,7 +55,10 @@ class ResolvedRun:
 
     @property
     def model_name(self) -> str:
-        return f"{self.spec.name} {self.config.model.source}".strip()
+        name = f"{self.spec.name} {self.config.model.source}".strip()
+        overrides = self.config.model.get("config_overrides") or {}
+        changes = ", ".join(f"{key}={value}" for key, value in overrides.items())
+        return f"{name} (changed to {changes})" if changes else name
 
     def model_args(self, tokenizer: PreTrainedTokenizerBase | None) -> BaseModelArgs:
         flavor = self.config.model.options.flavor

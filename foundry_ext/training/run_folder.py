@@ -17,6 +17,7 @@ from composer.utils import dist
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import TrainingError
 from foundry_ext.files import write_atomically
+from foundry_ext.training import loggers
 from foundry_ext.training.figures import evaluation_figures
 from foundry_ext.training.state import Record, RunState
 
@@ -48,7 +49,7 @@ def write_sizes(parameters: int, run_dir: Path) -> None:
 
 
 class MetricsFile(Callback):
-    """Appends a line to metrics.jsonl for every training step and every evaluation."""
+    """Appends a line to metrics.jsonl for every training step and every evaluation, and logs it."""
 
     def __init__(self, run_dir: Path, is_writer: bool) -> None:
         self._path = run_dir / "metrics.jsonl"
@@ -78,7 +79,7 @@ class MetricsFile(Callback):
                 file.write(b"\n")
 
     def batch_end(self, state: RunState, logger: Logger) -> None:
-        state.when_read(lambda: self._append(state.step_record))
+        state.when_read(lambda: self._append(state.step_record, logger))
 
     def eval_end(self, state: State, logger: Logger) -> None:
         step, label = int(state.timestamp.batch), state.dataloader_label
@@ -86,12 +87,13 @@ class MetricsFile(Callback):
             return
         self._evaluated.add((step, label))
         record: Record = {"step": step} if label == "eval" else {"step": step, "label": label}
-        self._append(record | evaluation_figures(state))
+        self._append(record | evaluation_figures(state), logger)
 
-    def _append(self, record: Mapping[str, object]) -> None:
+    def _append(self, record: Record, logger: Logger) -> None:
         if self._is_writer:
             with _writing(self._path), self._path.open("a", encoding="utf-8") as stream:
                 stream.write(_line(record))
+        loggers.send(logger, record)
 
 
 def _line(record: Mapping[str, object]) -> str:

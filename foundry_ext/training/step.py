@@ -87,7 +87,7 @@ class TrainStep:
     Args:
         state: Its `batch` is the one to train on, and it gets the step's figures.
         engine: Runs Composer's events.
-        logger: Gets the step's figures.
+        logger: Is told the size of a microbatch, which may shrink.
         runtime: The devices and ranks.
         device_step: The device's part.
         weighs_by_tokens: Whether a microbatch's share of the loss goes by label tokens, and not by rows.
@@ -123,7 +123,7 @@ class TrainStep:
         return StartedStep(update, fetch, number, lr, int(microbatches.tokens), microbatches.flops, seconds)
 
     def record(self, result: StepResult) -> None:
-        """Give a step's figures to the state, the metrics and the loggers."""
+        """Give a step's figures to the state and the metrics."""
         state = self.state
         is_finite = math.isfinite(result.loss) and math.isfinite(result.grad_norm)
         # In fp16 a gradient overflows by design, whenever the loss scale has grown too large.
@@ -139,13 +139,7 @@ class TrainStep:
         state.step_record = result.record()
         state.step_flops = result.flops
         state.total_loss_dict = {f"loss/train/{name}": value for name, value in result.terms.items()}
-        self.logger.log_metrics(
-            {
-                **state.total_loss_dict,
-                "grad_norm": result.grad_norm,
-                "trainer/device_train_microbatch_size": state.device_train_microbatch_size,
-            }
-        )
+        self.logger.log_metrics({"trainer/device_train_microbatch_size": state.device_train_microbatch_size})
 
     def _reset(self, number: int) -> None:
         self.runtime.seed_step(self.state.rank_zero_seed, number)

@@ -20,6 +20,7 @@ from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.clipping import Clipping
 from foundry_ext.training.device_step import DeviceStep, LossFunction, Update
+from foundry_ext.training.figures import is_number
 from foundry_ext.training.state import ReadBeforePause, RunState, accepts_late_steps
 from foundry_ext.training.step import StartedStep, TrainStep
 
@@ -159,7 +160,23 @@ class RuntimeTrainer(Trainer):
         scaler._per_optimizer_states[id(self.state.optimizers[0])]["found_inf_per_device"] = found
 
     def _compute_and_log_metrics(self, dataloader_label: str, metrics: dict[str, Metric]) -> None:
-        self.state.when_read(functools.partial(super()._compute_and_log_metrics, dataloader_label, metrics))
+        self.state.when_read(functools.partial(self._compute_metrics, dataloader_label, metrics))
+
+    def _compute_metrics(self, label: str, metrics: dict[str, Metric]) -> None:
+        """As Composer does, but what metrics.jsonl has is logged from there, under that one name."""
+        state = self.state
+        values = {name: metric.compute() for name, metric in metrics.items()}
+        if label == "train":
+            state.train_metric_values.update(values)
+            others = [name for name in values if not isinstance(metrics[name], SUMMED_METRICS)]
+            step = state.step_record.get("step")  # Composer's clock has not yet counted it.
+        else:
+            state.eval_metrics.setdefault(label, {}).update(metrics)
+            state.eval_metric_values.update(values)
+            others = [name for name in values if not is_number(values[name])]
+            step = None
+        if others:
+            self.logger.log_metrics({f"metrics/{label}/{name}": values[name] for name in others}, step)
 
     # The ranks
 

@@ -75,7 +75,8 @@ def test_the_figures_are_those_of_plain_transformers(llama, text, tmp_path, caps
     assert results["perplexity"] == pytest.approx(math.exp(loss), rel=1e-5)
     assert results["tokens"] == results["bytes"] == 7 * 39  # this tokenizer's tokens are bytes
     assert results["bits_per_byte"] == pytest.approx(loss / math.log(2), rel=1e-6)
-    assert results["token_accuracy"] == (outputs.logits.argmax(-1)[:, :-1] == rows[:, 1:]).sum().item() / 273
+    assert results["accuracy"] == results["token_accuracy"]
+    assert results["accuracy"] == (outputs.logits.argmax(-1)[:, :-1] == rows[:, 1:]).sum().item() / 273
     assert f"cross_entropy   {loss:.4f}\n" in capsys.readouterr().out
 
 
@@ -390,9 +391,9 @@ def test_mistakes(llama, text, monkeypatch, words, error, message):
 
 
 @pytest.mark.slow
-def test_a_decoders_accuracy_is_shown_once_and_logged_under_both_names(tmp_path, capsys):
+def test_a_decoders_accuracy_is_shown_once_and_kept_under_composers_names(tmp_path, capsys):
     config = tiny_config("llama", tmp_path, max_duration="1ba", train_loader__dataset__eval_fraction=0.1)
     trainer = train(config)
     (line,) = [line for line in capsys.readouterr().out.splitlines() if line.startswith("eval at step")]
-    assert line.count("Accuracy") == 1
+    assert line.split()[4::2] == ["eval_cross_entropy", "eval_accuracy"]
     assert {"MaskedAccuracy", "TokenAccuracy"} <= trainer.state.eval_metric_values.keys()

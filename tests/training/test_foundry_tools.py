@@ -1,49 +1,14 @@
-"""Foundry's loggers, its generate callback and its in-context evaluation, with our wrappers."""
+"""Foundry's generate callback and its in-context evaluation, with our wrappers."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from foundry_ext import train
-from tests.support.runs import FAMILIES, read_metrics, step_metrics, tiny_config
+from tests.support.runs import FAMILIES, read_metrics, tiny_config
 from tests.support.stand_ins import saved_questions
 
 pytestmark = pytest.mark.slow
-
-
-def test_tensorboard_gets_the_curve(tmp_path):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    loggers = {"tensorboard": {"log_dir": str(tmp_path / "board")}}
-    train(tiny_config("t5", tmp_path, run_name="mine", loggers=loggers)).close()
-
-    events = EventAccumulator(str(tmp_path / "board" / "mine")).Reload()
-    for tag, key in (
-        ("loss/train/total", "loss"),
-        ("loss/train/z_loss", "z_loss"),
-        ("grad_norm", "grad_norm"),
-    ):
-        assert [event.value for event in events.Scalars(tag)] == pytest.approx(
-            step_metrics(tmp_path / "run", key)
-        )
-
-
-def test_mlflow_gets_the_curve_and_the_settings_but_no_secret(tmp_path, monkeypatch):
-    import mlflow
-
-    monkeypatch.chdir(tmp_path)
-    uri = f"sqlite:///{tmp_path}/mlflow.db"
-    loggers = {"mlflow": {"tracking_uri": uri, "experiment_name": "trial", "log_system_metrics": False}}
-    train(tiny_config("llama", tmp_path, loggers=loggers, model__use_auth_token="made-up-secret")).close()
-
-    client = mlflow.MlflowClient(uri)
-    (run,) = client.search_runs([client.get_experiment_by_name("trial").experiment_id])
-    history = sorted(
-        client.get_metric_history(run.info.run_id, "loss/train/total"), key=lambda point: point.step
-    )
-    assert [point.value for point in history] == pytest.approx(step_metrics(tmp_path / "run", "loss"))
-    assert run.data.params["max_duration"] == "4ba"
-    assert "made-up-secret" not in str(run.data.params)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -2,10 +2,13 @@ import io
 import re
 from types import SimpleNamespace
 
+import pytest
 from composer import Time, Timestamp
 
+from foundry_ext import train
 from foundry_ext.training import progress
 from foundry_ext.training.progress import Progress
+from tests.support.runs import tiny_config
 
 
 class Terminal(io.StringIO):
@@ -41,6 +44,24 @@ def test_a_file_gets_plain_lines_whose_rates_leave_the_first_step_out(monkeypatc
         "step 1/100  loss 8.0000  20 tokens/s  1.0% of peak",
         "step 6/100  loss 1.3333  500 tokens/s  25.0% of peak  3m 08s left",
     ]
+
+
+def test_a_later_compilation_does_not_lower_the_rate(monkeypatch):
+    last = play(monkeypatch, io.StringIO(), [50, 30, 2, 2, 2, 2, 2]).splitlines()[-1]
+    assert last.startswith("step 7/100") and " 500 tokens/s" in last
+
+
+def test_the_header_tells_of_overrides_and_of_what_is_trained(tmp_path, capsys, recwarn):
+    pytest.importorskip("peft")
+    model = {
+        "model__config_overrides": {"num_hidden_layers": 1},
+        "model__peft_config": {"peft_type": "LORA", "r": 2, "target_modules": ["q_proj"]},
+    }
+    width = train(tiny_config("llama", tmp_path, max_duration="1ba", **model)).state.model.config.hidden_size
+    header = capsys.readouterr().out.splitlines()[0]
+    assert "debug (changed to num_hidden_layers=1)" in header
+    assert header.endswith(f"of which {2 * 2 * width} are trained")
+    assert not [warning for warning in recwarn if "warmup" in str(warning.message)]
 
 
 def test_a_terminal_gets_one_bar(monkeypatch):
