@@ -141,7 +141,11 @@ def _load(file: IO[bytes], content: memoryview, builders: Mapping[str, Builder])
             return type(node)(map(build, node))
         return node
 
-    return build(tree)
+    try:
+        return build(tree)
+    finally:  # The two functions refer to each other, and would keep the bytes until a garbage collection.
+        built.clear()
+        storages.clear()
 
 
 def _read_zip(

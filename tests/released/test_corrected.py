@@ -53,11 +53,13 @@ def test_a_corrected_run_names_the_change_and_the_command_that_goes_on(name, cha
     assert contents(Path("runs", name, "checkpoints", "ep0-ba2")) == before
 
 
-def test_with_the_correction_undone_the_run_has_its_old_losses():
-    assert command("export", "runs/five", "as-trained") == 0
-    shutil.copy("as-trained/config.json", "five")
-    assert train("five", STEPS) == 0
-    assert_same_metrics(metrics("runs/five"), EXPECTED["five"])
+@pytest.mark.parametrize(("name", "pad"), [("gemma1", "null"), ("five", 9)])
+def test_an_export_has_the_config_that_gave_the_old_losses(name, pad):
+    assert command("export", f"runs/{name}", "as-trained") == 0
+    shutil.copy("as-trained/config.json", name)
+    uncorrected = f"model.config_overrides.pad_token_id={pad}"
+    assert train(name, STEPS, "run_name=next", f"load_path=runs/{name}", uncorrected) == 0
+    assert_same_metrics(metrics("runs/next"), EXPECTED[name][STOPPED_AT:])
 
 
 def test_the_sentinels_follow_the_weights_into_exports_and_new_runs():

@@ -214,6 +214,8 @@ def _migrated_config(content: bytes) -> bytes:
     if rope.get("rope_type", rope.get("type")) == "yarn" and "original_max_position_embeddings" in rope:
         # 4.51 took the factor from the two lengths, whatever the file said.
         rope["factor"] = fields["max_position_embeddings"] / rope["original_max_position_embeddings"]
+    if fields["model_type"] == "gemma" and fields.get("hidden_act") == "gelu":
+        fields["hidden_act"] = "gelu_python"  # still the exact GELU; 5 would read "gelu" as the tanh form
     return read_config(fields).to_json_string().encode()
 
 
