@@ -55,7 +55,7 @@ def compile_block(block: nn.Module, compile_config: CompileOptions, selective: b
         # For kernels from the hub, which we don't use, this wrapper changes a global. Dynamo can't trace that
         # inside a checkpoint.
         if kind.forward.__code__.co_name == "new_forward":
-            kind.forward = kind.forward.__wrapped__  # type: ignore[method-assign, attr-defined]
+            kind.forward = kind.forward.__wrapped__  # type: ignore[attr-defined]
     block.forward = _CompiledForward(block.forward, f"{_describe(block)} {options!r}", options, selective)
 
 

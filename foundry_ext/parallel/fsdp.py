@@ -196,7 +196,7 @@ def _prepare_root_dtype(
     for part in in_root:
         own_dtype = next(part.parameters()).dtype
         if _is_scaled_embedding(part):
-            part.forward = functools.partial(_widen_then_scale, own_dtype, part)
+            part.forward = functools.partial(_widen_then_scale, own_dtype, part)  # type: ignore[method-assign]
         elif not isinstance(part, nn.Linear):
             part.register_forward_hook(functools.partial(_widen, own_dtype))
     return dtype

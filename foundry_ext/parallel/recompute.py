@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def selective_checkpoint(forward: Forward, *args: Any, **kwargs: Any) -> object:
     )
 
 
-def _selective_contexts() -> tuple[object, object]:
+def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     return create_selective_checkpoint_contexts(_policy)
 
 
