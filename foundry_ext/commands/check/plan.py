@@ -18,6 +18,7 @@ from foundry_ext.training.planner.model_summary import ModelSummary, summarize_m
 from foundry_ext.training.resolve import resolve_run
 
 USABLE_MEMORY = 0.9  # the rest is for the driver, the compiler's scratch space and fragmentation
+_FRAGMENTATION = 0.5  # as measured: for speed, a run on CPUs keeps the memory that it frees
 _MOST_DEVICES = 4096
 
 
@@ -55,6 +56,7 @@ class Plan:
         layout, interval = self.placement.layout, self.steps_in(self.config.save_interval)
         parts = step_memory(self.model.footprint, self.config, self.placement)
         if self.hardware.device_type == "cpu":
+            parts["heap fragmentation"] = _FRAGMENTATION * sum(parts.values())
             # A save copies the state to host memory, and keeps that buffer for the next one.
             weights, _, optimizer = self.model.footprint.held(layout)
             copy = (weights + optimizer) / (layout.data_size * layout.context)
