@@ -2,8 +2,10 @@
 
 import json
 import logging
+import math
 import shutil
 import uuid
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,7 @@ from torch import nn
 
 from foundry_ext.checkpoint.export import lora
 from foundry_ext.checkpoint.export.average import last_checkpoints, mean_weights
+from foundry_ext.checkpoint.export.card import CARD, model_card, run_facts
 from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
 from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
 from foundry_ext.checkpoint.live_run import (
@@ -27,7 +30,7 @@ from foundry_ext.checkpoint.live_run import (
     model_class,
 )
 from foundry_ext.checkpoint.load.migrations import migrated_assets, open_checkpoint
-from foundry_ext.checkpoint.storage.catalog import Checkpoint, locate
+from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models.configs import T5_TYPES
 from foundry_ext.parallel.ranks import Ranks
@@ -92,15 +95,29 @@ def export(
         if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
         weights = saved_weights(saved)
+        facts = _facts_at(entry, Path(checkpoint), saved.state, average)
         if average > 1:
             chosen = last_checkpoints(entry, average, scratch)
             log.info("Averaging steps %s", ", ".join(str(each.manifest.step) for each in reversed(chosen)))
             weights = mean_weights(weights, chosen[1:])
-        _write(out, weights, assets, entry.manifest.config, _DTYPES.get(dtype or ""), merge_lora)
+        _write(out, weights, assets, entry.manifest.config, _DTYPES.get(dtype or ""), merge_lora, facts=facts)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info("Exported step %d of %s to %s", entry.manifest.step, entry.uri, out)
     return out
+
+
+def _facts_at(entry: Checkpoint, given: Path, state: Mapping[str, Any], average: int) -> dict[str, str]:
+    """For the model card. The figures are in the run's folder, which may be the path that was `given`."""
+    facts = {"Steps": f"{entry.manifest.step:,}"}
+    if "timestamp" in state:
+        facts["Tokens"] = f"{state['timestamp']['Timestamp']['token']:,}"
+    if average > 1:  # on which no figure was measured
+        return facts | {"Weights": f"the mean of {average} checkpoints"}
+    for folder in (given, Path(entry.uri).parent.parent):
+        if last_config(folder).get("run_name") == entry.manifest.config.get("run_name"):
+            return facts | run_facts(folder / "metrics.jsonl", entry.manifest.step)
+    return facts
 
 
 def write_hf_folder(
@@ -119,7 +136,9 @@ def write_hf_folder(
                 shutil.rmtree(leftover, ignore_errors=True)
             if assets := model_assets(wrapper):
                 running_class = model_class(base_model(wrapper))
-                _write(out, weights, assets, runtime.config.to_dict(), running_class=running_class)
+                step = checkpoint.manifest.step if checkpoint else math.inf
+                run, facts = runtime.config.to_dict(), run_facts(out.with_name("metrics.jsonl"), step)
+                _write(out, weights, assets, run, running_class=running_class, facts=facts)
             else:
                 log.info("%s is not a transformers model, so there is no %s.", type(wrapper).__name__, out)
 
@@ -134,8 +153,9 @@ def _write(
     dtype: torch.dtype | None = None,
     merge_lora: bool = False,
     running_class: type | None = None,
+    facts: Mapping[str, str] | None = None,
 ) -> None:
-    """`run` is the run's config."""
+    """`run` is the run's config, and `facts` are for the model card."""
     weights = _converted(weights, None if merge_lora else dtype)
     partial = _temporary_sibling(out, "partial")
     try:
@@ -149,7 +169,10 @@ def _write(
             if config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
                 weights = _untied(weights, config)
             _write_model(partial, weights, config, assets)
-        (partial / _LISTING).write_bytes(_json({"format": 1, "files": sorted(_files(partial))}))
+        card = model_card(partial, json.loads(assets[CONFIG]), run, facts or {})
+        (partial / CARD).write_bytes(card)
+        listing = {"format": 1, "files": sorted(_files(partial)), "card": zlib.crc32(card)}
+        (partial / _LISTING).write_bytes(_json(listing))
         _move_into_place(partial, out)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not write {out}: {error}. Check the disk, and export again.") from error
@@ -250,7 +273,9 @@ def _move_into_place(partial: Path, out: Path) -> None:
         partial.replace(out)
         return
     try:
-        is_ours = _files(out) <= {_LISTING, *json.loads((out / _LISTING).read_bytes())["files"]}
+        listing = json.loads((out / _LISTING).read_bytes())
+        is_edited = (out / CARD).exists() and zlib.crc32((out / CARD).read_bytes()) != listing["card"]
+        is_ours = _files(out) <= {_LISTING, *listing["files"]} and not is_edited
     except (OSError, ValueError, KeyError, TypeError):
         is_ours = False
     earlier = out.rename(out.with_name(f"{out.name}.earlier-{uuid.uuid4().hex[:8]}"))
