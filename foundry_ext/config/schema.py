@@ -70,6 +70,7 @@ class RunConfig(Strict):
     parallelism: ParallelismConfig = Field(default_factory=ParallelismConfig)
     activation_checkpointing: FlagOrPeriod = False
     deterministic: bool = False
+    replay_steps: bool = True
     max_skipped_steps: Annotated[Whole, Field(ge=0)] = 0
     loss_spikes: Annotated[Literal["warn", "skip", "rollback"], AnyCase] = "warn"
     load_trust_pickle: bool = False

@@ -8,7 +8,7 @@ import torch
 from llmfoundry.optim.outlier_detection import OutlierDetector
 from torch import Tensor
 
-from foundry_ext.optim.base import HostCountedOptimizer, decoupled_decay, step_scalars
+from foundry_ext.optim.base import Factors, Group, HostCountedOptimizer, decoupled_decay
 from foundry_ext.optim.shards import local, local_gradient
 
 
@@ -18,12 +18,15 @@ class DecoupledLionW(HostCountedOptimizer, llmfoundry.optim.DecoupledLionW):
 
     counts_steps = False
 
-    def initial_state(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+    def initial_state(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         return {"exp_avg": torch.zeros_like(parameter)}
 
-    def update(self, parameters: list[Tensor], group: dict[str, Any], step: int) -> None:
+    def factors(self, group: Group, step: int) -> tuple[float, float]:
+        return group["lr"], 1 - decoupled_decay(group)
+
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
         beta1, beta2 = group["betas"]
-        lr, keep = step_scalars(parameters[0], group["lr"], 1 - decoupled_decay(group))
+        lr, keep = factors
         for parameter in parameters:
             weight, gradient = local(parameter), local_gradient(parameter)
             momentum = local(self.state[parameter]["exp_avg"])

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import ParamsT
 
-from foundry_ext.optim.base import Group, HostCountedOptimizer, Scalar, check_range, step_scalars
+from foundry_ext.optim.base import Factors, Group, HostCountedOptimizer, Scalar, check_range
 from foundry_ext.optim.shards import (
     PartialSum,
     local,
@@ -80,8 +80,11 @@ class Adafactor(HostCountedOptimizer):
             state["exp_avg"] = torch.zeros_like(parameter, dtype=dtype)
         return state
 
-    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
-        lr, share_of_new = step_scalars(parameters[0], group["lr"], step ** group["decay_rate"])
+    def factors(self, group: Group, step: int) -> Sequence[float]:
+        return group["lr"], step ** group["decay_rate"]
+
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
+        lr, share_of_new = factors
         for parameter in (each for each in parameters if each in self.stacks):
             self._update_experts(parameter, group, lr, share_of_new)
         parameters = [each for each in parameters if each not in self.stacks]

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from foundry_ext.optim.base import (
+    Factors,
     Group,
     HostCountedOptimizer,
     Scalar,
     check_range,
     decoupled_decay,
-    step_scalars,
 )
 from foundry_ext.optim.shards import (
     has_foreach_kernels,
@@ -36,7 +36,13 @@ class _Adam(HostCountedOptimizer):
         moments = [local(self.state[parameter][name]) for name in _moment_names(group)]
         return [local(parameter), local_gradient(parameter), *moments]
 
-    def adamw_update(self, parameters: list[Tensor], group: Group, step: int, decay: float) -> None:
+    def adamw_factors(self, group: Group, step: int, decay: float) -> Sequence[float]:
+        beta1, beta2 = group["betas"]
+        return 1 - decay, group["lr"] / (1 - beta1**step), math.sqrt(1 - beta2**step)
+
+    def adamw_update(
+        self, parameters: list[Tensor], group: Group, step: int, factors: Factors, decay: float
+    ) -> None:
         """A plain AdamW step, which also takes the share `decay` off each weight."""
         lr, (beta1, beta2) = group["lr"], group["betas"]
         operands = [self._operands(parameter, group) for parameter in parameters]
@@ -44,9 +50,7 @@ class _Adam(HostCountedOptimizer):
         if all(map(_can_fuse, operands)) and (lr or not decay):
             _fused_step(operands, step, lr, group["betas"], group["eps"], decay / lr if decay else 0.0)
             return
-        keep, size, correction = step_scalars(
-            parameters[0], 1 - decay, lr / (1 - beta1**step), math.sqrt(1 - beta2**step)
-        )
+        keep, size, correction = factors
         for weight, gradient, *moments in operands:
             mean, spread = _update_moments(gradient, moments, beta1, beta2)
             weight.copy_(weight * keep - size * mean / (spread / correction + group["eps"]))
@@ -56,8 +60,11 @@ class _Adam(HostCountedOptimizer):
 class DecoupledAdamW(_Adam, composer.optim.DecoupledAdamW):
     """Composer's rule and state, in one fused pass over the parameters."""
 
-    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
-        self.adamw_update(parameters, group, step, decoupled_decay(group))
+    def factors(self, group: Group, step: int) -> Sequence[float]:
+        return self.adamw_factors(group, step, decoupled_decay(group))
+
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
+        self.adamw_update(parameters, group, step, factors, decoupled_decay(group))
 
 
 class ScaledAdamW(_Adam):
@@ -85,12 +92,14 @@ class ScaledAdamW(_Adam):
             for beta in group["betas"]:
                 check_range("Each of betas", beta, 0, below=1)
 
-    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
+    def factors(self, group: Group, step: int) -> Sequence[float]:
+        lr, (beta1, beta2) = group["lr"], group["betas"]
+        return 1 - lr * group["weight_decay"], lr * math.sqrt(1 - beta2**step) / (1 - beta1**step)
+
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
         lr, (beta1, beta2), eps = group["lr"], group["betas"], group["eps"]
         correction = math.sqrt(1 - beta2**step)
-        keep, size = step_scalars(
-            parameters[0], 1 - lr * group["weight_decay"], lr * correction / (1 - beta1**step)
-        )
+        keep, size = factors
         for parameter in (each for each in parameters if each in self.stacks):
             stack = self.stacks[parameter]
             weight, gradient, *moments = self._operands(parameter, group)

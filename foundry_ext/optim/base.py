@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,16 @@ from foundry_ext.models.stacks import ExpertStack
 
 Group = dict[str, Any]  # one of an optimizer's `param_groups`
 Scalar = float | Tensor
+Factors = Sequence[Scalar]  # what `HostCountedOptimizer.factors` gave, as tensors on XLA
+
+
+class StepPart(NamedTuple):
+    """Parameters of one group, device and type, which have all taken as many steps."""
+
+    parameters: list[Tensor]
+    group: Group
+    step: int
+    factors: Sequence[float] | Tensor
 
 
 class HostCountedOptimizer(torch.optim.Optimizer):
@@ -20,12 +30,17 @@ class HostCountedOptimizer(torch.optim.Optimizer):
     counts_steps = True
     # The parameters that hold several experts. A rule that looks at a whole matrix takes each one's apart.
     stacks: Mapping[Tensor, ExpertStack] = MappingProxyType({})
+    plan: list[StepPart] | None = None  # from `plan_step` until the step is taken
 
     def initial_state(self, parameter: Tensor, group: Group) -> dict[str, Tensor]:
         """The state of a parameter before its first step, laid out like it."""
         raise NotImplementedError
 
-    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
+    def factors(self, group: Group, step: int) -> Sequence[float]:
+        """All that `update` derives from the rate or the step's number. On XLA it may use no other."""
+        raise NotImplementedError
+
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
         """Take step number `step` (from 1) on parameters of one group, device and type."""
         raise NotImplementedError
 
@@ -35,6 +50,18 @@ class HostCountedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():  # Composer runs forward and backward inside the closure.
                 loss = closure()
+        plan, self.plan = self.plan_step(), None
+        for parameters, group, step, factors in plan:
+            self.update(
+                parameters, group, step, factors.unbind()[:-1] if isinstance(factors, Tensor) else factors
+            )
+        return loss
+
+    def plan_step(self) -> list[StepPart]:
+        """The host's part of the next step, done once: make missing state, count, and find the factors."""
+        if self.plan is not None:
+            return self.plan
+        plan = []
         for group in self.param_groups:
             alike = defaultdict(list)
             for parameter in group["params"]:
@@ -44,8 +71,11 @@ class HostCountedOptimizer(torch.optim.Optimizer):
                     raise ValueError(f"{type(self).__name__} needs dense gradients: set sparse=False.")
                 alike[self._count_step(parameter, group), parameter.device, parameter.dtype].append(parameter)
             for (step, _, _), parameters in alike.items():
-                self.update(parameters, group, step)
-        return loss
+                plan.append(
+                    StepPart(parameters, group, step, _placed(self.factors(group, step), parameters[0]))
+                )
+        self.plan = plan
+        return plan
 
     def _count_step(self, parameter: Tensor, group: Group) -> int:
         state = self.state[parameter]
@@ -72,16 +102,13 @@ def state_bytes(optimizer: torch.optim.Optimizer) -> dict[Tensor, int]:
     return sizes
 
 
-def step_scalars(like: Tensor, *values: float) -> Sequence[Scalar]:
-    """Numbers that differ from step to step, in a form that XLA takes as input to the compiled step.
-
-    As Python numbers some would be compiled in (0, 1 and any `alpha=`), and a new value would recompile.
-    """
+def _placed(factors: Sequence[float], like: Tensor) -> Sequence[float] | Tensor:
+    """XLA would compile some Python numbers in (0, 1 and any `alpha=`), and a replay would keep all."""
     if like.device.type != "xla":
-        return values
+        return factors
     dtype = torch.promote_types(like.dtype, torch.float32)
     # XLA compiles a one-element tensor in as a constant, so send at least two.
-    return torch.tensor([*values, 0.0], dtype=dtype).to(like.device).unbind()[:-1]
+    return torch.tensor([*factors, 0.0], dtype=dtype).to(like.device)
 
 
 def decoupled_decay(group: Group) -> float:

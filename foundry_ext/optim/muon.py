@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import ParamsT
 
 from foundry_ext.optim.adamw import ScaledAdamW
-from foundry_ext.optim.base import Group, check_range, step_scalars
+from foundry_ext.optim.base import Factors, Group, Scalar, check_range
 from foundry_ext.optim.shards import local, local_gradient, root_mean_square_of_each, root_mean_squares
 from foundry_ext.optim.whole_matrices import WholeMatrices
 
@@ -55,21 +55,27 @@ class Muon(ScaledAdamW):
             return {"momentum_buffer": torch.zeros_like(parameter)}
         return super().initial_state(parameter, group)
 
-    def update(self, parameters: list[Tensor], group: Group, step: int) -> None:
+    def factors(self, group: Group, step: int) -> Sequence[float]:
+        decay = group["lr"] * group["weight_decay"]
         if group["use_muon"]:
-            self._update_matrices(parameters, group)
-        elif group["scale_parameter"]:
-            super().update(parameters, group, step)
-        else:
-            self.adamw_update(parameters, group, step, group["lr"] * group["weight_decay"])
+            return group["lr"], 1 - decay
+        if group["scale_parameter"]:
+            return super().factors(group, step)
+        return self.adamw_factors(group, step, decay)
 
-    def _update_matrices(self, parameters: list[Tensor], group: Group) -> None:
+    def update(self, parameters: list[Tensor], group: Group, step: int, factors: Factors) -> None:
+        if group["use_muon"]:
+            self._update_matrices(parameters, group, *factors)
+        elif group["scale_parameter"]:
+            super().update(parameters, group, step, factors)
+        else:
+            self.adamw_update(parameters, group, step, factors, group["lr"] * group["weight_decay"])
+
+    def _update_matrices(self, parameters: list[Tensor], group: Group, lr: Scalar, keep: Scalar) -> None:
         def nesterov(matrix: Tensor) -> Tensor:
             gradient, buffer = local_gradient(matrix), local(self.state[matrix]["momentum_buffer"])
             buffer.lerp_(gradient, 1 - group["momentum"])
             return gradient.lerp(buffer, group["momentum"])
-
-        lr, keep = step_scalars(parameters[0], group["lr"], 1 - group["lr"] * group["weight_decay"])
 
         def take_step(parameter: Tensor, change: Tensor) -> None:
             if group["weight_decay"]:

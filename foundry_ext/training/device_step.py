@@ -66,7 +66,11 @@ class DeviceStep:
 
     def microbatch(self, batch: Batch, share: Scalar, loss_scale: float, totals: Totals) -> Totals:
         """Add `share` of a placed microbatch's gradient to the parameters', and its figures to `totals`."""
-        outputs = self.forward(batch, self._state.model)
+        self._show(batch)
+        return self._passes(share, loss_scale, totals)
+
+    def _passes(self, share: Scalar, loss_scale: float, totals: Totals) -> Totals:
+        outputs = self._forward(self._state.model)
         loss, totals = self.score(outputs, share, loss_scale, totals)
         self.backward(lambda: loss.backward(create_graph=self._create_graph))
         return totals
@@ -94,9 +98,15 @@ class DeviceStep:
     # The parts of `microbatch`. A pipeline calls them itself, in the order of its schedule.
 
     def forward(self, batch: Batch, call: Callable[[Batch], Outputs]) -> Outputs:
-        state = self._state
-        state.batch = batch
+        self._show(batch)
+        return self._forward(call)
+
+    def _show(self, batch: Batch) -> None:
+        self._state.batch = batch
         self._engine.run_event(Event.BEFORE_FORWARD)
+
+    def _forward(self, call: Callable[[Batch], Outputs]) -> Outputs:
+        state = self._state
         with self._precision():
             state.outputs = call(state.batch)
         self._engine.run_event(Event.AFTER_FORWARD)

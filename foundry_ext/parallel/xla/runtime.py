@@ -31,6 +31,7 @@ from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.weights import Weights
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.ops.loss.terms import Partition
+from foundry_ext.optim.base import HostCountedOptimizer
 from foundry_ext.optim.whole_matrices import WholeMatrices
 from foundry_ext.parallel.devices import HostDevice
 from foundry_ext.parallel.failures import operation_timeout
@@ -41,6 +42,7 @@ from foundry_ext.parallel.xla import sharding as xla_sharding
 from foundry_ext.parallel.xla.hosts import check_host_batches, join_hosts
 from foundry_ext.parallel.xla.precision import set_matmul_precision
 from foundry_ext.parallel.xla.recompute import xla_checkpoint
+from foundry_ext.parallel.xla.replay import place_scalars
 from foundry_ext.parallel.xla.sharding import PartitionSpec
 from foundry_ext.parallel.xla.topology import device_order
 from foundry_ext.parallel.xla.update import step_where
@@ -72,6 +74,7 @@ class XlaRuntime(Runtime):
         set_matmul_precision(self.precision == "fp32", for_tpu=has_tpu())
         self._specs: dict[Tensor, PartitionSpec] = {}
         self._state_is_sharded = False
+        self.keeps_update_whole = False  # while it is being recorded
 
     def device_name(self) -> str:
         # xla_device_kind fails under SPMD, so the name comes from where torch_xla learns its own version.
@@ -193,12 +196,13 @@ class XlaRuntime(Runtime):
         return self.sum_over_data(sizes)  # on a pod, one program takes the rows that all the hosts loaded
 
     def scalar(self, value: float) -> Tensor:
-        # A lone 0 or 1 would be compiled in as a constant.
-        return torch.tensor([value, 0.0]).to(self.device)[0]
+        return place_scalars(torch.tensor([value], dtype=torch.float32))[0]
 
     def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
         for index in range(len(microbatches.batches)):
-            microbatches.run(index)
+            # The next one's seed then comes from this one's alone, however this one was run.
+            with xm.fork_rng():
+                microbatches.run(index)
             torch_xla.sync()
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
@@ -206,7 +210,8 @@ class XlaRuntime(Runtime):
         norm = torch.stack(squares).sum().sqrt()
         # The norm gets a program of its own. Left in the graph, it gives two clipped gradients of one shape
         # the same hash, and a callback that reads them one by one gets the first one's values for both.
-        self.run_traced()
+        if not self.keeps_update_whole:
+            self.run_traced()
         return norm
 
     def global_totals(
@@ -223,13 +228,34 @@ class XlaRuntime(Runtime):
         self, accepted: Tensor | bool, prepare: Callable[[], None], optimizer: torch.optim.Optimizer
     ) -> Callable[[], None]:
         prepare()
-        restore_host_state = step_where(torch.as_tensor(accepted, device=self.device), optimizer)
+        accepted = torch.as_tensor(accepted, device=self.device)
+        if isinstance(optimizer, HostCountedOptimizer):
+            undo_plan = self.plan_update(optimizer)
+            step_where(accepted, optimizer)
+            return undo_plan
+        restore_host_state = step_where(accepted, optimizer)
         if not self._state_is_sharded:
             self.shard_optimizer_state(optimizer)
 
         def undo() -> None:
             restore_host_state()
             self._state_is_sharded = False  # If this was the first step, the next one makes the state anew.
+
+        return undo
+
+    def plan_update(self, optimizer: HostCountedOptimizer) -> Callable[[], None]:
+        """Do the host's part of the optimizer's next step, and return what undoes it."""
+        before = {parameter: dict(state) for parameter, state in optimizer.state.items() if state}
+        optimizer.plan_step()
+        new = [state for parameter, state in optimizer.state.items() if state and parameter not in before]
+        if new:  # Made by a program of its own, it leaves the first update the same as all later ones.
+            self.shard_optimizer_state(optimizer)
+            moments = [value for state in new for value in state.values() if value.is_xla]
+            torch_xla._XLAC._xla_sync_multi(moments, [], wait=False)
+
+        def undo() -> None:
+            optimizer.state.clear()
+            optimizer.state.update(before)
 
         return undo
 
