@@ -25,10 +25,12 @@ from foundry_ext.config.values import (
     Number,
     RowsOrAuto,
     RunLength,
+    Steps,
     Template,
     Time,
     TimedTemplate,
     Whole,
+    split_time,
 )
 
 
@@ -77,6 +79,7 @@ class RunConfig(Strict):
     keep_best: str | None = None
     keep_best_direction: Annotated[Literal["lower", "higher"] | None, AnyCase] = None
     patience: Count | None = None
+    diagnostics_interval: Steps | None = None
 
     run_name: str | None = None
     seed: Annotated[Whole, Field(ge=0, lt=2**32)] = 17
@@ -160,6 +163,11 @@ class RunConfig(Strict):
     def recompute_every(self) -> int:
         """Every n-th block is recomputed whole; 0 for none."""
         return 0 if self.activation_checkpointing == "selective" else int(self.activation_checkpointing)
+
+    @property
+    def diagnostics_every(self) -> int:
+        """Every n-th step is measured; 0 for none."""
+        return int(split_time(self.diagnostics_interval)[0]) if self.diagnostics_interval else 0
 
     def loaders(self) -> dict[Key, LoaderSection]:
         """Every loader, by its key in the config."""

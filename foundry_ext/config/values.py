@@ -106,6 +106,12 @@ def _run_length(time: int | str) -> int | str:
     return time
 
 
+def _in_steps(time: str) -> str:
+    if split_time(time)[1] != "ba":
+        raise ValueError("expected a number of steps, such as 100ba")
+    return time
+
+
 def _rows_or_auto(value: object) -> int | str:
     if isinstance(value, str) and value.lower() == "auto":
         return "auto"
@@ -148,6 +154,7 @@ TimedTemplate = Annotated[str, AfterValidator(partial(_template, numbers=f"{_RAN
 LoadTemplate = Annotated[str, AfterValidator(partial(_template, numbers=_RANK_FIELDS, allows_others=True))]
 Time = Annotated[int | str, PlainValidator(_time)]
 TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
+Steps = Annotated[TimeWithUnit, AfterValidator(_in_steps)]
 RunLength = Annotated[Time, AfterValidator(_run_length)]
 RowsOrAuto = Annotated[int | Literal["auto"], PlainValidator(_rows_or_auto)]
 FlagOrPeriod = Annotated[bool | int | Literal["selective"], PlainValidator(_flag_or_period)]

@@ -22,7 +22,7 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import describe
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
-from foundry_ext.parallel import gloo
+from foundry_ext.parallel import collectives, gloo
 from foundry_ext.parallel.context import require_context_splits, split_context
 from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
@@ -217,6 +217,12 @@ class DistributedRuntime(Runtime):
 
     def end_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._data.release()  # Weights that a callback gathered before the update are stale now.
+
+    def own_tokens(self, rows: Tensor) -> Tensor:
+        if self._tokens is None:
+            return rows
+        part = self._tokens.own_part(rows)
+        return collectives.own_columns(part, self._tokens.tensor) if self._tokens.tensor else part
 
     def evaluate(self, model: ComposerModel, batch: Batch) -> object:
         outputs = self._pipeline.evaluate(batch) if self._pipeline else super().evaluate(model, batch)

@@ -275,6 +275,10 @@ class Runtime:
         """Have the device compute `values`, without waiting for it. The result waits, and returns them."""
         return lambda: [float(value) for value in values]
 
+    def own_tokens(self, rows: Tensor) -> Tensor:
+        """The columns of [rows, length] that this process has between one block and the next."""
+        return rows
+
     def read_rows(self, tensor: Tensor) -> Tensor:
         """A result for each row of a placed batch, on the host: the rows that this process loaded."""
         return tensor.cpu()

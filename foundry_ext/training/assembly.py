@@ -23,6 +23,7 @@ from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training import components, loggers
+from foundry_ext.training.diagnostics import named_blocks
 from foundry_ext.training.progress import Progress
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import run_dir_of
@@ -57,6 +58,8 @@ def build_trainer(
     model, parameters = _build_model(run, runtime)
     if isinstance(model, HuggingFaceModelWithZLoss):
         model.weights.skip(checkpointer.start.overwritten(model))
+    if config.diagnostics_every:
+        named_blocks(model)  # refuses a model that has none
     logged = components.logged_config(config, run.placement, parameters)
     callbacks, exporters = components.build_callbacks(config, logged, runtime.device_type)
     if spec.build_metrics_processor_fn is not None:

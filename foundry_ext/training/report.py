@@ -34,6 +34,15 @@ _PANELS = {
     "eval_rouge1": "ROUGE-1",
     "eval_rouge2": "ROUGE-2",
     "eval_rougeL": "ROUGE-L",
+    "log_sum_exp": "Mean log-sum-exp of the logits",
+}
+# A run has these for each block, as `activation_rms/block.0`.
+_BLOCK_PANELS = {
+    "max_attention_logit": "Largest attention logit",
+    "activation_rms": "RMS of activations",
+    "gradient_rms": "RMS of gradients",
+    "weight_rms": "RMS of weights",
+    "update_rms": "RMS of updates",
 }
 # For each choice of `x` but the step: the key that is added up, and the axis's label.
 _TOTALS = {"tokens": ("tokens", "tokens"), "flops": ("flops", "FLOPs"), "time": ("step_seconds", "seconds")}
@@ -55,6 +64,7 @@ def draw(runs: list[RunLog], out_path: Path, x: str = "step", metric: str | None
     """
     evaluated = [key for run in runs for key in run.curves if key.startswith("eval_")]
     keys = [key for key in dict.fromkeys([*_PANELS, *evaluated]) if any(_has_curve(run, key) for run in runs)]
+    keys += [key for key in _BLOCK_PANELS if any(_by_block(run, key) for run in runs)]
     labels = list(
         dict.fromkeys(label for run in runs for key in evaluated for label in run.curves.get(key, ()))
     )
@@ -71,7 +81,11 @@ def draw(runs: list[RunLog], out_path: Path, x: str = "step", metric: str | None
     for number, key in enumerate(keys, start=1):
         axes = figure.add_subplot(rows, columns, number, sharex=figure.axes[0] if figure.axes else None)
         axes.set_title(_title(key), loc="left", fontsize=11)
-        _draw_panel(axes, key, x, list(zip(runs, names, colours, strict=True)), styles)
+        if key in _BLOCK_PANELS:
+            _draw_blocks(axes, key, x, runs, colours)
+        else:
+            _draw_panel(axes, key, x, list(zip(runs, names, colours, strict=True)), styles)
+        _label_x(axes, x)
     if swept:
         _draw_sweep(figure.add_subplot(rows, columns, count), runs, swept, choose_metric(runs, metric))
     for axes in figure.axes:
@@ -91,7 +105,7 @@ def draw(runs: list[RunLog], out_path: Path, x: str = "step", metric: str | None
 
 
 def _title(key: str) -> str:
-    return _PANELS.get(key, key.removeprefix("eval_"))
+    return (_PANELS | _BLOCK_PANELS).get(key, key.removeprefix("eval_"))
 
 
 def _has_curve(run: RunLog, key: str) -> bool:
@@ -158,6 +172,32 @@ def _draw_panel(
                 *marks, marker="x", color=colour if runs[1:] else "red", zorder=3, label="loss spike"
             )
             axes.legend(handles=axes.collections[:1], frameon=False, loc="lower left")
+
+
+def _by_block(run: RunLog, figure: str) -> dict[str, np.ndarray]:
+    """From the first block to the last."""
+    return {key.partition("/")[2]: run.mean_curve(key) for key in run.curves if key.startswith(f"{figure}/")}
+
+
+def _draw_blocks(axes: Axes, figure: str, x: str, runs: list[RunLog], colours: list[str]) -> None:
+    """A line for each block: from dark to light with depth or, among several runs, in its run's colour."""
+    for run, colour in zip(runs, colours, strict=True):
+        curves = _by_block(run, figure)
+        shades = colormaps["viridis"](np.linspace(0, 0.9, len(curves)))
+        for (block, curve), shade in zip(curves.items(), shades, strict=True):
+            style = {"color": colour if runs[1:] else shade, "marker": ".", "label": block}
+            _draw_curve(axes, _positions(run, curve[:, 0], x), curve[:, 1], style)
+    if len(runs) == 1:
+        lines, _ = axes.get_legend_handles_labels()
+        some = np.unique(np.linspace(0, len(lines) - 1, 4).round().astype(int))
+        axes.legend(handles=[lines[index] for index in some], frameon=False, fontsize=8)
+    if axes.dataLim.y1 > 0:
+        axes.set_yscale("log", nonpositive="mask")  # A rate of zero gives updates of zero.
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(LogFormatter())
+
+
+def _label_x(axes: Axes, x: str) -> None:
     axes.set_xlabel(_TOTALS[x][1] if x in _TOTALS else "step")
     axes.xaxis.set_major_locator(MaxNLocator(nbins=6, integer=x != "time"))
     if x == "flops":  # models of different sizes lie far apart

@@ -104,10 +104,10 @@ def _records(file: Path) -> Iterator[dict[str, Any]]:
 
 
 def _sample(lines: Iterator[str], stride: int) -> Iterator[tuple[int, str]]:
-    """By number: every `stride`-th line, every spike and evaluation, and the step before each and the end."""
+    """By number: every `stride`-th line, every unusual one, and the step before each of those and the end."""
     skipped: list[tuple[int, str]] = []
     for number, line in enumerate(lines, start=1):
-        if '"spike"' in line or '"eval_' in line:
+        if '"spike"' in line or '"eval_' in line or '"weight_rms/' in line:
             yield from skipped
         elif (number - 1) % stride:
             skipped = [(number, line)]

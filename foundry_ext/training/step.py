@@ -15,6 +15,7 @@ from foundry_ext.errors import TrainingError
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.device_step import METRIC_SUMS, DeviceStep, Update
+from foundry_ext.training.diagnostics import Diagnostics
 from foundry_ext.training.microbatches import StepMicrobatches
 from foundry_ext.training.state import Record, RunState
 
@@ -32,6 +33,7 @@ class StepResult:
     tokens: int
     flops: float
     seconds: float
+    diagnostics: dict[str, float]  # empty, except at diagnostics_interval
 
     @property
     def loss(self) -> float:
@@ -45,7 +47,7 @@ class StepResult:
             record["cross_entropy"] = cross_entropy / max(count, 1)
         record |= {name: value for name, value in self.terms.items() if name != "total"}
         record |= {"grad_norm": self.grad_norm, "lr": self.lr, "tokens": self.tokens}
-        record |= {"flops": self.flops, "step_seconds": self.seconds}
+        record |= {"flops": self.flops, "step_seconds": self.seconds} | self.diagnostics
         if not self.accepted:
             record["skipped"] = True
         return record
@@ -62,6 +64,7 @@ class StartedStep:
     tokens: int
     flops: float
     host_seconds: float
+    diagnostics: dict[str, float]
 
     @property
     def has_metric_sums(self) -> bool:
@@ -76,7 +79,16 @@ class StartedStep:
         terms = dict(zip(self.update.totals, values, strict=True))
         sums = [terms.pop(name) for name in METRIC_SUMS if name in terms]
         return StepResult(
-            self.number, bool(accepted), terms, sums, grad_norm, self.lr, self.tokens, self.flops, seconds
+            self.number,
+            bool(accepted),
+            terms,
+            sums,
+            grad_norm,
+            self.lr,
+            self.tokens,
+            self.flops,
+            seconds,
+            self.diagnostics,
         )
 
 
@@ -106,6 +118,10 @@ class TrainStep:
         """Train on `state.batch`, which `data`'s loader was asked for at `began`, a `perf_counter` time."""
         state, runtime = self.state, self.runtime
         number = int(state.timestamp.batch) + 1
+        every, diagnostics = runtime.config.diagnostics_every, None
+        if every and number % every == 0:
+            diagnostics = Diagnostics(state, runtime)
+            diagnostics.forward(data)
         self._reset(number)
         self.engine.run_event(Event.BEFORE_TRAIN_BATCH)
         microbatches = self._forward_backward(number, data)
@@ -115,12 +131,16 @@ class TrainStep:
         state.read_step()
         began = time.perf_counter()
 
+        if diagnostics:
+            diagnostics.before_update(microbatches.loss_scale)
         lr = float(state.optimizers[0].param_groups[0]["lr"])
         loss_limit, norm_limit = map(runtime.scalar, state.update_limits)
         update = self.device_step.update(microbatches.totals, microbatches.loss_scale, loss_limit, norm_limit)
         fetch = runtime.start_reading([update.accepted, update.grad_norm, *update.totals.values()])
+        health = diagnostics.after_update() if diagnostics else {}
         seconds += time.perf_counter() - began
-        return StartedStep(update, fetch, number, lr, int(microbatches.tokens), microbatches.flops, seconds)
+        tokens = int(microbatches.tokens)
+        return StartedStep(update, fetch, number, lr, tokens, microbatches.flops, seconds, health)
 
     def record(self, result: StepResult) -> None:
         """Give a step's figures to the state and the metrics."""

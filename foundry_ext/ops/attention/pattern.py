@@ -63,7 +63,7 @@ def visible_keys(pattern: Pattern, rows: range, columns: range, device: torch.de
     if pattern.key_mask is not None:
         conditions.append(pattern.key_mask[:, None, columns.start : columns.stop])
     if pattern.documents is not None:
-        of_query = _query_documents(pattern)[:, rows.start : rows.stop, None]
+        of_query = _query_documents(pattern)[:, rows.start : rows.stop : rows.step, None]
         conditions.append(of_query == pattern.documents[:, None, columns.start : columns.stop])
     if not conditions:
         return None
@@ -130,4 +130,4 @@ def repeat_heads(tensor: Tensor, heads: int) -> Tensor:
 
 
 def _positions(span: range, device: torch.device) -> Tensor:
-    return torch.arange(span.start, span.stop, device=device, dtype=torch.int32)
+    return torch.arange(span.start, span.stop, span.step, device=device, dtype=torch.int32)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, Gradients, LossOptions, Sums
+from foundry_ext.ops.observers import observers
 
 LOGITS_PER_SLICE = 2**28  # on one device
 MOST_SLICES = 16  # The loop is unrolled into the graph, and compile time grows with it.
@@ -55,6 +56,8 @@ def static_loss(
         # A comparison, unlike a gather, needs no communication when the vocabulary is sharded.
         is_target = labels[..., None] == ids
         log_z = (logits - peak).exp().sum(-1).log() + peak[..., 0]
+        for observer in observers:
+            observer.see_head(log_z, counted)
         losses = log_z - capped(raw.masked_fill(~is_target, 0).sum(-1))
         predicted = ids.expand_as(raw).masked_fill(raw != largest, vocabulary).amin(-1)
         correct = correct + (predicted == labels).to(accum).sum()

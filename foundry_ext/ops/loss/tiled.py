@@ -15,6 +15,7 @@ from torch import Tensor
 
 from foundry_ext.ops.loss.kernels import kernels_for
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, Gradients, LossOptions, Sums
+from foundry_ext.ops.observers import observers
 
 
 class Tiling(NamedTuple):
@@ -152,6 +153,8 @@ class _Head:
 
         row_max, sum_exp, target_logit, correct = self._across_shards(self._merge(summaries))
         log_z = self._cap(row_max) + sum_exp.log()
+        for observer in observers:
+            observer.see_head(log_z)
         cross_entropy = log_z - self._cap(target_logit)
         terms = torch.stack([cross_entropy, log_z.square(), correct])
         if not self.keeps_tiles:
