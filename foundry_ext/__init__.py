@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from foundry_ext.models.llama import ComposerHFLlama
     from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
     from foundry_ext.models.t5 import ComposerHFT5
+    from foundry_ext.models.t5gemma import ComposerHFT5Gemma
     from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
     from foundry_ext.spec import BaseModelArgs, ModelProtocol
     from foundry_ext.training.hf_trainer import get_fsdp_config, get_fsdp_training_args, use_fsdp_v2
@@ -31,6 +32,7 @@ __all__ = [
     "ComposerHFGemma",
     "ComposerHFLlama",
     "ComposerHFT5",
+    "ComposerHFT5Gemma",
     "HuggingFaceModelWithZLoss",
     "ModelProtocol",
     "TrainSpec",
@@ -52,6 +54,7 @@ _HOMES = {
     "ComposerHFGemma": "models.gemma",
     "ComposerHFLlama": "models.llama",
     "ComposerHFT5": "models.t5",
+    "ComposerHFT5Gemma": "models.t5gemma",
     "HuggingFaceModelWithZLoss": "models.wrapper",
     "ModelProtocol": "spec",
     "TrainSpec": "training.specs",

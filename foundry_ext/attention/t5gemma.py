@@ -58,12 +58,13 @@ def _mask_decoder(stack: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[st
     if args or has_cache or may_make_cache or not is_adapted(stack) or not all(map(_is_by_row, given)):
         return None
     full, kwargs = _own_mask(stack, kwargs, causal=True)
-    own = {_FULL: full, _SLIDING: full._replace(window=stack.config.sliding_window)}
-    cross = LayerMask(False, None, *read_row_mask(given[1]), query_documents=full.documents)
-    tokens = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
-    lengths = tokens.shape[1], kwargs["encoder_hidden_states"].shape[1]
-    encoded = cross if _is_first_generation(stack) else _EncoderKeys(cross, *lengths)
-    return args, {**kwargs, "attention_mask": own, "encoder_attention_mask": {_FULL: encoded}}
+    own: dict[str, Any] = {_FULL: full, _SLIDING: full._replace(window=stack.config.sliding_window)}
+    cross: Any = LayerMask(False, None, *read_row_mask(given[1]), query_documents=full.documents)
+    if not _is_first_generation(stack):
+        tokens = kwargs["inputs_embeds"] if kwargs.get("input_ids") is None else kwargs["input_ids"]
+        own = {kind: _Joinable(mask, tokens.shape[1]) for kind, mask in own.items()}
+        cross = _Joinable(cross, kwargs["encoder_hidden_states"].shape[1])
+    return args, {**kwargs, "attention_mask": own, "encoder_attention_mask": {_FULL: cross}}
 
 
 def _own_mask(
@@ -79,11 +80,10 @@ def _own_mask(
 
 
 @dataclass(frozen=True)
-class _EncoderKeys:
-    """Stands for the cross-attention mask, which T5Gemma 2 joins to the decoder's own with `torch.cat`."""
+class _Joinable:
+    """One of the two masks, the decoder's own and the encoder's, that T5Gemma 2 joins with `torch.cat`."""
 
     mask: LayerMask
-    queries: int
     keys: int
 
     @classmethod
@@ -91,16 +91,16 @@ class _EncoderKeys:
         if function is not torch.cat:
             return NotImplemented
         own, encoded = args[0]
-        cross, key_mask, documents = encoded.mask, None, None
-        if own.key_mask is not None and cross.key_mask is not None:
-            key_mask = torch.cat([own.key_mask, cross.key_mask], dim=1)
-        elif own.key_mask is not None:
-            key_mask = functional.pad(own.key_mask, (0, encoded.keys), value=True)
-        elif cross.key_mask is not None:
-            key_mask = functional.pad(cross.key_mask, (encoded.queries, 0), value=True)
-        if own.documents is not None:
-            documents = torch.cat([own.documents, cross.documents], dim=1)
-        return LayerMask(True, own.window, key_mask, documents, own.documents, shared_from=encoded.queries)
+        first, second, key_mask, documents = own.mask, encoded.mask, None, None
+        if first.key_mask is not None and second.key_mask is not None:
+            key_mask = torch.cat([first.key_mask, second.key_mask], dim=1)
+        elif first.key_mask is not None:
+            key_mask = functional.pad(first.key_mask, (0, encoded.keys), value=True)
+        elif second.key_mask is not None:
+            key_mask = functional.pad(second.key_mask, (own.keys, 0), value=True)
+        if first.documents is not None:
+            documents = torch.cat([first.documents, second.documents], dim=1)
+        return LayerMask(True, first.window, key_mask, documents, first.documents, shared_from=own.keys)
 
 
 def _is_first_generation(stack: PreTrainedModel) -> bool:

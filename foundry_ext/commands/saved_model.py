@@ -239,8 +239,10 @@ def _self_contained(config: Block, assets: Path, trust: bool) -> Block:
     is_ours = model["name"] in (*train_specs(), "ext_hf_t5", "hf_causal_lm")
     if not is_ours or _lacks_base(config):
         return model
-    if model.get("pretrained_model_name_or_path"):
-        model = {key: model[key] for key in model if key not in ("config_overrides", "revision")}
+    if model.get("pretrained_model_name_or_path") or model.get("adapt_from"):
+        model = {
+            key: model[key] for key in model if key not in ("config_overrides", "revision", "adapt_from")
+        }
         model.update(pretrained_model_name_or_path=str(assets), pretrained=False)
     if (assets / ADAPTER_CONFIG).is_file():
         model.pop("pretrained_lora_id_or_path", None)

@@ -31,8 +31,8 @@ KEYS = {
 
 # The other names. Our models and loaders have schemas; the rest are checked once they are imported.
 _OTHER_NAMES = {
-    "model": "hf_t5 ext_hf_t5 hf_llama hf_gemma hf_decoder hf_causal_lm mpt_causal_lm contrastive_lm "
-    "finetune_embedding_model openai_causal_lm openai_chat fmapi_causal_lm fmapi_chat",
+    "model": "hf_t5 ext_hf_t5 hf_llama hf_gemma hf_t5gemma hf_decoder hf_causal_lm mpt_causal_lm "
+    "contrastive_lm finetune_embedding_model openai_causal_lm openai_chat fmapi_causal_lm fmapi_chat",
     "loader": "text text_denoising finetuning contrastive_pairs",
     "optimizer": "decoupled_lionw adalr_lion clip_lion no_op",
     "scheduler": "inv_sqrt_with_warmup",

@@ -1,5 +1,7 @@
 """Named model sizes, so that nobody needs access to a gated config to pretrain. Imports no torch."""
 
+from collections.abc import Mapping
+
 from foundry_ext.spec import BaseModelArgs
 
 
@@ -54,6 +56,23 @@ def _llama_3(rope_factor: float, tied: bool) -> dict[str, object]:
     }
 
 
+def t5gemma_fields(model_type: str, stack: Mapping[str, object]) -> dict[str, object]:
+    """The config of a T5Gemma for text whose encoder and decoder both have the settings in `stack`."""
+    fields = {"model_type": model_type, "vocab_size": stack.get("vocab_size"), "decoder": dict(stack)}
+    if model_type == "t5gemma":
+        return fields | {"encoder": dict(stack)}
+    # transformers builds no T5Gemma 2 without a vision tower, so it gets a tiny one, and no image tokens.
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    tower |= {"image_size": 2, "patch_size": 2, "vision_use_head": False}
+    images = {"vision_config": tower, "mm_tokens_per_image": 1, "eoi_token_index": -1}
+    return fields | {"encoder": {"text_config": dict(stack), **images}}
+
+
+def _t5gemma(model_type: str, decoder: BaseModelArgs) -> BaseModelArgs:
+    stack = {name: value for name, value in decoder.hf_config.items() if name != "model_type"}
+    return BaseModelArgs(t5gemma_fields(model_type, stack))
+
+
 T5_FLAVORS = {
     "debug": _t5_v1_1(64, 128, 2, 4, d_kv=16, vocab_size=None, dropout_rate=0.0),
     "v1_1-small": _t5_v1_1(512, 1024, 8, 6),
@@ -70,21 +89,33 @@ LLAMA_FLAVORS = {
     "3.1-70b": _decoder("llama", 8192, 28672, 80, 64, 8, **_llama_3(8.0, tied=False)),
 }
 
+_SMALL_GEMMA_3 = {"vocab_size": 262144, "sliding_window": 512, "max_position_embeddings": 32768}
+_GEMMA_4_E2B = {
+    "vocab_size": 262144,
+    "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+    "num_kv_shared_layers": 20,
+    "use_double_wide_mlp": True,
+    "final_logit_softcapping": 30.0,
+}
 GEMMA_FLAVORS = {
     "debug": _decoder("gemma2", 64, 128, 2, 4, 2, head_dim=16, query_pre_attn_scalar=16),
     "1-2b": _decoder("gemma", 2048, 16384, 18, 8, 1, vocab_size=256000),
     "2-2b": _decoder("gemma2", 2304, 9216, 26, 8, 4, vocab_size=256000),
-    "3-1b": _decoder(
-        "gemma3_text",
-        1152,
-        6912,
-        26,
-        4,
-        1,
-        vocab_size=262144,
-        sliding_window=512,
-        max_position_embeddings=32768,
-    ),
+    "3-270m": _decoder("gemma3_text", 640, 2048, 18, 4, 1, **_SMALL_GEMMA_3),
+    "3-1b": _decoder("gemma3_text", 1152, 6912, 26, 4, 1, **_SMALL_GEMMA_3),
+    "4-e2b": _decoder("gemma4_text", 1536, 6144, 35, 8, 1, **_GEMMA_4_E2B),
 }
 
-FLAVORS = {"hf_t5": T5_FLAVORS, "hf_llama": LLAMA_FLAVORS, "hf_gemma": GEMMA_FLAVORS}
+T5GEMMA_FLAVORS = {
+    "debug": _t5gemma("t5gemma2", GEMMA_FLAVORS["debug"]),
+    "1-2b-2b": _t5gemma("t5gemma", GEMMA_FLAVORS["2-2b"]),
+    "2-270m-270m": _t5gemma("t5gemma2", GEMMA_FLAVORS["3-270m"]),
+    "2-1b-1b": _t5gemma("t5gemma2", GEMMA_FLAVORS["3-1b"]),
+}
+
+FLAVORS = {
+    "hf_t5": T5_FLAVORS,
+    "hf_llama": LLAMA_FLAVORS,
+    "hf_gemma": GEMMA_FLAVORS,
+    "hf_t5gemma": T5GEMMA_FLAVORS,
+}

@@ -37,6 +37,7 @@ class ModelOptions(BaseModel):
 
     name: str | None = None
     pretrained_model_name_or_path: str | None = None
+    adapt_from: str | None = None  # a decoder-only Gemma. It is read as the path above, which it then sets
     revision: str | None = None
     flavor: str | None = None
     pretrained: bool | None = None  # unset: true with a path, as in Foundry, and false with a flavor
@@ -61,6 +62,17 @@ class ModelOptions(BaseModel):
     use_train_metrics: bool = True
     additional_train_metrics: list[str] | None = None
     additional_eval_metrics: list[str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _adapted_source(cls, given: object) -> object:
+        if not isinstance(given, Mapping) or not isinstance(source := given.get("adapt_from"), str):
+            return given
+        if given.get("flavor") or given.get("pretrained_model_name_or_path"):
+            raise ValueError("adapt_from gives the model. Remove flavor and pretrained_model_name_or_path.")
+        export = os.path.join(source, "hf")  # where a run keeps its final model
+        is_run = os.path.isdir(export) and not os.path.exists(os.path.join(source, "config.json"))
+        return {**given, "pretrained_model_name_or_path": export if is_run else source}
 
     @field_validator("flash_attn", "attn_implementation")
     @classmethod
@@ -158,7 +170,7 @@ class ModelOptions(BaseModel):
     def builds_published_model(self) -> bool:
         """Whether `from_pretrained` on the path gives the same function, before LoRA and added tokens."""
         changed = [key for key in self.config_overrides or {} if not _NO_EFFECT_ON_LOGITS.search(key)]
-        return self.loads_weights and not changed
+        return self.loads_weights and not changed and not self.adapt_from
 
     @property
     def state_dict_is_adapter_only(self) -> bool:

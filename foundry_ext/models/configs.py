@@ -45,6 +45,29 @@ def first_layer_config(config: PreTrainedConfig) -> PreTrainedConfig:
     return config.per_layer_config[0] if config.is_heterogeneous else config
 
 
+def stack_configs(config: PreTrainedConfig) -> dict[str, PreTrainedConfig]:
+    """The configs of a T5Gemma's text encoder and of its decoder. Any other model has none."""
+    if config.model_type not in ("t5gemma", "t5gemma2"):
+        return {}
+    return {"encoder": vars(config.encoder).get("text_config", config.encoder), "decoder": config.decoder}
+
+
+def settable_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """Its fields. Gemma 4's sizes by layer are given as its constructor takes them, to follow the depth."""
+    fields = config.to_dict()
+    for key, value in vars(config).items():
+        if isinstance(value, PreTrainedConfig):  # DBRX's nested configs refuse the base class's keys
+            fields[key] = value.to_diff_dict()
+    if config.model_type != "gemma4_text":
+        return fields
+    last = config.per_layer_config[config.num_hidden_layers - 1]  # which is always a global layer
+    by_kind = {key: value for key, value in fields.items() if key != "per_layer_config"}
+    by_kind["global_head_dim"] = last.head_dim
+    by_kind["num_global_key_value_heads"] = last.num_key_value_heads if config.attention_k_eq_v else None
+    rebuilt = make_config(type(config), by_kind).to_dict()
+    return by_kind if rebuilt.get("per_layer_config") == fields.get("per_layer_config") else fields
+
+
 def _scales_output(fields: Fields) -> bool:
     if "scale_decoder_outputs" in fields:
         return fields["scale_decoder_outputs"]

@@ -78,8 +78,8 @@ def describe(model: nn.Module) -> ModelDescription:
 
 
 def blocks_of_other_models(model: nn.Module) -> list[nn.Module]:
-    """The blocks of the transformers models, such as a teacher, that a wrapper keeps beside its own."""
-    own = set(describe(model).network.modules())
-    others = [each for each in model.modules() if isinstance(each, PreTrainedModel) and each not in own]
+    """The blocks of the transformers models, such as a teacher or a vision tower, beside a wrapper's own."""
+    own = {block for blocks in describe(model).block_lists for block in blocks}
+    others = [each for each in model.modules() if isinstance(each, PreTrainedModel)]
     blocks = (block for other in others for blocks in find_block_lists(other) for block in blocks)
     return [block for block in dict.fromkeys(blocks) if block not in own]

@@ -18,7 +18,7 @@ from foundry_ext.models.stacks import find_expert_stacks
 # Each family has its own name for these.
 _WEIGHT = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
 _EXPERT_COUNT = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-_ACTIVE_COUNT = ("num_experts_per_tok", "moe_top_k")
+_ACTIVE_COUNT = ("num_experts_per_tok", "moe_top_k", "top_k_experts")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 from transformers import PreTrainedConfig
 
+from foundry_ext.models.configs import stack_configs
 from foundry_ext.models.description import Batch
 from foundry_ext.ops.loss.fused import HeadLoss, VocabShard, head_loss
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, ChoosePartition
@@ -33,7 +34,7 @@ class TokenShare:
 
 def softcap_of(config: PreTrainedConfig) -> float | None:
     """The cap that Gemma 2 and its kin put on their logits."""
-    return vars(config).get("final_logit_softcapping")
+    return vars(stack_configs(config).get("decoder", config)).get("final_logit_softcapping")
 
 
 def fused_loss(

@@ -17,6 +17,7 @@ from foundry_ext.errors import ConfigError, nearest_hint
 from foundry_ext.models import hub
 from foundry_ext.models.pickles import load_weights
 from foundry_ext.models.stacks import find_expert_stacks
+from foundry_ext.models.structure import VISION_PARTS
 from foundry_ext.models.weights import Initialiser, Weights, is_weightless, named_generator
 
 if TYPE_CHECKING:
@@ -141,6 +142,10 @@ def _lora_config(settings: dict[str, Any], model: PreTrainedModel) -> "LoraConfi
             f"model.peft_config.init_lora_weights can't be {scheme}. Use true, false, gaussian, orthogonal, "
             "olora, pissa or pissa_niter_N."
         )
+    if any(name.endswith(VISION_PARTS) for name, _ in model.named_modules()):
+        given = settings.get("exclude_modules") or []
+        patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+        settings["exclude_modules"] = "|".join([*patterns, *(f".*{name}.*" for name in VISION_PARTS)])
     try:
         return LoraConfig(**settings)
     except (ValueError, TypeError) as error:

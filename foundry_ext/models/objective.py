@@ -13,10 +13,11 @@ from transformers import PreTrainedModel
 
 from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.attention.blockwise import BLOCKWISE, is_adapted
-from foundry_ext.attention.documents import attention_inputs, keeps_documents_apart
+from foundry_ext.attention.documents import attention_inputs, keeps_documents_apart, packed_pair_inputs
 from foundry_ext.attention.select import EAGER, SDPA, set_backend
 from foundry_ext.errors import ConfigError
 from foundry_ext.models import head, miniature
+from foundry_ext.models.configs import stack_configs
 from foundry_ext.models.description import Batch
 from foundry_ext.models.experts import Balancing
 from foundry_ext.models.weights import is_weightless
@@ -31,6 +32,8 @@ def model_inputs(model: PreTrainedModel, batch: Batch) -> dict[str, object]:
     decoder_input_ids = batch.get("decoder_input_ids")
     if decoder_input_ids is None:
         decoder_input_ids = _decoder_inputs(model, batch["labels"])
+    if batch.get("sequence_id") is not None or batch.get("decoder_sequence_id") is not None:
+        return inputs | packed_pair_inputs(model, batch, decoder_input_ids)
     masks = {name: batch.get(name) for name in ("attention_mask", "decoder_attention_mask")}
     return inputs | masks | {"decoder_input_ids": decoder_input_ids}
 
@@ -175,7 +178,9 @@ def gives_logits(model: PreTrainedModel, hidden: Tensor, logits: Tensor) -> bool
 def wide_miniature(model: PreTrainedModel) -> PreTrainedModel:
     """A small random copy that keeps the width, on which a scaling may depend."""
     config = miniature.small_config(model.config, depth=2)
-    config.hidden_size, config.output_router_logits = model.config.hidden_size, False
+    config.output_router_logits = False
+    for name, real in (stack_configs(model.config) or {"whole": model.config}).items():
+        stack_configs(config).get(name, config).hidden_size = real.hidden_size
     return miniature.randomise(
         miniature.empty_model(type(model), config), std=1
     )  # enough to reach a soft-cap

@@ -8,12 +8,15 @@ from transformers.pytorch_utils import Conv1D
 
 from foundry_ext.models.stacks import find_expert_stacks
 
+VISION_PARTS = ("vision_tower", "multi_modal_projector")  # modules that no text passes through
+
 
 def find_block_lists(model: nn.Module) -> list[nn.ModuleList]:
     """The outermost module lists, in order: a decoder's layers, or an encoder's and then a decoder's."""
     if isinstance(model, nn.ModuleList):
         return [model]
-    return [block_list for child in model.children() for block_list in find_block_lists(child)]
+    children = (child for name, child in model.named_children() if name not in VISION_PARTS)
+    return [block_list for child in children for block_list in find_block_lists(child)]
 
 
 def matrices_in_blocks(model: nn.Module) -> list[nn.Parameter]:

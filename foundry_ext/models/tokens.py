@@ -4,6 +4,9 @@ from collections.abc import Collection, Mapping
 
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from foundry_ext.errors import ConfigError
+from foundry_ext.models.configs import stack_configs
+
 _IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
 Ids = int | list[int] | None
 
@@ -19,7 +22,7 @@ def with_id_fields(config: PreTrainedConfig) -> PreTrainedConfig:
     """Add the special tokens' fields that the family doesn't declare, in place."""
     for name in _IDS:
         is_needed = config.is_encoder_decoder or name != "decoder_start_token_id"
-        if is_needed and not hasattr(config, name):
+        if is_needed and getattr(config, name, None) is None:
             # T5Gemma keeps them in its decoder's config, and starts the decoder with BOS.
             decoder = vars(config).get("decoder")
             setattr(config, name, getattr(decoder, name.replace("decoder_start", "bos"), None))
@@ -30,7 +33,10 @@ def take_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase) -> No
     """For a flavor, which knows no tokenizer."""
     config.bos_token_id, config.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
     config.pad_token_id = _padding_row(config, tokenizer)
-    if config.is_encoder_decoder:
+    if stack_configs(config):
+        has_bos = tokenizer.bos_token_id is not None
+        config.decoder_start_token_id = tokenizer.bos_token_id if has_bos else tokenizer.eos_token_id
+    elif config.is_encoder_decoder:
         config.decoder_start_token_id = config.pad_token_id
 
 
@@ -47,7 +53,23 @@ def replace_stale_ids(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBa
     if config.pad_token_id not in (None, *(special if pad is None else [pad])):
         config.pad_token_id = _padding_row(config, tokenizer)
     if config.is_encoder_decoder and config.decoder_start_token_id is None:
-        config.decoder_start_token_id = config.pad_token_id
+        config.decoder_start_token_id = (
+            tokenizer.eos_token_id if stack_configs(config) else config.pad_token_id
+        )
+
+
+def share_vocabulary(config: PreTrainedConfig) -> None:
+    """Bring the further copies that some families keep of its size and its special tokens up to date."""
+    if config.model_type == "gemma4_text":
+        config.vocab_size_per_layer_input = config.vocab_size
+    for stack in stack_configs(config).values():
+        if config.pad_token_id in (None, config.decoder_start_token_id):
+            raise ConfigError(
+                "T5Gemma needs a pad token that differs from the token that starts its decoder. Set "
+                "tokenizer.kwargs.pad_token to a token that no text has, such as <pad>."
+            )
+        stack.vocab_size, stack.pad_token_id = config.vocab_size, config.pad_token_id
+        stack.bos_token_id, stack.eos_token_id = config.decoder_start_token_id, config.eos_token_id
 
 
 def agree_on_generation(

@@ -87,6 +87,7 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
             flavor = find_flavor(settings.flavor, self.flavors) if settings.flavor else flavor
             config, vocab_size = build_config(settings, flavor, tokenizer, type(self))
             model = build_empty_model(config, settings, tokenizer)
+            self._prepare_model(model)
             self.config = model.config  # for initial_weight and transform_model
             if config.model_type not in self.tested_model_types:
                 self._family_init = FamilyInit(model, torch.initial_seed())
@@ -98,7 +99,9 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
             raise ConfigError(f"{', '.join(sorted(unusable))} can't apply to a model that is already built.")
         else:
             weights = Weights()
-            if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
+            self._prepare_model(model)
+            tables = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+            if model.get_output_embeddings().weight not in tables:
                 # transformers calls every T5 tied, and would tie this one as soon as it is resized.
                 model.config.tie_word_embeddings = False
 
@@ -190,6 +193,9 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
                 f"{type(self).__name__}.hidden_states doesn't give what {type(self.hf_model).__name__}'s "
                 "head takes, so an export would compute other logits. Mend it, or remove it."
             )
+
+    def _prepare_model(self, model: PreTrainedModel) -> None:
+        """What a family changes in transformers' modules, before they have weights or adapters."""
 
     def _mimetic(self, usual: InitialWeight) -> InitialWeight:
         raise ConfigError(f"model.mimetic_init is for T5 and its kin, not {type(self).__name__}. Remove it.")

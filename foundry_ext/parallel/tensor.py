@@ -116,8 +116,10 @@ class TensorParallel:
         width = _base(region.get_submodule(exit_name)).out_features
         for child_name, child in region.named_children():
             if child_name not in styles and next(child.children(), None) is None:
-                named = child.named_parameters()
-                self._partial += [(child, name) for name, value in named if width not in value.shape]
+                is_by_head = child_name in ("q_norm", "k_norm")  # even if a head is as wide as the model
+                for name, value in child.named_parameters():
+                    if is_by_head or width not in value.shape:
+                        self._partial.append((child, name))
 
 
 class _RegionHooks:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config import RunConfig
-from foundry_ext.config.flavors import GEMMA_FLAVORS, LLAMA_FLAVORS, T5_FLAVORS
+from foundry_ext.config.flavors import GEMMA_FLAVORS, LLAMA_FLAVORS, T5_FLAVORS, T5GEMMA_FLAVORS
 from foundry_ext.config.keys import Block
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.errors import ConfigError, nearest_hint
@@ -18,6 +18,7 @@ from foundry_ext.models.decoder import ComposerHFDecoder
 from foundry_ext.models.gemma import ComposerHFGemma
 from foundry_ext.models.llama import ComposerHFLlama
 from foundry_ext.models.t5 import ComposerHFT5
+from foundry_ext.models.t5gemma import ComposerHFT5Gemma
 from foundry_ext.parallel.parallelize import parallelize
 from foundry_ext.parallel.pipeline import split_into_stages
 from foundry_ext.parallel.runtime import Runtime
@@ -66,6 +67,7 @@ _specs = {
     "hf_t5": TrainSpec("hf_t5", ComposerHFT5, T5_FLAVORS),
     "hf_llama": TrainSpec("hf_llama", ComposerHFLlama, LLAMA_FLAVORS),
     "hf_gemma": TrainSpec("hf_gemma", ComposerHFGemma, GEMMA_FLAVORS),
+    "hf_t5gemma": TrainSpec("hf_t5gemma", ComposerHFT5Gemma, T5GEMMA_FLAVORS),
     "hf_decoder": TrainSpec("hf_decoder", ComposerHFDecoder),
 }
 _installed_specs_loaded = False

@@ -29,7 +29,7 @@ def test_keys_match_the_constructors(kind):
 
 @pytest.mark.parametrize("kind", built_in.NAMES)
 def test_every_name_is_listed(kind):
-    only_ours = {"ext_hf_t5", "hf_llama", "hf_gemma", "hf_decoder", "text_denoising"}
+    only_ours = {"ext_hf_t5", "hf_llama", "hf_gemma", "hf_t5gemma", "hf_decoder", "text_denoising"}
     assert constructors(kind).keys() == set(built_in.NAMES[kind]) - only_ours
 
 

@@ -78,7 +78,7 @@ def test_another_objective_is_refused(model_type, seq2seq, settings, reason, tmp
 
 
 def test_layers_that_share_keys_and_values_are_refused(tmp_path):
-    AutoConfig.for_model("gemma4_text", num_kv_shared_layers=6).save_pretrained(tmp_path)
+    AutoConfig.for_model("gemma3n_text", num_kv_shared_layers=5).save_pretrained(tmp_path)
     with pytest.raises(ConfigError, match="num_kv_shared_layers"):
         load(tmp_path, pretrained=False, init_device="meta")
 

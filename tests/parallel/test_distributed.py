@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.layouts import FAMILIES, Case, SharedRanks, assert_matches_plain, train_on_layout
+from tests.support.layouts import PIPELINED, Case, SharedRanks, assert_matches_plain, train_on_layout
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +17,20 @@ ADAPTED_ENDS = {
 
 TWO_RANKS = [
     *(Case(family, {axis: 2}) for axis in ("replicate", "shard") for family in MAIN),
-    *(Case(family, {axis: 2}) for axis in ("tensor", "pipeline") for family in FAMILIES),
+    *(Case(family, {axis: 2}) for axis in ("tensor", "pipeline") for family in PIPELINED),
+    Case("t5gemma", {"shard": 2}, {"init_device": "mixed"}),
+    Case("t5gemma", {"tensor": 2}, packed=True),
+    Case("t5gemma2", {"replicate": 2}),
+    Case("t5gemma2", {"shard": 2}, run=RECOMPUTED, packed=True),
+    Case("t5gemma2", {"tensor": 2}),
+    Case("t5gemma2", {"tensor": 2}, LORA),
+    Case("t5", {"pipeline": 2}, packed=True),
+    Case("t5_v1_1", {"tensor": 2}, packed=True),
+    Case("gemma4", {"shard": 2}, run=RECOMPUTED, packed=True),
+    Case("gemma4", {"tensor": 2}, run={"activation_checkpointing": "selective"}),
+    Case("gemma4", {"context": 2}),
+    Case("gemma4_experts", {"tensor": 2}),
+    Case("gemma4_experts", {"pipeline": 2}),
     *(Case(family, {"pipeline": 2, **GPIPE}, microbatch_size=5) for family in MAIN),
     *(Case("t5", {axis: 2}, {"flash_attn": "disabled"}) for axis in ("shard", "tensor", "pipeline")),
     *(Case("llama", {axis: 2}, LORA) for axis in ("replicate", "shard", "tensor", "pipeline")),

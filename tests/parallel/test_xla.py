@@ -21,6 +21,13 @@ COMMON = {
 }
 EVALUATED = {"train_loader__dataset__eval_fraction": 0.1, "eval_interval": "2ba"}
 CAPS = {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0, "sliding_window": 8}
+WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA_4 = {
+    **dict.fromkeys(("hidden_size", "intermediate_size", "global_head_dim"), 32),
+    **dict.fromkeys(("head_dim", "hidden_size_per_layer_input"), 16),
+    **{"vocab_size": 384, "num_attention_heads": 2, "initializer_range": 0.5, "final_logit_softcapping": 3.0},
+    **{"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
+}
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
 # name: (family, settings for both runs, settings for the XLA run alone)
 CASES = {
@@ -43,6 +50,16 @@ CASES = {
         "gemma",
         {"model__config_overrides": CAPS},
         {"parallelism": {"replicate": 2, "tensor": 2}},
+    ),
+    "t5gemma": (
+        "t5",
+        {"model__name": "hf_t5gemma", "model__config_overrides": WINDOWS},
+        {"parallelism": {"shard": 2, "tensor": 2}},
+    ),
+    "gemma4": (
+        "gemma",
+        {"model__flavor": "4-e2b", "model__config_overrides": GEMMA_4},
+        {"activation_checkpointing": True},
     ),
     "llama lora": (
         "llama",
