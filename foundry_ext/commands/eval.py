@@ -21,10 +21,11 @@ from foundry_ext.commands.saved_model import SavedModel, open_model
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.interpolation import look_up
 from foundry_ext.config.sections import LoaderSection
+from foundry_ext.data.finetuning.chat import ChatTemplate, set_template_defaults
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation import answers
-from foundry_ext.evaluation.decoding import position_limit
+from foundry_ext.evaluation.decoding import end_ids, position_limit
 from foundry_ext.evaluation.likelihood import Likelihood
 from foundry_ext.evaluation.progress import with_progress
 from foundry_ext.parallel.ranks import Ranks
@@ -55,6 +56,7 @@ def _evaluate(
     if options.chat and not tokenizer.chat_template:
         raise ConfigError(f"The tokenizer of {options.model} has no chat template. Leave out --chat.")
     is_causal, trained = not model.config.is_encoder_decoder, saved.trained_with.get("train_loader") or {}
+    set_template_defaults(tokenizer, look_up(trained, ("dataset", "chat_template_kwargs")) or {})
     section, sources = None, []
     if options.has_data:
         section = eval_data.loader_section(options.data, options.overrides, trained, is_causal)
@@ -102,6 +104,9 @@ def _evaluate(
             results["predictions"] = str(predictions)
     if options.tasks:
         rows = options.batch_size or _TASK_BATCH_SIZE
+        if options.chat:  # a model's generation config may lack the token that ends its turn
+            ends = end_ids(base_model(model), tokenizer) | ChatTemplate(tokenizer, {}).stop_ids()
+            base_model(model).generation_config.eos_token_id = sorted(ends)
         scorer = Scorer(base_model(model), tokenizer, runtime, ranks, rows, options.max_seq_len, options.chat)
         results["tasks"] = tasks.run(scorer, options.num_fewshot, options.limit)
     return results, files

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from torch import Tensor
 
-from foundry_ext.config.datasets import PYTHON_DOCS, FileOptions
+from foundry_ext.config.datasets import PYTHON_DOCS, FileOptions, FinetuningDataset
 from foundry_ext.config.interpolation import walk
 from foundry_ext.config.keys import Block
 from foundry_ext.config.loaders import TextLoaderOptions, loader_schema
@@ -18,6 +18,7 @@ from foundry_ext.config.overrides import apply_overrides
 from foundry_ext.config.problems import Origins, Problems
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.config.validation import choices, validate
+from foundry_ext.data.finetuning.records import ExampleFields, Pair, paths_in
 from foundry_ext.data.sources.documents import Record, TextField
 from foundry_ext.data.sources.files import FileSource
 from foundry_ext.data.sources.listing import find_files
@@ -66,8 +67,8 @@ def loader_section(
         section.setdefault("mixture_of_denoisers", mixture)
     own_fields = _PAIR_FIELDS if name == "finetuning" else ("text_field",)
     section["dataset"] = kept | {key: fields[key] for key in own_fields if fields.get(key)} | dataset
-    if name == "finetuning" and not dataset.get("path"):
-        section["dataset"] = dataset  # Foundry's loader reads the other sources, and checks its own keys.
+    if name == "finetuning" and loader_schema(section) is None:
+        section["dataset"] = dataset  # It is for Foundry's loader, which checks its own keys.
         return section
     # Text in MDS shards goes through our loader too: Foundry's cuts documents short.
     section.options = validate(loader_schema(section) or TextLoaderOptions, section, (), problems)
@@ -90,15 +91,17 @@ def sources_of(section: LoaderSection) -> list[str]:
 def trained_on_pairs(trained: Block) -> bool:
     """Whether a run's loader is known to have read prompts and responses, and so no chat template."""
     dataset = trained.get("dataset") or {}
-    if trained.get("name") != "finetuning" or dataset.get("messages_field"):
+    if trained.get("name") != "finetuning":
         return False
-    if dataset.get("prompt_field") or dataset.get("response_field"):
-        return True
+    keys = {key: dataset.get(key) for key in (*_PAIR_FIELDS, "encoding", "quoted")}
     try:
-        names = _first_records_fields(dataset.get("path") or dataset.get("hf_name"), dataset)
-    except DataError:  # its files have moved
-        return False
-    return bool(names) and "messages" not in names
+        options = FinetuningDataset(path=dataset.get("path") or dataset.get("hf_name"), **keys)
+        fields = ExampleFields(options, has_template=True)
+        with warnings.catch_warnings(action="ignore"):
+            source = FileSource(options.path or [], fields, options.encoding, options.quoted)
+            return isinstance(next(source.documents(lambda _: None), None), Pair)
+    except (DataError, ValidationError):  # its files have moved, or are on the hub
+        return bool(keys["prompt_field"] or keys["response_field"])
 
 
 def _flat_keys(trained: Block) -> Block:
@@ -121,13 +124,17 @@ def _fields_in(dataset: Block, trained_keys: Block, was_tuned: bool) -> Block:
         pair,
         text,
         {"messages_field": "messages"},
+        {"messages_field": "conversations"},
+        {"prompt_field": "instruction", "response_field": "output"},
         {"prompt_field": "prompt", "response_field": "response"},
         {"prompt_field": "prompt", "response_field": "completion"},
         {"text_field": "text"},
     )
     for fields in candidates:
-        wanted = {str(name).strip().casefold() for name in fields.values() if name}
-        if wanted and wanted <= set(names):
+        wanted = [
+            path.strip().casefold() for field in fields.values() if field for path in paths_in(str(field))
+        ]
+        if wanted and all(path in names or path.partition(".")[0] in names for path in wanted):
             # The usual names are left unset, so that the loader also reads files that mix the kinds.
             return fields if fields in (pair, text) else dict.fromkeys(fields)
     raise DataError(
@@ -141,7 +148,7 @@ class _FieldNames(TextField):
 
     def __init__(self) -> None:
         super().__init__("text")
-        self.likely_names = ["text", "prompt", "messages"]
+        self.likely_names = ["text", "prompt", "messages", "conversations", "instruction"]
 
     def columns(self, names: list[str], place: str) -> list[str]:
         return names

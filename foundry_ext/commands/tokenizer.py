@@ -6,7 +6,13 @@ from pathlib import Path
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.config.validation import validate_or_raise
 from foundry_ext.data.tokenizer_saving import save_tokenizer
-from foundry_ext.data.tokenizer_training import STYLES, learnt_size, sample_passages, train_tokenizer
+from foundry_ext.data.tokenizer_training import (
+    STYLES,
+    learnt_size,
+    sample_passages,
+    sentencepiece_model,
+    train_tokenizer,
+)
 from foundry_ext.data.tokens.cache import reading
 from foundry_ext.data.tokens.corpus import open_sources
 from foundry_ext.errors import ConfigError, DataError
@@ -37,6 +43,8 @@ def write_tokenizer(dataset: dict[str, object], out: Path, style: str, vocab_siz
         )
     try:
         save_tokenizer(tokenizer, out)
+        if STYLES[style].is_sentencepiece:
+            (out / "tokenizer.model").write_bytes(sentencepiece_model(tokenizer))
     except OSError as failure:
         raise ConfigError(f"{out} can't be written ({failure.strerror}). Give another folder.") from None
     text = "".join(passages[:: len(passages) // _PASSAGES_MEASURED + 1])

@@ -35,7 +35,7 @@ _MDS_ONLY = (
 )
 
 
-def listed(value: object) -> object:
+def listed(value: object) -> Any:
     return value if value is None or isinstance(value, list | tuple) else [value]
 
 
@@ -110,6 +110,9 @@ class CachedDataset(FileOptions):
 class FinetuningDataset(CachedDataset):
     """The `dataset` block of our `finetuning` loader."""
 
+    hf_name: str | None = None
+    hf_kwargs: dict[str, Any] | None = None
+    split: str | None = None
     prompt_field: str | None = None
     response_field: str | None = None
     messages_field: str | None = None
@@ -129,6 +132,10 @@ class FinetuningDataset(CachedDataset):
     def _consistent(self) -> Self:
         if self.path == [PYTHON_DOCS]:
             raise ValueError(f"{PYTHON_DOCS} is plain text; `finetuning` needs pairs or conversations")
+        if bool(self.path) == bool(self.hf_name):
+            raise ValueError("give exactly one of `path` and `hf_name`")
+        if self.path and (self.split or self.hf_kwargs):
+            raise ValueError("`split` and `hf_kwargs` apply only to `hf_name`; remove them")
         if self.messages_field and (self.prompt_field or self.response_field):
             raise ValueError("give either `messages_field` or `prompt_field` and `response_field`")
         if self.packing is False and self.packs:

@@ -15,6 +15,17 @@ from foundry_ext.config.datasets import (
 )
 from foundry_ext.config.values import AnyCase, Count, NonNegative, Number, Whole
 
+_OUR_TARGETS = {"target_prompts": "none", "target_responses": "all"}
+_FOUNDRYS_KEYS = {
+    *("local", "remote", "streams", "preprocessing_fn", "safe_load", "max_leftover_bins_to_keep"),
+    *("pad_to_longest", "replication", "seq_parallel_replication", "auto_packing_replication"),
+}
+# Foundry has a function of its own for the fields of each of these.
+_FOUNDRYS_DATASETS = (
+    *("HuggingFaceH4/databricks_dolly_15k", "bigscience/P3", "math-ai/StackMathQA"),
+    *("Muennighoff/P3", "Muennighoff/flan"),
+)
+
 
 def _listed_pairs(value: object) -> object:
     is_one_pair = isinstance(value, list | tuple) and value and not isinstance(value[0], list | tuple)
@@ -96,7 +107,7 @@ class LoaderOptions(Strict):
 
 
 class FinetuningLoaderOptions(LoaderOptions):
-    """The `finetuning` loader over `dataset.path`."""
+    """The `finetuning` loader."""
 
     dataset: FinetuningDataset
 
@@ -143,14 +154,21 @@ class DenoisingLoaderOptions(TextLoaderOptions):
         return unneeded
 
 
+def _needs_foundry(dataset: Mapping[str, object]) -> bool:
+    """Whether a `finetuning` dataset asks for something that only Foundry's loader has."""
+    keys = {key for key, value in dataset.items() if value is not None}
+    targets = [str(dataset.get(key) or ours).lower() == ours for key, ours in _OUR_TARGETS.items()]
+    return bool(keys & _FOUNDRYS_KEYS) or not all(targets) or dataset.get("hf_name") in _FOUNDRYS_DATASETS
+
+
 def loader_schema(loader: Mapping[str, Any]) -> type[LoaderOptions] | None:
     """The schema of a loader of ours. None for the others, which include Foundry's `text` over MDS shards."""
     if loader.get("name") == "text_denoising":
         return DenoisingLoaderOptions
     dataset = loader.get("dataset")
     given = {key for key, value in dataset.items() if value} if isinstance(dataset, Mapping) else set()
-    if loader.get("name") == "finetuning" and "path" in given:
-        return FinetuningLoaderOptions
+    if loader.get("name") == "finetuning" and isinstance(dataset, Mapping):
+        return FinetuningLoaderOptions if "path" in given or not _needs_foundry(dataset) else None
     if loader.get("name") != "text":
         return None
     streams = dataset["streams"] if isinstance(dataset, Mapping) and "streams" in given else {}

@@ -13,7 +13,7 @@ from foundry_ext.data.schedule import Schedule
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 
 _TOKENS_AT_ONCE = 1 << 18  # several small batches are made together, to spread NumPy's cost per call
-_FINGERPRINT_MARK = "2:"
+FINGERPRINT_MARK = "2:"
 
 
 class Batches(IterableDataset):
@@ -82,11 +82,11 @@ class SeekableLoader(DataLoader):
     def fingerprint(self) -> str:
         """Identifies the tokens, whatever the names, places and formats of the files that they came from."""
         digests = " ".join(part.tokens.digest for part in self.dataset.examples.parts)
-        return _FINGERPRINT_MARK + hashlib.sha256(digests.encode()).hexdigest()
+        return FINGERPRINT_MARK + hashlib.sha256(digests.encode()).hexdigest()
 
     def has_fingerprint(self, saved: str) -> bool:
         """Whether a checkpoint with this fingerprint was trained on the same tokens."""
-        if saved.startswith(_FINGERPRINT_MARK):
+        if saved.startswith(FINGERPRINT_MARK):
             return saved == self.fingerprint
         digests = []  # The first release hashed each source's tokens whole.
         for part in self.dataset.examples.parts:

@@ -2,16 +2,17 @@
 
 import functools
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from composer import DataSpec
 from composer.utils import dist
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from foundry_ext.config.checks import parse_loader
-from foundry_ext.config.datasets import CachedDataset, DatasetOptions, FinetuningDataset
+from foundry_ext.config.datasets import CachedDataset, DatasetOptions, FinetuningDataset, listed
 from foundry_ext.config.loaders import (
     DenoiserOptions,
     DenoisingLoaderOptions,
@@ -22,6 +23,7 @@ from foundry_ext.config.loaders import (
 from foundry_ext.config.sections import LoaderSection
 from foundry_ext.data.batches import Batches, SeekableLoader, count_tokens
 from foundry_ext.data.examples import Examples, SingleSource
+from foundry_ext.data.finetuning.chat import set_template_defaults
 from foundry_ext.data.finetuning.encoder import ExampleEncoder
 from foundry_ext.data.finetuning.records import ExampleFields
 from foundry_ext.data.finetuning.rows import FinetuningRows
@@ -29,7 +31,9 @@ from foundry_ext.data.mixture import Mixture
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
 from foundry_ext.data.schedule import RunLength, Schedule
+from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.sources.files import FileSource
+from foundry_ext.data.sources.listing import format_of
 from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.corpus import Part, Weight, checked_tokens, load_corpus
 from foundry_ext.errors import ConfigError, DataError
@@ -189,10 +193,29 @@ def build_examples(
 
 def finetuning_source(
     dataset: FinetuningDataset, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool
-) -> tuple[FileSource, ExampleEncoder]:
+) -> tuple[Source, ExampleEncoder]:
     check_token_ids(tokenizer, dataset.bos_token_id, dataset.eos_token_id)
     encoder = ExampleEncoder(tokenizer, is_encoder_decoder, dataset.chat_template_kwargs or {})
-    return FileSource(dataset.path or [], ExampleFields(dataset), dataset.encoding, dataset.quoted), encoder
+    fields = ExampleFields(dataset, has_template=bool(tokenizer.chat_template))
+    name = dataset.hf_name or ""
+    is_file = format_of(name) and ("://" in name or os.path.isfile(os.path.expanduser(name)))
+    if dataset.path or is_file:
+        return FileSource(dataset.path or [name], fields, dataset.encoding, dataset.quoted), encoder
+    from foundry_ext.data.sources.hub import HubSource  # `datasets` takes seconds to import
+
+    return HubSource(dataset, fields), encoder
+
+
+def adopt_chat_format(model: object, tokenizer: PreTrainedTokenizerBase, train_loader: object) -> None:
+    """Have the model stop, and the tokenizer render its template, as the training examples do."""
+    examples = train_loader.dataset.examples if isinstance(train_loader, SeekableLoader) else None
+    if not isinstance(examples, FinetuningRows):
+        return
+    set_template_defaults(tokenizer, examples.options.chat_template_kwargs or {})
+    if isinstance(model, PreTrainedModel) and model.can_generate():
+        known = listed(model.generation_config.eos_token_id) or []
+        if taught := [token for token in examples.stop_ids() if token not in known]:
+            model.generation_config.eos_token_id = [*known, *taught]
 
 
 def check_token_ids(tokenizer: PreTrainedTokenizerBase, bos_id: int | None, eos_id: int | None) -> None:

@@ -52,7 +52,8 @@ def portable_tokenizer_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
         # The one class that takes tokenizer.json as it is. 4.51's would change the other two settings.
         pre_tokenizer = json.loads(files[_RULES])["pre_tokenizer"] or {}
         settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        settings["add_prefix_space"] = pre_tokenizer.get("add_prefix_space", False)
+        if "add_prefix_space" in pre_tokenizer:
+            settings["add_prefix_space"] = pre_tokenizer["add_prefix_space"]
         settings["model_input_names"] = ["input_ids", "attention_mask"]
     text = json.dumps(settings, indent=2, sort_keys=True, ensure_ascii=False) + "\n"
     return {**files, _CONFIG: text.encode()}

@@ -7,8 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
+from transformers.tokenization_utils_base import generate_merges
+from transformers.utils.sentencepiece_model_pb2_new import ModelProto
 
 from foundry_ext.errors import ConfigError
 
@@ -25,12 +27,17 @@ _WORDS = r"[ '’]?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,16}|
 class Style:
     special_tokens: dict[str, str]  # in the order of their ids
     template: str  # what `tokenizer(text)` puts around the text
+    is_sentencepiece: bool = (
+        False  # whether it follows SentencePiece's rules, the only ones llama.cpp has for it
+    )
 
 
 STYLES = {
     "t5": Style({"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>"}, "{} </s>"),
     "llama": Style(
-        {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}, "<s> {}"
+        {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"},
+        "<s> {}",
+        is_sentencepiece=True,
     ),
 }
 
@@ -74,6 +81,8 @@ def _passages(documents: Iterable[str | Iterator[str]]) -> Iterator[str]:
 def train_tokenizer(passages: list[str], style: Style, vocab_size: int) -> PreTrainedTokenizerFast:
     """BPE and not Unigram, whose trainer is slower, needs more memory and varies from run to run."""
     size = learnt_size(style, vocab_size)
+    if style.is_sentencepiece:
+        passages = [passage.replace("▁", " ") for passage in passages]
     alphabet = _alphabet(passages, most=size * 3 // 4)
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(_WORDS), "isolated")
@@ -91,6 +100,8 @@ def train_tokenizer(passages: list[str], style: Style, vocab_size: int) -> PreTr
     ids = {piece: index for index, piece in enumerate(pieces + _SENTINELS[::-1])}
     backend.model = models.BPE(ids, list(map(tuple, learnt["merges"])), unk_token="<unk>", byte_fallback=True)
     backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    if style.is_sentencepiece:
+        _follow_sentencepiece(backend, ids)
     backend.post_processor = processors.TemplateProcessing(
         single=style.template.format("$A"),
         pair=f"{style.template.format('$A')} {style.template.format('$B')}",
@@ -99,10 +110,35 @@ def train_tokenizer(passages: list[str], style: Style, vocab_size: int) -> PreTr
     return PreTrainedTokenizerFast(
         tokenizer_object=backend,
         additional_special_tokens=_SENTINELS,
+        add_prefix_space=False,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         **style.special_tokens,
     )
+
+
+def _follow_sentencepiece(backend: Tokenizer, ids: dict[str, int]) -> None:
+    """Spaces are ▁, and any two neighbours merge if that makes a token, the lowest id first."""
+    ids = {piece.replace(" ", "▁"): index for piece, index in ids.items()}
+    backend.model = models.BPE(ids, generate_merges(ids), unk_token="<unk>", byte_fallback=True)
+    backend.normalizer = normalizers.Replace(" ", "▁")
+    # Only for speed: no token has white space after anything else.
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s▁]*[^\s▁]+|[\s▁]+"), "isolated")
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    )
+
+
+def sentencepiece_model(tokenizer: PreTrainedTokenizerFast) -> bytes:
+    """The same tokenizer as a `tokenizer.model`, from which llama.cpp's converter takes the merges' order."""
+    proto, kinds = ModelProto(), ModelProto.SentencePiece
+    proto.trainer_spec.model_type, proto.trainer_spec.byte_fallback = proto.trainer_spec.BPE, True
+    proto.normalizer_spec.add_dummy_prefix = proto.normalizer_spec.remove_extra_whitespaces = False
+    types = dict.fromkeys(tokenizer.all_special_tokens, kinds.CONTROL) | dict.fromkeys(_BYTES, kinds.BYTE)
+    types[tokenizer.unk_token] = kinds.UNKNOWN
+    for index, piece in enumerate(tokenizer.convert_ids_to_tokens(range(len(tokenizer)))):
+        proto.pieces.add(piece=piece, score=-index, type=types.get(piece, kinds.NORMAL))
+    return proto.SerializeToString()
 
 
 def _alphabet(passages: list[str], most: int) -> list[str]:

@@ -3,6 +3,7 @@
 import itertools
 import json
 import math
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from torchmetrics.functional.text import rouge_score
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.checkpoint.live_run import base_model
+from foundry_ext.data.finetuning.chat import ChatTemplate
 from foundry_ext.evaluation.decoding import Decoder, Tokens, end_ids, position_limit, rounded_width
 from foundry_ext.evaluation.progress import with_progress
 from foundry_ext.evaluation.text import decode, special_ids
@@ -82,11 +84,13 @@ def answer_prompts(
     special = special_ids(tokenizer) - {tokenizer.unk_token_id}
     # A chat template's turns may end with a token that no config names.
     ends = end_ids(base_model(model), tokenizer) | ({pair.response[-1] for pair in pairs} & special)
+    template = ChatTemplate(tokenizer, {})
     limit = max_new_tokens or 2 * max(len(pair.response) for pair in pairs)
     made = _generate_all(Decoder(model, runtime, ends, num_beams), ranks, pairs, batch_size, limit)
 
     def text(tokens: Tokens, hidden: set[int | None]) -> str:
-        return decode(tokenizer, [token for token in tokens if token not in hidden]).strip()
+        answer = decode(tokenizer, [token for token in tokens if token not in hidden]).strip()
+        return template.content_of(answer) if tokenizer.chat_template else answer
 
     # What the tokenizer can't spell stays in the reference as <unk>, which no prediction can match.
     return [
@@ -138,6 +142,7 @@ def _generate_all(
 
 def score_answer(prediction: str, reference: str) -> dict[str, float]:
     """ROUGE is the F-measure, without stemming."""
+    prediction, reference = (unicodedata.normalize("NFC", text) for text in (prediction, reference))
     rouge = rouge_score(
         prediction, reference, normalizer=str.lower, tokenizer=_WORD.findall, rouge_keys=_ROUGE
     )

@@ -13,7 +13,7 @@ from llmfoundry.data.packing import BinPackCollator
 from foundry_ext.data.sources.listing import format_of, suffix_of
 
 _EXAMPLES_TRIED = 2048
-_OURS = "With dataset.path in place of hf_name, our own loader"
+_OURS = "Without Foundry's own keys, our loader"
 
 log = logging.getLogger(__name__)
 

@@ -10,9 +10,12 @@ from composer.models import HuggingFaceModel
 
 from foundry_ext.checkpoint.checkpointer import Checkpointer
 from foundry_ext.checkpoint.export.hf_folder import write_hf_folder
+from foundry_ext.checkpoint.live_run import base_model, train_loader
+from foundry_ext.checkpoint.load.migrations import keep_foundrys_loader
 from foundry_ext.checkpoint.preemption import Preemption
 from foundry_ext.checkpoint.resume import resume, roll_back
 from foundry_ext.config import RunConfig
+from foundry_ext.data.loaders import adopt_chat_format
 from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training import components, loggers, run_folder
@@ -60,6 +63,8 @@ def fit(
         runtime.config = checkpointer.config  # which the export reads
         if checkpointer.start.has_legacy_sentinels:
             run.tokenizer.init_kwargs[LEGACY_SENTINELS] = True
+        if checkpointer.start.continues and checkpointer.start.saved:
+            keep_foundrys_loader(config, checkpointer.start.saved)
         metrics_file = run_folder.MetricsFile(run_dir, runtime.is_main)
         size_microbatch(run, runtime)
         spikes = LossSpikes(config.loss_spikes)
@@ -69,6 +74,7 @@ def fit(
         stack.enter_context(loggers.closing_loggers(trainer))
         if config.keep_best:
             best.check(trainer.state)
+        adopt_chat_format(base_model(trainer.state.model), run.tokenizer, train_loader(trainer.state))
         resume(trainer, checkpointer)
         if not checkpointer.start.continues:  # The steps before load_path may have had other data.
             spikes.forget()

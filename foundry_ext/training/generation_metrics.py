@@ -21,8 +21,8 @@ class GenerationMetrics(Callback):
         self._labels = {evaluator.label for evaluator in evaluators if _has_pairs(evaluator)}
         if not self._labels:
             raise ConfigError(
-                "eval_generate has no pairs to answer. Add an eval_loader with `name: finetuning` and "
-                "dataset.path, or give such a train_loader a dataset.eval_fraction."
+                "eval_generate has no pairs to answer. Add an eval_loader with `name: finetuning`, "
+                "or give such a train_loader a dataset.eval_fraction."
             )
         self._tokenizer, self._runtime = run.tokenizer, runtime
         self._batch_size = run.placement.eval_batch_size * runtime.devices_per_slice

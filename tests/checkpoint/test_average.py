@@ -33,6 +33,21 @@ def test_the_mean_of_a_runs_last_checkpoints(tmp_path):
     torch.testing.assert_close(load_file(tmp_path / "out/model.safetensors"), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
+def test_a_merged_average_is_the_mean_of_the_merged_models(tmp_path):
+    adapter = {"r": 2, "target_modules": ["q_proj", "v_proj"]}
+    settings = {"save_interval": "1ba", "max_duration": "3ba", "optimizer__lr": 0.1}
+    train(tiny_config("llama", tmp_path, model__peft_config=adapter, **settings))
+
+    def merged(step, count):
+        checkpoint, out = tmp_path / f"run/checkpoints/ep0-ba{step}", tmp_path / f"{step}-{count}"
+        return load_file(export(checkpoint, out, merge_lora=True, average=count) / "model.safetensors")
+
+    last, before = merged(3, 1), merged(2, 1)
+    expected = {name: (last[name] + before[name]) / 2 for name in last}
+    torch.testing.assert_close(merged(3, 2), expected, rtol=0, atol=1e-7)
+
+
 @pytest.mark.parametrize(
     ("where", "count", "expected"),
     [("", 2, 24), ("", 1, 32), ("latest", 2, 24), ("ba16", 2, 12), ("ba8/", 2, 6)],

@@ -164,6 +164,7 @@ def test_foundrys_finetuning_loader_resumes_and_a_run_of_epochs_finishes(tmp_pat
     pairs = [{"prompt": f"{number} twice is ", "response": str(2 * number)} for number in range(rows)]
     (tmp_path / "pairs/train.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
     dataset = {"hf_name": str(tmp_path / "pairs"), "split": "train", "shuffle": True, **settings}
+    dataset["safe_load"] = False  # which only Foundry's loader has
     unbroken, broken = twelve_steps(
         family, tmp_path, [8], train_loader={"name": "finetuning", "dataset": dataset}, max_duration="2ep"
     )

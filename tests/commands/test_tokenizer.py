@@ -35,12 +35,21 @@ def trained(corpus, name, *flags):
 def test_it_has_the_size_and_the_special_tokens_and_loses_nothing(corpus, style):
     tokenizer = trained(corpus, "out", "--style", style, "--vocab_size", "800")
     assert len(tokenizer) == 800 and sentinel_ids(tokenizer) == list(range(799, 699, -1))
-    assert tokenizer.tokenize(" quick fox") == [" quick", " fox"]
+    assert [token.replace("▁", " ") for token in tokenizer.tokenize(" quick fox")] == [" quick", " fox"]
     ids = tokenizer(UNSEEN).input_ids
-    assert tokenizer.decode(ids) == (f"{UNSEEN}</s>" if style == "t5" else f"<s>{UNSEEN}")
+    assert tokenizer.decode(ids) == (f"{UNSEEN}</s>" if style == "t5" else f"<s>{UNSEEN}".replace("▁", " "))
     assert (tokenizer.pad_token_id, tokenizer.eos_token_id) == ((0, 1) if style == "t5" else (3, 2))
     again = trained(corpus, "again", "--style", style, "--vocab_size", "800")
     assert again.backend_tokenizer.to_str() == tokenizer.backend_tokenizer.to_str()
+
+
+def test_llamas_style_has_the_same_ids_under_sentencepiece_whose_rules_llama_cpp_follows(corpus):
+    tokenizer, text = (
+        trained(corpus, "out", "--style", "llama", "--vocab_size", "800"),
+        prose(300, 99) + UNSEEN,
+    )
+    model = sentencepiece.SentencePieceProcessor(str(corpus.parent / "out/tokenizer.model"))
+    assert model.encode(text) == tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
 
 
 def test_the_sample_is_bounded_and_drawn_from_all_of_the_text():

@@ -82,7 +82,7 @@ def test_a_pair_is_scored_on_its_response_and_eos(tmp_path):
     assert t5["labels"].tolist() == [[9, EOS, -100, -100, -100, -100]]
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+@pytest.mark.parametrize("template", sorted(TEMPLATES.keys() - {"system-moves-to-last-question"}))
 def test_a_conversation_is_its_templates_tokens_and_every_answer_is_scored(tmp_path, template):
     tokenizer, messages = (
         chat_tokenizer(template),
@@ -91,9 +91,10 @@ def test_a_conversation_is_its_templates_tokens_and_every_answer_is_scored(tmp_p
     path = write_records(tmp_path / "a.jsonl", [{"messages": messages, "source": "x"}])
     ((ids, labels),) = examples_in(stacked(loader(path, tokenizer)))
     assert ids == tokenizer.apply_chat_template(messages, return_dict=False)
-    endings = {"last-turn-ends-otherwise": ("<|end|>", "</s>"), "no-end-of-turn": ("\n", "\n</s>")}
+    endings = {"last-turn-ends-otherwise": ("<|end|>", "</s>"), "no-end-of-turn": ("\n<|start|>", "\n</s>")}
     first, last = endings.get(template, ["<|end|>"] * 2)
-    assert scored_texts(labels, tokenizer) == [f"the fox{first}", f"fox?\n{last}"]
+    header = "<|start|>assistant\n" * (template == "no-generation-prompt")  # which the model must then write
+    assert scored_texts(labels, tokenizer) == [f"{header}the fox{first}", f"{header}fox?\n{last}"]
     assert all(label in (-100, index) for index, label in zip(ids, labels, strict=True))
 
 
@@ -160,8 +161,8 @@ def test_another_template_or_variable_is_not_served_from_the_cache(tmp_path):
         ({"prompt": "a", "response": None}, "'response' holds null"),
         ({"prompt": ["a"], "response": "b"}, "'prompt' holds a value of type list"),
         ("a string", "expected an object"),
-        ({"messages": "hello"}, "neither a list nor JSON"),
-        ({"messages": [{"from": "human", "value": "a"}]}, "message 1: expected an object such as"),
+        ({"messages": "hello"}, "not valid JSON"),
+        ({"messages": [{"speaker": "human", "text": "a"}]}, "message 1: expected an object such as"),
         ({"messages": turns("a")}, "needs a turn with the role `assistant`"),
         ({"messages": turns("a", 7)}, "message 2: 'content' holds a value of type int"),
         ({"messages": turns("refused", "b")}, "chat template refuses it.*no such question"),

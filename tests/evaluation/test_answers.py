@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from foundry_ext import train
 from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.evaluation.answers import score_answer
-from tests.support.chats import chat_tokenizer, turns, write_records
+from tests.support.chats import TEMPLATES, chat_tokenizer, turns, write_records
 from tests.support.docs import examples
 from tests.support.processes import run_ranks
 from tests.support.runs import read_metrics, saved_corpus, tiny_config
@@ -120,16 +120,43 @@ def test_the_data_says_whether_it_is_pairs_or_text(tuned, tmp_path, monkeypatch)
 
 @pytest.mark.slow
 def test_a_conversations_last_turn_is_answered_up_to_the_templates_end_token(tmp_path, capsys):
-    chat_tokenizer().save_pretrained(tmp_path / "chat")
+    why = "{{ '<why></why>' if m.role == 'assistant' }}{{ m.content }}"
+    chat_tokenizer("{{ day }}" + TEMPLATES["chatml"].replace("{{ m.content }}", why)).save_pretrained(
+        tmp_path / "chat"
+    )
     records = [{"messages": turns("a", "yes")}, {"messages": turns("b", "no", "c", "maybe")}]
-    run = tuned_on("llama", tmp_path, records, {}, tokenizer={"name": str(tmp_path / "chat")}, max_seq_len=64)
+    variables, tokenizer = {"chat_template_kwargs": {"day": "7"}}, {"name": str(tmp_path / "chat")}
+    run = tuned_on("llama", tmp_path, records, variables, tokenizer=tokenizer, max_seq_len=96)
     results = evaluated(tmp_path / "out.json", run, "--data", tmp_path / "train.jsonl")
-    assert (results["exact_match"], results["cut_short"], results["bytes"]) == (1, 0, len("yesnomaybe"))
+    assert (results["exact_match"], results["cut_short"], results["bytes"]) == (
+        1,
+        0,
+        len("yesnomaybe" + 3 * "<why></why>"),
+    )
     last = lines(tmp_path / "out.predictions.jsonl")[1]
     assert last["prompt"].endswith("no<|end|>\n<|start|>user\nc<|end|>\n<|start|>assistant\n")
+    assert last["prompt"].startswith("7") and (last["reference"], last["prediction"]) == ("maybe", "maybe")
     capsys.readouterr()
     command("generate", run, "a")
-    assert capsys.readouterr().out == "yes\n"
+    assert capsys.readouterr().out == "<why></why>yes\n"
+
+    exported = AutoTokenizer.from_pretrained(run / "hf")
+    prompt = exported.apply_chat_template(turns("a"), add_generation_prompt=True, return_tensors="pt")
+    made = plain_model(run / "hf").generate(**prompt, max_new_tokens=40)
+    assert exported.decode(made[0]) == "7<|start|>user\na<|end|>\n<|start|>assistant\n<why></why>yes<|end|>"
+
+    data = write_records(tmp_path / "asked.jsonl", [{"q": "a", "a": "<why></why>yes"}])
+    task = {"task": "asked", "dataset_path": "json", "test_split": "test", "output_type": "generate_until"}
+    task["dataset_kwargs"] = {"data_files": {"test": str(data)}, "cache_dir": str(tmp_path / "hf")}
+    task["generation_kwargs"] = {"until": [], "max_gen_toks": 40}
+    task |= {"doc_to_text": "q", "doc_to_target": "a", "metric_list": [{"metric": "exact_match"}]}
+    (tmp_path / "asked.yaml").write_text(json.dumps(task))
+    scores = evaluated(tmp_path / "task.json", run, "--tasks", tmp_path / "asked.yaml", "--chat")
+    assert scores["tasks"]["asked"]["exact_match"] == 1
+
+
+def test_answers_are_compared_in_one_unicode_form():
+    assert set(score_answer("un caf\u00e9 noir", "un cafe\u0301 noir").values()) == {1}
 
 
 def evaluate_while_training(family, source, folder, **changes):
@@ -235,7 +262,7 @@ def evaluate_each_source(tuned, folder):
 def sources_of_pairs(tuned, folder):
     return {
         "ours": ["--data", tuned["t5"] / "held-out.jsonl"],
-        "foundrys": [f"dataset.hf_name={folder / 'pairs'}", "dataset.split=train"],
+        "foundrys": [f"dataset.hf_name={folder / 'pairs'}", "dataset.split=train", "dataset.safe_load=false"],
     }
 
 

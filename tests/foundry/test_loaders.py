@@ -28,6 +28,7 @@ def finetuning(folder):
     dataset = {
         "hf_name": str(folder / "pairs"),
         "split": "train",
+        "safe_load": False,  # which only Foundry's loader has
         "max_seq_len": 32,
         "shuffle": False,
         "hf_kwargs": {"cache_dir": str(folder / "hf")},
@@ -168,6 +169,7 @@ def test_each_objective_trains_and_is_evaluated_on_held_out_text(tmp_path, famil
 
 def over_one_file(folder, records, tokenizer, context, **settings):
     dataset = {"hf_name": str(write_records(folder / "a.jsonl", records)), "max_seq_len": 128, **settings}
+    dataset["safe_load"] = False
     config = {"name": "finetuning", "dataset": dataset | {"hf_kwargs": {"cache_dir": str(folder / "hf")}}}
     return build_dataloader(config, tokenizer, context).dataloader
 

@@ -133,6 +133,8 @@ _LOADERS = {
     "mds-denoising": (T5, {"name": "text_denoising", "dataset": {"local": "shards"}}),
 }
 LOADERS = {name: config(name, *parts) for name, parts in _LOADERS.items()}
+for _name in ("finetuning-t5", "finetuning-decoder"):  # the upgrade step that keeps Foundry's loader
+    LOADERS[_name]["train_loader"] = {**PAIRS, "dataset": {**PAIRS["dataset"], "safe_load": False}}
 # Rows enough to meet each of the seven denoisers.
 LOADERS["ul2"]["global_train_batch_size"] = 16
 # The cases whose tokens are in the stored cache.

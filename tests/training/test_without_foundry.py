@@ -41,7 +41,7 @@ def test_our_parts_and_composers_train(tmp_path):
         ({"callbacks": {"hf_checkpointer": {}}}, "the callback 'hf_checkpointer'"),
         ({"callbacks": {"xyz": {}}}, "no callback called 'xyz' here. Any other callback"),
         ({"model__name": "hf_lama"}, "Did you mean 'hf_llama'? Any other model"),
-        ({"eval_loader": {"name": "finetuning", "dataset": {"hf_name": "a"}}}, "without dataset.path"),
+        ({"eval_loader": {"name": "finetuning", "dataset": {"local": "a"}}}, "over MDS shards"),
         ({"icl_tasks": "tasks.yaml"}, "icl_tasks: in-context evaluation"),
         ({"tokenizer": {"name": "tiktoken"}}, "tiktoken"),
         ({"model__additional_eval_metrics": ["token_accuracy"]}, "metric 'token_accuracy'"),

@@ -1,13 +1,12 @@
 """The mean of a run's last checkpoints, one tensor at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from foundry_ext.checkpoint.export.weights import Weight, Weights, saved_weights
-from foundry_ext.checkpoint.load.migrations import open_checkpoint
+from foundry_ext.checkpoint.export.weights import Weight, Weights
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, lineage, scan
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
@@ -42,9 +41,8 @@ def last_checkpoints(last: Checkpoint, count: int, scratch: Path) -> list[Checkp
     return chosen
 
 
-def mean_weights(weights: Weights, earlier: Sequence[Checkpoint]) -> Weights:
-    """Average `weights` with those of `earlier`. Nothing is read yet, and tied names stay tied."""
-    others = {entry.uri: saved_weights(open_checkpoint(entry)) for entry in earlier}
+def mean_weights(weights: Weights, others: Mapping[str, Weights]) -> Weights:
+    """Average with the weights of other checkpoints, by their URIs. Nothing is read yet, and ties stay."""
     means: dict[int, Weight] = {}
     for name, weight in weights.items():
         for uri, other in others.items():

@@ -94,13 +94,16 @@ def export(
         ignored = [name for name in saved.state["ignored_weights"] if not name.startswith(ADDED)]
         if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
-        weights = saved_weights(saved)
+        weights, earlier = saved_weights(saved), {}
         facts = _facts_at(entry, Path(checkpoint), saved.state, average)
         if average > 1:
             chosen = last_checkpoints(entry, average, scratch)
             log.info("Averaging steps %s", ", ".join(str(each.manifest.step) for each in reversed(chosen)))
-            weights = mean_weights(weights, chosen[1:])
-        _write(out, weights, assets, entry.manifest.config, _DTYPES.get(dtype or ""), merge_lora, facts=facts)
+            earlier = {each.uri: saved_weights(open_checkpoint(each)) for each in chosen[1:]}
+        if earlier and not merge_lora:
+            weights = mean_weights(weights, earlier)
+        run = entry.manifest.config
+        _write(out, weights, assets, run, _DTYPES.get(dtype or ""), merge_lora, facts=facts, earlier=earlier)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info("Exported step %d of %s to %s", entry.manifest.step, entry.uri, out)
@@ -154,8 +157,9 @@ def _write(
     merge_lora: bool = False,
     running_class: type | None = None,
     facts: Mapping[str, str] | None = None,
+    earlier: Mapping[str, Weights] | None = None,
 ) -> None:
-    """`run` is the run's config, and `facts` are for the model card."""
+    """`run` is the run's config, `facts` are for the model card, and `earlier` join a merged average."""
     weights = _converted(weights, None if merge_lora else dtype)
     partial = _temporary_sibling(out, "partial")
     try:
@@ -165,6 +169,9 @@ def _write(
             config = json.loads(assets[CONFIG])
             if merge_lora:
                 weights, untied = lora.merged_weights(weights, assets)
+                if earlier:  # after merging, since a product of means isn't the mean of the products
+                    merged = {uri: lora.merged_weights(each, assets)[0] for uri, each in earlier.items()}
+                    weights = mean_weights(weights, merged)
                 weights = _converted(_untied(weights, config) if untied else weights, dtype)
             if config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
                 weights = _untied(weights, config)

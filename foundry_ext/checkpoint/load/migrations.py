@@ -16,7 +16,8 @@ from foundry_ext.checkpoint.live_run import CONFIG
 from foundry_ext.checkpoint.load.reader import SavedState, StoredTensor, read_box, read_state
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import ASSETS, STATE
-from foundry_ext.data.batches import SeekableLoader
+from foundry_ext.config import RunConfig
+from foundry_ext.data.batches import FINGERPRINT_MARK, SeekableLoader
 from foundry_ext.data.tokenizer_saving import portable_tokenizer_files
 from foundry_ext.errors import CheckpointError
 from foundry_ext.models.configs import read_config
@@ -217,6 +218,20 @@ def _migrated_config(content: bytes) -> bytes:
     if fields["model_type"] == "gemma" and fields.get("hidden_act") == "gelu":
         fields["hidden_act"] = "gelu_python"  # still the exact GELU; 5 would read "gelu" as the tanh form
     return read_config(fields).to_json_string().encode()
+
+
+def keep_foundrys_loader(config: RunConfig, saved: SavedState) -> None:
+    """A run that began on Foundry's `finetuning` loader, where ours now serves, keeps its batches."""
+    is_ours_now = config.train_loader.options is not None
+    began_on_ours = str(saved.state.get("data_fingerprint")).startswith(FINGERPRINT_MARK)
+    loaders = [
+        each
+        for each in config.loaders().values()
+        if each.name == "finetuning" and each.dataset.get("hf_name")
+    ]
+    if config.train_loader in loaders and is_ours_now and not began_on_ours:
+        for loader in loaders:
+            loader.options = None
 
 
 def corrections(

@@ -36,7 +36,7 @@ def decoded_example(
     if options is None:
         return None
     if isinstance(options, FinetuningLoaderOptions):
-        if any(map(is_remote, options.dataset.path or ())):
+        if options.dataset.hf_name or any(map(is_remote, options.dataset.path or ())):
             return None
         return _finetuning_example(options.dataset, tokenizer, is_encoder_decoder)
     assert isinstance(options, TextLoaderOptions)

@@ -4,19 +4,20 @@ import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from foundry_ext.data.finetuning.chat import ChatTemplate
-from foundry_ext.data.finetuning.records import Conversation, Pair
+from foundry_ext.data.finetuning.chat import ChatTemplate, Example
+from foundry_ext.data.finetuning.messages import Conversation
+from foundry_ext.data.finetuning.records import Pair
 from foundry_ext.data.sources.documents import checked_text
 from foundry_ext.data.tokenizer import leading_ids
 from foundry_ext.data.tokens.encoder import ID_BITS, DocumentEncoder, Encoder
 from foundry_ext.errors import ConfigError
 
 SCORED, STARTS_EXAMPLE, STARTS_RECORD = 1 << 31, 1 << 30, 1 << 29
+_RULES_VERSION = 2  # raise it when a record would give other tokens, so that none are served from the cache
 
 
 def prompt_ids(tokenizer: PreTrainedTokenizerBase, prompt: str, is_encoder_decoder: bool) -> list[int]:
@@ -32,13 +33,15 @@ class ExampleEncoder(Encoder):
     dtype = np.dtype("<u4")
 
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool, variables: Mapping[str, Any]
+        self, tokenizer: PreTrainedTokenizerBase, is_encoder_decoder: bool, variables: Mapping[str, object]
     ) -> None:
         super().__init__(tokenizer)
         self._is_encoder_decoder = is_encoder_decoder
         self._template = ChatTemplate(tokenizer, variables)
         framing = [is_encoder_decoder, prompt_ids(tokenizer, "a", is_encoder_decoder)]
-        self._settings = json.dumps([framing, tokenizer.chat_template, variables], default=str)
+        self._settings = json.dumps(
+            [_RULES_VERSION, framing, tokenizer.chat_template, variables], default=str
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -59,9 +62,10 @@ class ExampleEncoder(Encoder):
             if isinstance(item, Pair):
                 examples, text = [self._pair(item)], item.prompt + item.response
             else:
-                text, spans = self._template.render(item)
+                rendered = self._template.examples(item, by_turn=self._is_encoder_decoder)
+                text = "".join(each.text for each in rendered)
                 checked_text(text, item.place)
-                examples = self._conversation(text, spans)
+                examples = list(map(self._conversation, rendered))
             for example in examples:
                 example[0] = example[0] & ID_BITS | STARTS_EXAMPLE  # nothing predicts a first token
             examples[0][0] |= STARTS_RECORD
@@ -71,20 +75,38 @@ class ExampleEncoder(Encoder):
 
     def _pair(self, pair: Pair) -> np.ndarray:
         prompt = prompt_ids(self.tokenizer, pair.prompt, self._is_encoder_decoder)
-        response = self.tokenizer(pair.response, add_special_tokens=False, verbose=False)["input_ids"]
+        continues = pair.prompt and not self._is_encoder_decoder and self._adds_space
+        response = self._continuation(pair.response) if continues else self._ids_of(pair.response)
         tokens = np.array(prompt + response + [self.eos_id] * (response[-1:] != [self.eos_id]), self.dtype)
         tokens[len(prompt) :] |= SCORED
         return tokens
 
-    def _conversation(self, text: str, spans: list[tuple[int, int]]) -> list[np.ndarray]:
+    def _ids_of(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    @cached_property
+    def _adds_space(self) -> bool:
+        """Whether the tokenizer puts a space before a text, as SentencePiece's do."""
+        return self._continuation("a") != self._ids_of("a")
+
+    def _continuation(self, text: str) -> list[int]:
+        """The text's tokens where it follows another: behind a character that doesn't merge with it."""
+        for lead in "\n0":
+            before, whole = self._ids_of(lead), self._ids_of(lead + text)
+            if whole[: len(before)] == before:
+                return whole[len(before) :]
+        return self._ids_of(text)
+
+    def _conversation(self, example: Example) -> np.ndarray:
         if not self.tokenizer.is_fast:
-            raise ConfigError("Conversations need a fast tokenizer. Remove tokenizer.kwargs.use_fast.")
-        encoded = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            raise ConfigError(
+                "Conversations need a tokenizer that has a tokenizer.json. Use pairs with this one."
+            )
+        encoded = self.tokenizer(
+            example.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
         tokens = np.array(encoded["input_ids"], self.dtype)
         starts, ends = np.array(encoded["offset_mapping"]).T
-        turns = [np.flatnonzero((ends > start) & (starts < end)) for start, end in spans]
-        if self._is_encoder_decoder:
-            answered = [np.append(tokens[: turn[0]], tokens[turn] | SCORED) for turn in turns if len(turn)]
-            return answered or [tokens]
-        tokens[np.concatenate(turns)] |= SCORED
-        return [tokens]
+        for start, end in example.scored:
+            tokens[(ends > start) & (starts < end)] |= SCORED
+        return tokens

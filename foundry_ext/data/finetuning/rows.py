@@ -2,6 +2,7 @@
 
 import bisect
 import collections
+import itertools
 import warnings
 
 import numpy as np
@@ -33,7 +34,7 @@ class FinetuningRows(Examples):
         eos_id: int,
         order_seed: int | None,
     ) -> None:
-        self.parts, self.row_tokens = [part], width
+        self.parts, self.options, self.row_tokens = [part], options, width
         self._is_encoder_decoder, self._is_packed = is_encoder_decoder, options.packs
         self._pad_id, self._eos_id, self._order_seed = pad_id, eos_id, order_seed
         starts, lengths, prompts = _scan(part, options.held_out_fraction, options.use_held_out)
@@ -54,6 +55,18 @@ class FinetuningRows(Examples):
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
+
+    def stop_ids(self) -> list[int]:
+        """The tokens that end what is scored. One that also stands within answers isn't a stop."""
+        ends, within = collections.Counter[int](), collections.Counter[int]()
+        held = np.zeros(0, np.uint32)  # the last token of a run, whose successor is in the next
+        for run in itertools.chain(self.parts[0].tokens.scan(), [np.zeros(1, np.uint32)]):
+            tokens, held = np.concatenate([held, run]), run[-1:]
+            is_scored = tokens >= SCORED
+            for counter, follows in ((ends, ~is_scored[1:]), (within, is_scored[1:])):
+                ids, counts = np.unique(tokens[:-1][is_scored[:-1] & follows] & ID_BITS, return_counts=True)
+                counter.update(dict(zip(ids.tolist(), counts.tolist(), strict=True)))
+        return [token for token, count in ends.most_common() if within[token] <= count // 100]
 
     def contents(self) -> str:
         return f"its {len(self._starts):,} examples fill {len(self):,} rows"

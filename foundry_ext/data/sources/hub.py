@@ -9,9 +9,10 @@ from typing import Any
 import datasets
 from composer.core.engine import sigterm_handler
 
-from foundry_ext.config.datasets import DatasetOptions
+from foundry_ext.config.datasets import DatasetOptions, FinetuningDataset
 from foundry_ext.config.redaction import hide_in_text
-from foundry_ext.data.sources.documents import Document, ReportProgress, Source, find_field, texts_of
+from foundry_ext.data.sources.documents import Fields, ReportProgress, Source, TextField
+from foundry_ext.data.sources.records import without_nulls
 from foundry_ext.errors import ConfigError, DataError
 
 _BATCH_ROWS = 256
@@ -31,25 +32,29 @@ os.register_at_fork(after_in_child=_restore_sigterm)
 
 
 class HubSource(Source):
-    """One split, downloaded and kept by `datasets`."""
+    """One split of `options.hf_name`, downloaded and kept by `datasets`."""
 
-    def __init__(self, name: str, options: DatasetOptions) -> None:
-        split = options.split or "train"
-        self.name = f"{name} ({split})"
+    def __init__(self, options: DatasetOptions | FinetuningDataset, fields: Fields) -> None:
+        name, split = str(options.hf_name), options.split or "train"
+        self.name, self._fields = f"{name} ({split})", fields
         self._rows = _load(os.path.expanduser(name), split, options.hf_kwargs or {})
-        self._column = find_field(self._rows.column_names, options.text_field, self.name)
+        self._columns = fields.columns(self._rows.column_names, self.name)
 
     def signature(self) -> object:
-        return [self._rows._fingerprint, self._column]
+        return [
+            self._rows._fingerprint,
+            self._columns[0] if isinstance(self._fields, TextField) else self._fields.key,
+        ]
 
-    def documents(self, report: ReportProgress) -> Iterator[Document]:
-        def values() -> Iterator[object]:
-            batches = self._rows.select_columns([self._column]).with_format(None).iter(_BATCH_ROWS)
+    def documents(self, report: ReportProgress) -> Iterator[Any]:
+        def records() -> Iterator[dict[str, object]]:
+            batches = self._rows.select_columns(self._columns).with_format(None).iter(_BATCH_ROWS)
             for number, batch in enumerate(batches):
                 report(number * _BATCH_ROWS / len(self._rows))
-                yield from batch[self._column]
+                for values in zip(*batch.values(), strict=True):
+                    yield dict(zip(batch, map(without_nulls, values), strict=True))
 
-        return texts_of(enumerate(values(), 1), f"{self.name}, row")
+        return self._fields.documents(enumerate(records(), 1), f"{self.name}, row")
 
 
 @contextlib.contextmanager

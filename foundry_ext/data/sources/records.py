@@ -155,7 +155,7 @@ def table_records(file: BinaryIO, path: str, fields: Fields, kind: str) -> Itera
         try:
             for batch in (_parquet_batches if kind == "parquet" else _arrow_batches)(file, path, fields):
                 for values in batch.to_pylist():
-                    yield row, {name: _without_nulls(value) for name, value in values.items()}
+                    yield row, {name: without_nulls(value) for name, value in values.items()}
                     row += 1
         except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as failure:
             raise DataError(
@@ -193,8 +193,8 @@ def _arrow_batches(file: BinaryIO, path: str, fields: Fields) -> Iterator[pyarro
             yield batch.select(columns).slice(start, _BATCH_ROWS)
 
 
-def _without_nulls(value: object) -> object:
+def without_nulls(value: object) -> object:
     """Arrow gives each nested object the keys of all the others in its column, as nulls."""
     if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value

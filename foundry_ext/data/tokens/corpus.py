@@ -63,7 +63,7 @@ def _open_source(options: DatasetOptions) -> Source:
     if options.hf_name:
         from foundry_ext.data.sources.hub import HubSource
 
-        return HubSource(options.hf_name, options)
+        return HubSource(options, TextField(options.text_field))
     if importlib.util.find_spec("streaming") is None:
         raise ConfigError(
             "MDS shards need the `streaming` package, which comes with LLM Foundry. "
