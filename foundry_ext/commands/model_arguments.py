@@ -83,7 +83,8 @@ class _ModelOptions:
 
     @classmethod
     def of(cls, args: argparse.Namespace, **changes: object) -> Self:
-        given = vars(args) | changes
+        given = dict(vars(args))
+        given.update(changes)
         return cls(**{field.name: given[field.name] for field in fields(cls)})
 
 
