@@ -74,7 +74,7 @@ def loader_section(
     section.options = validate(loader_schema(section) or TextLoaderOptions, section, (), problems)
     problems.raise_if_any()
     # Training leaves a folder's evaluation splits out, so only its training text would be scored.
-    paths = section.options.dataset.path
+    paths = section.options.dataset.path if section.options else None
     if paths and paths != [PYTHON_DOCS] and not dataset.get("eval_fraction"):
         _, splits = find_files(paths)
         if splits:

@@ -77,7 +77,7 @@ def test_the_figures_are_those_of_plain_transformers(llama, text, tmp_path, caps
     assert results["bits_per_byte"] == pytest.approx(loss / math.log(2), rel=1e-6)
     assert results["accuracy"] == results["token_accuracy"]
     assert results["accuracy"] == (outputs.logits.argmax(-1)[:, :-1] == rows[:, 1:]).sum().item() / 273
-    assert f"cross_entropy   {loss:.4f}\n" in capsys.readouterr().out
+    assert ["cross_entropy", f"{loss:.4f}"] in map(str.split, capsys.readouterr().out.splitlines())
 
 
 def word_pieces():
