@@ -150,4 +150,4 @@ class EvalOptions(_ModelOptions):
                 "--tasks can't run on XLA, which compiles every shape. Use --device cpu or gpu."
             )
         if self.tasks and importlib.util.find_spec("lm_eval") is None:
-            raise ConfigError("--tasks needs the `eval` extra: pip install '.[eval]' in the checkout.")
+            raise ConfigError("--tasks needs the `eval` extra: python -m foundry_ext.install eval")

@@ -45,9 +45,10 @@ def portable_tokenizer_files(files: Mapping[str, bytes]) -> dict[str, bytes]:
     if isinstance(settings.get("extra_special_tokens"), list):
         settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
     named = [key for key in saved.get("model_specific_special_tokens", ()) if key in settings]
-    settings["extra_special_tokens"] = settings.get("extra_special_tokens") or {
-        key: settings[key] for key in named
-    }
+    # An empty one would hide `additional_special_tokens` from 5.17.
+    named_tokens = settings.pop("extra_special_tokens", None) or {key: settings[key] for key in named}
+    if named_tokens:
+        settings["extra_special_tokens"] = named_tokens
     if _RULES in files and "auto_map" not in settings:
         # The one class that takes tokenizer.json as it is. 4.51's would change the other two settings.
         pre_tokenizer = json.loads(files[_RULES])["pre_tokenizer"] or {}

@@ -104,7 +104,7 @@ def test_use_flash_attention_2_without_a_gpu_warns_and_falls_back(architecture):
         ({"flavor": None, "pretrained_model_name_or_path": "/no/such/folder"}, "Can't open the model"),
         ({"peft_config": {"rank": 4}}, "peft_config.rank"),
         ({"peft_config": {"task_type": "SEQ_2_SEQ_LM"}}, "must be CAUSAL_LM"),
-        ({"peft_config": {"target_modules": ["nothing"]}}, "doesn't fit this model"),
+        ({"peft_config": {"target_modules": ["nothing"]}}, "this model has no 'nothing'"),
         ({"peft_config": {"use_dora": True}, "init_device": "meta"}, "init_device: cpu"),
         ({"additional_eval_metrics": ["token_acuracy"]}, "Did you mean 'token_accuracy'"),
     ],
