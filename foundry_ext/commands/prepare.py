@@ -2,6 +2,8 @@
 
 import os
 
+from torch import nn
+
 from foundry_ext.config import RunConfig
 from foundry_ext.config.datasets import DatasetOptions
 from foundry_ext.data.loaders import LoaderContext, build_examples
@@ -31,6 +33,7 @@ def prepare(config: RunConfig) -> None:
         else:  # a pair's tokens depend on the kind of model
             with weightless():
                 model = run.spec.cls.from_model_args(run.model_args(tokenizer))
+            assert isinstance(model, nn.Module)
             is_encoder_decoder = describe(model).is_encoder_decoder
             context = LoaderContext(
                 1, is_train=is_train, is_encoder_decoder=is_encoder_decoder, max_seq_len=config.max_seq_len

@@ -98,7 +98,7 @@ def _check_loader(part: Component, loader: LoaderSection, problems: Problems) ->
         return  # ours, and checked already
     is_also_ours = part.name in ("text", "finetuning")
     if is_also_ours:
-        foundry.require(f"`{part.name}` over MDS shards, or with keys that only Foundry has")
+        foundry.require(f"`{part.name}` with Foundry's own keys or over MDS shards")
     keys = constructor_keys(registry.require("loader", part.name, built_in.NAMES["loader"]), "loader")
     if part.name in built_in.NAMES["loader"]:  # we give defaults to the other keys that these require
         keys = ["dataset!", *(key.rstrip("!") for key in keys)]

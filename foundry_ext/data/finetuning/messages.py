@@ -50,7 +50,7 @@ def read_message(written: object, place: str) -> Message:
     # Templates ask whether a key is there, and tables give every message every key.
     items = written.items() if isinstance(written, dict) else ()
     renamed = {"from": "role", "value": "content"}
-    message = {renamed.get(key, key): item for key, item in items if item is not None}
+    message: Message = {renamed.get(key) or key: item for key, item in items if item is not None}
     if not isinstance(message.get("role"), str):
         raise DataError(f'{place}: expected an object such as {{"role": "user", "content": "Hello"}}.')
     role = message["role"].strip().lower()
@@ -65,7 +65,7 @@ def read_message(written: object, place: str) -> Message:
     if calls:
         message["tool_calls"] = [_read_call(call, place) for call in listed(calls)]
 
-    content = message.get("content", "" if calls else None)
+    content: Any = message.get("content", "" if calls else None)
     is_parts = isinstance(content, list) and all(
         isinstance(part, dict) and "type" in part for part in content
     )
