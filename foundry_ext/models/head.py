@@ -12,6 +12,7 @@ from foundry_ext.models.configs import stack_configs
 from foundry_ext.models.description import Batch
 from foundry_ext.ops.loss.fused import HeadLoss, VocabShard, head_loss
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, ChoosePartition
+from foundry_ext.ops.observers import observers
 
 
 class TokenShare:
@@ -75,6 +76,8 @@ def loss_from_logits(logits: Tensor, targets: Tensor, z_loss: float) -> HeadLoss
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     counted = targets != IGNORE_INDEX
     normaliser = logits.logsumexp(-1)
+    for observer in observers:
+        observer.see_head(normaliser, counted)
     cross_entropy = functional.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     z_term = z_loss * torch.where(counted, normaliser.square(), 0).sum()
     correct = (logits.argmax(-1) == targets).sum().to(logits.dtype)

@@ -46,7 +46,7 @@ _BLOCK_PANELS = {
 }
 # For each choice of `x` but the step: the key that is added up, and the axis's label.
 _TOTALS = {"tokens": ("tokens", "tokens"), "flops": ("flops", "FLOPs"), "time": ("step_seconds", "seconds")}
-_NEVER_NEAR_ZERO = ("loss", "eval_cross_entropy")
+_NEVER_NEAR_ZERO = ("loss", "eval_cross_entropy", "log_sum_exp")
 _LINE_STYLES = ("-", "--", ":", "-.")
 _MARKERS = ".sx^+vD*"
 _MOST_POINTS = 400  # longer curves are drawn faintly, under their means over windows of steps
@@ -191,10 +191,10 @@ def _draw_blocks(axes: Axes, figure: str, x: str, runs: list[RunLog], colours: l
         lines, _ = axes.get_legend_handles_labels()
         some = np.unique(np.linspace(0, len(lines) - 1, 4).round().astype(int))
         axes.legend(handles=[lines[index] for index in some], frameon=False, fontsize=8)
-    if axes.dataLim.y1 > 0:
+    if axes.dataLim.y1 > 30 * axes.dataLim.minposy:
         axes.set_yscale("log", nonpositive="mask")  # A rate of zero gives updates of zero.
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_minor_formatter(LogFormatter())
+        axes.yaxis.set_minor_formatter("")
+    axes.yaxis.set_major_formatter("{x:g}")
 
 
 def _label_x(axes: Axes, x: str) -> None:

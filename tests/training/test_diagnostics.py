@@ -1,5 +1,7 @@
 """`diagnostics_interval`, against plain transformers in float64 and between layouts."""
 
+from unittest import mock
+
 import pytest
 import torch
 from composer.core import DataSpec
@@ -43,7 +45,8 @@ def measured(folder, name, family="llama", **changes):
     }
     if family == "t5":
         settings["model__config_overrides"] = {"dropout_rate": 0.0}
-    trainer = train_with(tiny_config(family, folder, **settings | changes), build_dataloader_fn=own_rows)
+    with mock.patch("foundry_ext.training.report.draw"):
+        trainer = train_with(tiny_config(family, folder, **settings | changes), build_dataloader_fn=own_rows)
     return {key: value for key, value in trainer.state.step_record.items() if "/" in key or "exp" in key}
 
 

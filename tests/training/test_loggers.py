@@ -13,6 +13,11 @@ from tests.support.runs import read_metrics, tiny_config
 pytestmark = pytest.mark.slow
 
 
+@pytest.fixture(autouse=True)
+def no_picture(monkeypatch):
+    monkeypatch.setattr("foundry_ext.training.report.draw", lambda *arguments: None)
+
+
 def config_with(folder, loggers, **changes):
     config = tiny_config(
         "llama",

@@ -111,7 +111,7 @@ def report_unknown(name: str, share: float, allowed: float | None) -> None:
     )
     if share > (_UNKNOWN_REFUSED if allowed is None else allowed):
         raise DataError(f"{message} To go on all the same, raise dataset.max_unknown_share, at most to 1.")
-    if share >= _UNKNOWN_WARNED:
+    if share >= _UNKNOWN_WARNED and name != PYTHON_DOCS:  # which is only there to try things on
         warnings.warn(message, stacklevel=2)
 
 
