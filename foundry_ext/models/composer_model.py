@@ -65,11 +65,11 @@ class ComposerLanguageModel(HuggingFaceModel):
         return self
 
     def _check_tokenizer_and_maybe_resize_embeddings(self, allow_embedding_resizing: bool) -> None:
-        if (
-            self.tokenizer is None
-            or allow_embedding_resizing
-            or (rows_needed(self.tokenizer, self.unused_tokens) > self.config.vocab_size)
-        ):
+        fits = (
+            self.tokenizer is not None
+            and rows_needed(self.tokenizer, self.unused_tokens) <= self.config.vocab_size
+        )
+        if allow_embedding_resizing or not fits:
             super()._check_tokenizer_and_maybe_resize_embeddings(allow_embedding_resizing)
 
     def eval_forward(self, batch: Batch, outputs: Any = None) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from foundry_ext.config.model import ModelOptions
@@ -90,9 +90,15 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
         adapted = peft.get_peft_model(model, config, revision=options.revision)
     except (ValueError, TypeError, IndexError, RuntimeError, AttributeError) as error:
         raise ConfigError(f"model.peft_config doesn't fit this model: {error}") from error
-    _check_embeddings(model)
-    if config.layer_replication:
-        _replicate_layer_types(model.config, config.layer_replication)
+    for name, _, base in _adapted_layers(model):
+        if name.rpartition(".")[2] == "shared" and _is_shared(model, base):
+            raise ConfigError(
+                f"model.peft_config changes {name}, which has no effect on what the encoder and the decoder "
+                "read. Put embed_tokens in target_modules or modules_to_save."
+            )
+    # peft copies the layers, but not the config's list of which have a sliding window.
+    if (ranges := config.layer_replication) and (kinds := vars(model.config).get("layer_types")):
+        model.config.layer_types = [kinds[index] for start, end in ranges for index in range(start, end)]
     if obstacle := merge_obstacle(model, config.lora_bias):
         warnings.warn(
             f"model.peft_config: this run can be exported only as an adapter, and not merged: {obstacle}.",
@@ -165,21 +171,6 @@ def _check_names(model: PreTrainedModel, config: "LoraConfig") -> None:
                 raise ConfigError(f"model.peft_config.{key}: this model has no '{name}'. Remove or mend it.")
 
 
-def _check_embeddings(model: PreTrainedModel) -> None:
-    for name, _, base in _adapted_layers(model):
-        if name.rpartition(".")[2] == "shared" and _is_shared(model, base):
-            raise ConfigError(
-                f"model.peft_config changes {name}, which has no effect on what the encoder and the decoder "
-                "read. Put embed_tokens in target_modules or modules_to_save."
-            )
-
-
-def _replicate_layer_types(config: PreTrainedConfig, ranges: list[tuple[int, int]]) -> None:
-    """peft copies the layers, but not the config's list of which have a sliding window."""
-    if layer_types := vars(config).get("layer_types"):
-        config.layer_types = [layer_types[index] for start, end in ranges for index in range(start, end)]
-
-
 def merge_obstacle(model: PreTrainedModel, has_lora_bias: bool) -> str | None:
     """Why no plain model gives the logits of this adapted one."""
     from peft.tuners.lora import LoraLayer
@@ -187,12 +178,8 @@ def merge_obstacle(model: PreTrainedModel, has_lora_bias: bool) -> str | None:
     for name, layer, base in _adapted_layers(model):
         if _is_shared(model, base):
             return f"the encoder and the decoder share {name}"
-        if (
-            has_lora_bias
-            and isinstance(layer, LoraLayer)
-            and isinstance(base, nn.Linear)
-            and base.bias is None
-        ):
+        lacks_bias = isinstance(base, nn.Linear) and base.bias is None
+        if has_lora_bias and lacks_bias and isinstance(layer, LoraLayer):
             return f"{name} has no bias for lora_bias to go into"
     return None
 
@@ -211,12 +198,8 @@ def _adapted_layers(model: PreTrainedModel) -> Iterator[tuple[str, nn.Module, nn
 
 def _is_shared(model: PreTrainedModel, layer: nn.Module) -> bool:
     """Whether this is the embedding that both stacks of an encoder-decoder read."""
-    config = model.config
-    return (
-        config.is_encoder_decoder
-        and isinstance(layer, nn.Embedding)
-        and len(layer.weight) == config.vocab_size
-    )
+    is_vocabulary = isinstance(layer, nn.Embedding) and len(layer.weight) == model.config.vocab_size
+    return model.config.is_encoder_decoder and is_vocabulary
 
 
 def _saved_name(name: str, saved: dict[str, Tensor]) -> str | None:

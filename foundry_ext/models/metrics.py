@@ -55,17 +55,14 @@ def build_metrics(is_causal: bool, additional: Sequence[str] | None) -> list[Met
     if is_causal:
         metrics.append(TokenAccuracy())
     built_in = {type(metric).__name__ for metric in metrics}
-    return metrics + [m for m in foundry_metrics(additional or ()) if type(m).__name__ not in built_in]
+    others = foundry.build_metrics(additional) if additional else []
+    return metrics + [m for m in others if type(m).__name__ not in built_in]
 
 
 def in_context_metrics() -> list[Metric]:
     # Only Foundry's tasks use these. If it isn't loaded there are none, and loading it takes seconds.
-    return foundry_metrics(_IN_CONTEXT_METRICS) if sys.modules.get("llmfoundry") else []
+    return foundry.build_metrics(_IN_CONTEXT_METRICS) if sys.modules.get("llmfoundry") else []
 
 
 def is_in_context(metric: Metric) -> bool:
     return any(base.__name__ == "InContextLearningMetric" for base in type(metric).__mro__)
-
-
-def foundry_metrics(names: Sequence[str]) -> list[Metric]:
-    return foundry.build_metrics(names) if names else []

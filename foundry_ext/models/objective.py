@@ -181,6 +181,5 @@ def wide_miniature(model: PreTrainedModel) -> PreTrainedModel:
     config.output_router_logits = False
     for name, real in (stack_configs(model.config) or {"whole": model.config}).items():
         stack_configs(config).get(name, config).hidden_size = real.hidden_size
-    return miniature.randomise(
-        miniature.empty_model(type(model), config), std=1
-    )  # enough to reach a soft-cap
+    twin = miniature.empty_model(type(model), config)
+    return miniature.randomise(twin, std=1)  # enough to reach a soft-cap

@@ -29,12 +29,7 @@ def _without_matrix_units(forward: Callable[..., Any], /, *args: Any, **kwargs: 
 
 class _OuterProductsAsMultiplication(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (
-            func in _MATMULS
-            and not kwargs
-            and args[0].dim() > 1
-            and args[1].dim() > 1
-            and args[0].shape[-1] == 1
-        ):
+        has_matrices = func in _MATMULS and not kwargs and args[0].dim() > 1 and args[1].dim() > 1
+        if has_matrices and args[0].shape[-1] == 1:
             return args[0] * args[1]
         return func(*args, **(kwargs or {}))

@@ -25,11 +25,10 @@ from foundry_ext.models.description import Batch, DescribesItself, ModelDescript
 from foundry_ext.models.experts import Balancing, run_idle_experts
 from foundry_ext.models.family_init import FamilyInit
 from foundry_ext.models.flops import FlopRate, decoder_flop_rates
-from foundry_ext.models.fsdp1 import describe_to_fsdp1
 from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists, matrices_in_blocks
-from foundry_ext.models.weights import InitialWeight, Weights
+from foundry_ext.models.weights import InitialWeight, Weights, describe_to_fsdp1
 from foundry_ext.ops.loss.fused import HeadLoss
 from foundry_ext.ops.loss.terms import ChoosePartition, unpartitioned
 from foundry_ext.ops.loss.tied import sharing_gradient

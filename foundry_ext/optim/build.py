@@ -19,7 +19,7 @@ from foundry_ext.models.stacks import ExpertStack, find_expert_stacks, unknown_e
 from foundry_ext.models.structure import parameter_names
 from foundry_ext.optim.adafactor import Adafactor
 from foundry_ext.optim.adamw import DecoupledAdamW, ScaledAdamW
-from foundry_ext.optim.base import HostCountedOptimizer
+from foundry_ext.optim.base import Group, HostCountedOptimizer
 from foundry_ext.optim.muon import Muon
 from foundry_ext.optim.schedule import InverseSquareRootScheduler, WarmupStableDecayScheduler
 from foundry_ext.optim.shards import sharded_dim
@@ -63,17 +63,18 @@ def build_optimizer(
     optimizer = construct("optimizer", section.name, constructor, section.kwargs, _groups(model, section))
     if is_ours:  # torch keeps any key in a group, and never looks at those it doesn't know.
         per_group = [key for key in inspect.signature(constructor).parameters if key in optimizer.defaults]
-        for group in section.param_groups or []:
-            _check_keys("optimizer.param_groups", section.name, group, ["param_str_match", *per_group])
+        for key in (key for group in section.param_groups or [] for key in group):
+            if key != "param_str_match" and key not in per_group:
+                raise ConfigError(
+                    f"optimizer.param_groups.{key} isn't an option of {section.name}."
+                    f"{nearest_hint(key, per_group)} It takes: {', '.join(per_group)}."
+                )
     if isinstance(optimizer, Adafactor | ScaledAdamW):
         optimizer.stacks = _expert_stacks(model, section.name)
     if isinstance(optimizer, Muon):
         optimizer.assign_matrices(_hidden_matrices(description, optimizer.stacks))
-        sharded = next(
-            (parameter for parameter in model.parameters() if isinstance(parameter, DTensor)), None
-        )
-        if sharded is not None:
-            optimizer.whole_matrices = MatricesOverRanks(torch.device(sharded.device_mesh.device_type))
+        if meshes := [each.device_mesh for each in model.parameters() if isinstance(each, DTensor)]:
+            optimizer.whole_matrices = MatricesOverRanks(torch.device(meshes[0].device_type))
     return optimizer
 
 
@@ -81,11 +82,8 @@ def _expert_stacks(model: nn.Module, optimizer_name: str) -> dict[Tensor, Expert
     stacks = find_expert_stacks(model)
     unusable = unknown_expert_weights(model)
     for name, parameter in model.named_parameters():
-        if (
-            parameter in stacks
-            and isinstance(parameter, DTensor)
-            and any(map(sharded_dim, parameter.placements))
-        ):
+        placements = parameter.placements if isinstance(parameter, DTensor) else ()
+        if parameter in stacks and any(map(sharded_dim, placements)):
             unusable.append(name)  # it is cut along another dimension than the experts'
     if unusable:
         raise ConfigError(
@@ -113,11 +111,8 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     """As in Foundry, a parameter joins the first group that matches, and the rest form group 0."""
     if section.param_groups is None:
         return model.parameters()
-    groups: list[dict[str, Any]] = [{}, *plain_copy(section.param_groups)]
-    groups = [{**group, "params": []} for group in groups]
-    patterns: list[tuple[str, dict[str, Any]]] = [
-        (group.pop("param_str_match"), group) for group in groups[1:]
-    ]
+    groups: list[Group] = [{**group, "params": []} for group in ({}, *plain_copy(section.param_groups))]
+    patterns = [(group.pop("param_str_match"), group) for group in groups[1:]]
     for parameter, names in parameter_names(model).items():
         matching = (group for pattern, group in patterns if any(re.search(pattern, name) for name in names))
         next(matching, groups[0])["params"].append(parameter)
@@ -134,15 +129,6 @@ def construct(
         if type(error) is not Exception and not isinstance(error, TypeError | ValueError | IndexError):
             raise
         raise ConfigError(f"{section} ({name}): {error}") from error
-
-
-def _check_keys(section: str, name: str, keys: Iterable[str], known: list[str]) -> None:
-    for key in keys:
-        if key not in known:
-            raise ConfigError(
-                f"{section}.{key} isn't an option of {name}.{nearest_hint(key, known)} "
-                f"It takes: {', '.join(known) or 'no options'}."
-            )
 
 
 def _check_placement(name: str, is_ours: bool, model: nn.Module) -> None:

@@ -3,11 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
 
-from composer.core import State, Time, TimeUnit
+from composer.core import State, Time, Timestamp, TimeUnit
 from composer.optim import ComposerScheduler
 from composer.optim.scheduler import _convert_time
 
+from foundry_ext.errors import ConfigError
 from foundry_ext.optim.base import check_range
 
 # From the share of the decay that has passed, the share of the drop.
@@ -83,3 +86,23 @@ class WarmupStableDecayScheduler(ComposerScheduler):
                 "of the stable phase, with max_duration at least t_decay beyond it.",
                 stacklevel=1,
             )
+
+
+def check_times(scheduler: ComposerScheduler, max_duration: int | str) -> None:
+    """Refuse times that don't suit the run's length, which Composer would find out only as it trains."""
+    late = Timestamp(epoch=10**15, batch=10**15, sample=10**15, token=10**15)  # long after any warm-up
+    for timestamp in (Timestamp(), late):
+        state: Any = SimpleNamespace(
+            max_duration=Time.from_input(max_duration, TimeUnit.EPOCH),
+            dataloader_len=Time(10**9, TimeUnit.BATCH),
+            timestamp=timestamp,
+        )
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                scheduler(state)
+        except Exception as error:  # Any other kind may only mean that a plugin needs a real State.
+            if isinstance(error, ValueError | RuntimeError) and "unit" in str(error):
+                raise ConfigError(
+                    f"The scheduler's times don't suit max_duration: {max_duration}. "
+                    f"{str(error).rstrip('.')}. Use the same unit for all, or a share such as 0.1dur."
+                ) from None

@@ -39,7 +39,10 @@ class WholeMatrices:
         return tensor.to(self._dtype or tensor.dtype)
 
     def _batches(self, parameters: Sequence[Tensor], devices: int = 1) -> Iterator[list[Tensor]]:
-        for alike in _by_shape(parameters):
+        by_shape = defaultdict(list)
+        for parameter in parameters:
+            by_shape[parameter.shape].append(parameter)
+        for alike in by_shape.values():
             count = devices * max(self.BATCH_ELEMENTS // alike[0].numel(), 1)
             yield from (alike[start : start + count] for start in range(0, len(alike), count))
 
@@ -142,10 +145,3 @@ class MatricesOverRanks(WholeMatrices):
         boxes = list(itertools.chain(*incoming))
         pieces = received.split([box.volume for box in boxes])
         return [piece.view(box.sizes) for piece, box in zip(pieces, boxes, strict=True)]
-
-
-def _by_shape(parameters: Sequence[Tensor]) -> list[list[Tensor]]:
-    groups = defaultdict(list)
-    for parameter in parameters:
-        groups[parameter.shape].append(parameter)
-    return list(groups.values())

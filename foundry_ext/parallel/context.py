@@ -20,7 +20,6 @@ from foundry_ext.attention.backbone import backbone_of
 from foundry_ext.attention.blockwise import BLOCKWISE, blockwise_attention, is_adapted, register_backend
 from foundry_ext.attention.select import CONTEXT_PARALLEL, set_backend, training_backend
 from foundry_ext.config.layout import heads_per_context_rank
-from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import Batch
 from foundry_ext.models.head import TokenShare
 from foundry_ext.models.structure import find_block_lists
@@ -56,11 +55,6 @@ def context_obstacle(model: nn.Module) -> str | None:
 
 def _attention_layers(module: nn.Module) -> list[Any]:
     return [part for part in module.modules() if hasattr(part, "is_causal") and hasattr(part, "config")]
-
-
-def require_context_splits(model: nn.Module) -> None:
-    if obstacle := context_obstacle(model):
-        raise ConfigError(f"parallelism.context can't split {type(model).__name__}: {obstacle}.")
 
 
 def split_context(model: Any, split: SequenceSplit, group: ProcessGroup) -> None:

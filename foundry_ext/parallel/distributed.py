@@ -23,7 +23,7 @@ from foundry_ext.models.description import describe
 from foundry_ext.optim.shards import local_gradient, sharded_dim
 from foundry_ext.optim.whole_matrices import MatricesOverRanks, WholeMatrices
 from foundry_ext.parallel import collectives, gloo
-from foundry_ext.parallel.context import require_context_splits, split_context
+from foundry_ext.parallel.context import context_obstacle, split_context
 from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
 from foundry_ext.parallel.pipeline.schedule import Pipeline
@@ -103,8 +103,8 @@ class DistributedRuntime(Runtime):
     def plan_token_split(self, model: nn.Module) -> SequenceSplit:
         """Which ranks hold different tokens of a row. The first call decides, from the still whole model."""
         if self._tokens is None:
-            if self._context:
-                require_context_splits(model)
+            if self._context and (obstacle := context_obstacle(model)):
+                raise ConfigError(f"parallelism.context can't split {type(model).__name__}: {obstacle}.")
             splits_norms = self._tensor is not None and can_split_norms(model)
             self._tokens = SequenceSplit(
                 self._context, self.mesh.get_group("tensor") if splits_norms else None
@@ -129,7 +129,10 @@ class DistributedRuntime(Runtime):
         weights = describe(model).weights
         if weights is None:
             super().materialise(model, module)
-            _copy_from_first_rank(module)  # Each rank may have initialised such a model differently.
+            # Each rank may have initialised such a model differently.
+            for tensor in (*module.parameters(), *module.buffers()):
+                if not isinstance(tensor, DTensor):
+                    dist.broadcast(tensor.detach(), src=0)
         else:  # Pipeline stages fill different modules, so they can't take values from rank 0.
             weights.fill(module, self.device, local=self.layout.pipeline > 1, together=True)
 
@@ -258,9 +261,3 @@ def _piece_count(parameter: Tensor) -> int:
         return 1
     axes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
     return math.prod(size for size, placement in axes if sharded_dim(placement) is not None)
-
-
-def _copy_from_first_rank(module: nn.Module) -> None:
-    for tensor in (*module.parameters(), *module.buffers()):
-        if not isinstance(tensor, DTensor):
-            dist.broadcast(tensor.detach(), src=0)

@@ -69,19 +69,14 @@ def ending_together(timeout: float) -> Iterator[None]:
         dist.barrier()  # Rank 0 hosts the store, so its leaving early would look like a failure.
     except Exception as error:
         absence = watch.explain_absence(error)
-        own = absence or _report(error)
+        detail = f" {error}" if isinstance(error, FoundryExtError) else f"\n{traceback.format_exc().rstrip()}"
+        own = absence or f"Rank {dist.get_rank()} failed:{detail}"
         first = watch.post(own)
         if isinstance(error, FoundryExtError) or (first == own and not absence):
             raise
         raise TrainingError(first) from None
     finally:
         watch.left.set()
-
-
-def _report(error: Exception) -> str:
-    if isinstance(error, FoundryExtError):
-        return f"Rank {dist.get_rank()} failed: {error}"
-    return f"Rank {dist.get_rank()} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"
 
 
 class _Watch:
@@ -146,7 +141,8 @@ class _Watch:
             self._unanswered = 0
             if report is not None:
                 # No operation fails for a frozen rank. The others need only a moment to read the report.
-                if reported_for >= (2 * _POLL_SECONDS if _is_about_silence(report) else GRACE_SECONDS):
+                is_frozen = "has stopped responding" in report.partition("\n")[0]
+                if reported_for >= (2 * _POLL_SECONDS if is_frozen else GRACE_SECONDS):
                     _exit(report)
                 reported_for += _POLL_SECONDS
 
@@ -156,10 +152,6 @@ class _Watch:
             self._unanswered += 1
             if self._unanswered > self._patience:
                 _exit(_SILENT.format("Rank 0", self._timeout))
-
-
-def _is_about_silence(report: str) -> bool:
-    return "has stopped responding" in report.partition("\n")[0]
 
 
 def _named(ranks: list[int]) -> str:

@@ -1,12 +1,14 @@
 """`precision: amp_fp8`: torchao's float8 linear layers in the blocks, and bfloat16 for everything else."""
 
 import importlib.util
+import warnings
 
 import torch
 from torch import nn
 
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
+from foundry_ext.parallel.runtime import Runtime
 
 _MULTIPLE = 16  # of a layer's sizes, for the float8 matrix units
 
@@ -23,8 +25,8 @@ def check_float8(placement: Placement) -> None:
         )
 
 
-def use_float8(block: nn.Module, device: torch.device) -> int:
-    """Swap the block's linear layers, keeping their parameters and names, and return how many were swapped.
+def use_float8(blocks: list[nn.Module], runtime: Runtime, is_compiled: bool) -> None:
+    """Swap the blocks' linear layers, keeping their parameters and names.
 
     Scales come from each tensor as it is multiplied, so there is no state to save. A CPU rounds in the same
     way and multiplies in float32.
@@ -34,12 +36,20 @@ def use_float8(block: nn.Module, device: torch.device) -> int:
     # A subclass would lose its own forward method. An adapter is too narrow to gain anything.
     layers = {
         layer
+        for block in blocks
         for name, layer in block.named_modules()
         if type(layer) is nn.Linear
         and "lora_" not in name
         and layer.in_features % _MULTIPLE == layer.out_features % _MULTIPLE == 0
     }
+    if not layers and runtime.composer_precision != "amp_fp8":
+        raise ConfigError(
+            "precision: amp_fp8 applies to the blocks' nn.Linear layers whose sizes are multiples of 16, "
+            "and this model has none. Use amp_bf16."
+        )
+    if layers and not is_compiled:
+        warnings.warn("amp_fp8 gains speed only on a GPU with compile_config: {}.", stacklevel=2)
     # Tokens are the inner dimension of a weight's gradient, and may be any number.
-    config = Float8LinearConfig(pad_inner_dim=True, emulate=device.type == "cpu")
-    convert_to_float8_training(block, module_filter_fn=lambda layer, _: layer in layers, config=config)
-    return len(layers)
+    config = Float8LinearConfig(pad_inner_dim=True, emulate=runtime.device_type == "cpu")
+    for block in blocks:
+        convert_to_float8_training(block, module_filter_fn=lambda layer, _: layer in layers, config=config)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeGuard
@@ -25,8 +24,6 @@ from foundry_ext.errors import ConfigError
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel import gloo
 from foundry_ext.parallel.tensor_layers import VocabularyEmbedding
-
-log = logging.getLogger(__name__)
 
 _DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel).parameters  # torch 2.13 renamed one
 _SYNC_BUFFERS = "forward_sync_buffers" if "forward_sync_buffers" in _DDP_OPTIONS else "broadcast_buffers"
@@ -98,8 +95,6 @@ class FSDP(DataParallel):
         self._reshard_after_forward = reshard_after_forward and self._shard_count > 1
         self._on_cpu = device.type == "cpu"
         self._offload = CPUOffloadPolicy(pin_memory=not self._on_cpu) if cpu_offload else OffloadPolicy()
-        if cpu_offload and self._on_cpu:
-            log.info("parallelism.cpu_offload saves nothing in a run that is on the CPU already.")
 
         averages = not self._on_cpu or gloo.reduce_scatter_averages(device)
         replicas = mesh.get_group("replicate")

@@ -1,5 +1,7 @@
 """One view of plain tensors, DTensors and XLA's sharded tensors: the boxes that this process holds."""
 
+import mmap
+import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import EllipsisType
@@ -8,7 +10,6 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from foundry_ext.optim.shards import Box, local_box
-from foundry_ext.parallel.pinned import pinned_empty
 
 
 def local_boxes(tensor: torch.Tensor) -> list[Box]:
@@ -110,3 +111,25 @@ def _xla_box(indices: Sequence[slice] | EllipsisType, shape: Sequence[int]) -> B
     return Box(
         tuple(part.start for part in indices), tuple(max(part.stop - part.start, 0) for part in indices)
     )
+
+
+class _LockedPages(mmap.mmap):
+    """A tensor's storage keeps this alive, and the pages are unlocked before they are unmapped."""
+
+    locked: tuple[int, int] | None = None  # the address, and the process: forked loader workers have no GPU
+
+    def __del__(self) -> None:
+        if self.locked is not None and self.locked[1] == os.getpid():
+            torch.cuda.cudart().cudaHostUnregister(self.locked[0])
+
+
+def pinned_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    """Page-locked memory of just the size asked for. torch's allocator rounds up to a power of two."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    if size < 2**20:  # not worth a mapping of its own
+        return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
+    pages = _LockedPages(-1, size)
+    buffer = torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), size, 0))
+    pages.locked = (buffer.data_ptr(), os.getpid())
+    return buffer

@@ -1,7 +1,5 @@
 """The one order in which a model is materialised, split, compiled, checkpointed and sharded."""
 
-import warnings
-
 from torch import nn
 
 from foundry_ext.config import RunConfig
@@ -34,7 +32,7 @@ def parallelize(model: nn.Module, runtime: Runtime, config: RunConfig) -> None:
             f"{type(model).__name__} has no nn.ModuleList of them. Remove these keys."
         )
     if runtime.precision == "amp_fp8":
-        _use_float8([block for _, block in blocks], runtime, is_compiled=compile_config is not None)
+        use_float8([block for _, block in blocks], runtime, is_compiled=compile_config is not None)
     for index, block in blocks:
         runtime.materialise(model, block)
         runtime.split_block(model, block)
@@ -70,14 +68,3 @@ def refuse_varying_work(model: nn.Module, layout: Layout, device_type: str) -> N
             "LayerDrop skips blocks at random, and the ranks would skip different ones. "
             f"In model.config_overrides, set {' and '.join(layerdrop_keys)} to 0."
         )
-
-
-def _use_float8(blocks: list[nn.Module], runtime: Runtime, is_compiled: bool) -> None:
-    swapped = sum(use_float8(block, runtime.device) for block in blocks)
-    if not swapped and runtime.composer_precision != "amp_fp8":
-        raise ConfigError(
-            "precision: amp_fp8 applies to the blocks' nn.Linear layers whose sizes are multiples of 16, "
-            "and this model has none. Use amp_bf16."
-        )
-    if swapped and not is_compiled:
-        warnings.warn("amp_fp8 gains speed only on a GPU with compile_config: {}.", stacklevel=3)

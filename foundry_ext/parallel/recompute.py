@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,13 +27,8 @@ def _torch_checkpoint(forward: Forward, *args: Any, **kwargs: Any) -> object:
 
 def selective_checkpoint(forward: Forward, *args: Any, **kwargs: Any) -> object:
     """Keeps what is costly to compute, and recomputes the norms, activations and casts in between."""
-    return torch.utils.checkpoint.checkpoint(
-        forward, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs
-    )
-
-
-def _selective_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
-    return create_selective_checkpoint_contexts(_policy)
+    contexts = functools.partial(create_selective_checkpoint_contexts, _policy)
+    return _torch_checkpoint(forward, *args, context_fn=contexts, **kwargs)
 
 
 def _policy(

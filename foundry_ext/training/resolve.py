@@ -24,7 +24,7 @@ from foundry_ext.models import hub
 from foundry_ext.models.description import describe
 from foundry_ext.models.hf_config import find_flavor
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
-from foundry_ext.optim.times import check_times
+from foundry_ext.optim.schedule import check_times
 from foundry_ext.parallel.context import context_obstacle
 from foundry_ext.spec import BaseModelArgs
 from foundry_ext.training import registry

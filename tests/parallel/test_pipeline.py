@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from foundry_ext.parallel import gloo
+from foundry_ext.parallel.pipeline.schedule import _TorchStage
 from foundry_ext.parallel.pipeline.stages import stages_of_blocks
 from tests.support.layouts import (
     Case,
@@ -112,7 +112,7 @@ def error_in_a_stage():
 
     wrapper, runtime = lay_out(Case("llama", STAGES))
     wrapper.register_forward_pre_hook(fail)
-    with mock.patch.object(gloo.Transfers, "start", return_value=[]), pytest.raises(RuntimeError) as caught:
+    with mock.patch.object(_TorchStage, "_start", return_value=[]), pytest.raises(RuntimeError) as caught:
         one_step(wrapper, runtime, 0)
     return repr(caught.value)
 

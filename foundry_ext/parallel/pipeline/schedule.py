@@ -9,14 +9,13 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from composer.core import Batch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 from torch.utils import _pytree as pytree
 
 from foundry_ext.errors import TrainingError
 from foundry_ext.models.output import HeadOutput
-from foundry_ext.parallel import gloo
-from foundry_ext.parallel.pipeline.stages import Carry, Stage
+from foundry_ext.parallel.pipeline.stages import Carry, FunctionModule, Stage
 from foundry_ext.parallel.pipeline.stopping import StageStop
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime
 
@@ -139,7 +138,8 @@ class Pipeline:
             microbatches.backward(call)
 
         torch_stage = _TorchStage(
-            _FunctionModule(forward),
+            # Given the model itself, torch's stage would keep FSDP2's whole gradients unsharded.
+            FunctionModule(forward),
             self.stage.index,
             self.stage.count,
             self._device,
@@ -148,11 +148,12 @@ class Pipeline:
             output_args=(message_out.requires_grad_(),),
             group=self._group,
         )
-        torch_stage.around_backward = backward
+        torch_stage.around_backward, torch_stage.sends = backward, []
         positions = torch.arange(max(real_count, self.stage.count))
         schedule = self._schedule(torch_stage, len(positions), lambda loss, _: loss, scale_grads=False)
         schedule.step(target=positions, position=positions)
-        torch_stage.finish_sends()
+        for send in torch_stage.sends:
+            send.wait()
         return kept_count < real_count
 
     def _from_last_stage(self, compute: Callable[[], T]) -> T:
@@ -196,14 +197,6 @@ class Pipeline:
         return output, incoming, outgoing
 
 
-class _FunctionModule(nn.Module):
-    """Hides the model from torch's stage, which would keep an FSDP2 model's whole gradients unsharded."""
-
-    def __init__(self, forward: Callable[..., Tensor]) -> None:
-        super().__init__()
-        self.forward = forward
-
-
 @contextlib.contextmanager
 def _original_errors() -> Iterator[None]:
     """torch's stage replaces any error, running out of memory included, with a list of tensor shapes."""
@@ -217,10 +210,7 @@ class _TorchStage(PipelineStage):
     """torch's stage, with a hook around each backward pass, and messages that work on gloo."""
 
     around_backward: Callable[[int, Callable[[], None]], None]
-
-    @functools.cached_property
-    def _transfers(self) -> gloo.Transfers | None:
-        return gloo.Transfers() if dist.get_backend(self.group) == "gloo" else None
+    sends: list[dist.Work]  # those that `_start` has started, which the caller must wait for
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with _original_errors():
@@ -250,9 +240,18 @@ class _TorchStage(PipelineStage):
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
         return self._start(super().get_bwd_send_ops(bwd_chunk_id))
 
-    def finish_sends(self) -> None:
-        if self._transfers:
-            self._transfers.finish()
-
     def _start(self, operations: list[dist.P2POp]) -> list[dist.P2POp]:
-        return self._transfers.start(operations) if self._transfers else operations
+        """On gloo, start the sends and complete the receives, and leave nothing for the schedule to do.
+
+        In torch 2.7 the schedule batches a send with a receive and keeps only the last handle. gloo gives a
+        handle for each, and abandons the send whose handle is dropped, so 1F1B deadlocks.
+        """
+        if dist.get_backend(self.group) != "gloo":
+            return operations
+        for operation in operations:
+            (work,) = dist.batch_isend_irecv([operation])
+            if operation.op is dist.isend:
+                self.sends.append(work)
+            else:
+                work.wait()
+        return []

@@ -41,15 +41,12 @@ class _EndOfStage(Exception):
     pass
 
 
-class _AbsentModule(nn.Module):
-    """Stands where another stage's module was."""
+class FunctionModule(nn.Module):
+    """A module without weights. One stands in the place of each module that another stage holds."""
 
-    def __init__(self, answer: Callable[..., Any]) -> None:
+    def __init__(self, forward: Callable[..., Any]) -> None:
         super().__init__()
-        self._answer = answer
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._answer(*args, **kwargs)
+        self.forward = forward
 
 
 class Stage:
@@ -126,9 +123,9 @@ class Stage:
     def _cut_stack(self, number: int, stack: Any, blocks: nn.ModuleList, owners: list[int]) -> None:
         for position, owner in enumerate(owners):
             if owner < self.index:
-                blocks[position] = _AbsentModule(functools.partial(self._recall, _BLOCK))
+                blocks[position] = FunctionModule(functools.partial(self._recall, _BLOCK))
             elif owner > self.index:
-                blocks[position] = _AbsentModule(self._stop)
+                blocks[position] = FunctionModule(self._stop)
             elif position + 1 < len(owners) and owners[position + 1] != owner:
                 blocks[position].register_forward_hook(functools.partial(self._remember, _BLOCK))
         if owners[-1] < self.index:
@@ -149,7 +146,7 @@ class Stage:
             for name, child in list(parent._modules.items()):
                 base = getattr(child, "base_layer", getattr(child, "original_module", child))
                 if isinstance(base, nn.Embedding) and base.weight is None:
-                    setattr(parent, name, _AbsentModule(functools.partial(self._blank, base.embedding_dim)))
+                    setattr(parent, name, FunctionModule(functools.partial(self._blank, base.embedding_dim)))
 
     def _blank(self, width: int, tokens: Tensor) -> Tensor:
         """Vectors that nothing reads but for their shape and type."""
