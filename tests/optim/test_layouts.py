@@ -128,7 +128,7 @@ def test_on_xla_without_reading_or_recompiling():
 
 def test_with_a_gpus_foreach_kernels(monkeypatch):
     with monkeypatch.context() as patch:
-        for module in ("adamw", "shards"):
+        for module in ("adafactor", "adamw", "shards"):
             patch.setattr(f"foundry_ext.optim.{module}.has_foreach_kernels", lambda _: True)
         patch.setattr("foundry_ext.optim.adamw._WEIGHTS_AT_ONCE", 3)
         results = [
@@ -136,3 +136,14 @@ def test_with_a_gpus_foreach_kernels(monkeypatch):
             for config in CONFIGS
         ]
     assert_same_as_one_cpu(results)
+
+
+@pytest.mark.parametrize("config", CONFIGS[-2:])
+def test_adafactor_steps_a_gpus_stacks_as_it_does_each_parameter(config, monkeypatch):
+    monkeypatch.setitem(globals(), "SHAPES", [(7, 5), (8,), (), (2, 3, 4)] * 3)
+    monkeypatch.setattr("foundry_ext.optim.adafactor._VALUES_AT_ONCE", 70)
+    results = []
+    for stacks in (True, False):
+        monkeypatch.setattr("foundry_ext.optim.adafactor.has_foreach_kernels", lambda _, on=stacks: on)
+        results.append(train(config, [nn.Parameter(value) for value in values(0)], lambda grad, _: grad))
+    torch.testing.assert_close(*results)
