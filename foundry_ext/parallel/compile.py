@@ -4,9 +4,11 @@ import inspect
 import os
 import shutil
 import sys
+import sysconfig
 import types
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -36,7 +38,7 @@ def usable_compile_config(compile_config: CompileOptions | None, device_type: st
     if options.get("backend", "inductor") == "inductor" and (compiler := _missing_compiler(device_type)):
         warnings.warn(
             f"compile_config needs {compiler}, and none was found, so this run is not compiled. "
-            "Install g++ (Debian: apt install build-essential), or name a compiler in CXX and CC.",
+            "On Debian: apt install build-essential python3-dev. CXX and CC can name another compiler.",
             stacklevel=2,
         )
         return None
@@ -119,6 +121,10 @@ def _check(options: CompileOptions) -> None:
 
 
 def _missing_compiler(device_type: str) -> str | None:
+    # Debian's default scheme names /usr/local, and its headers are under /usr.
+    folders = {sysconfig.get_path("include"), sysconfig.get_path("include", "posix_prefix")}
+    if not any(Path(folder, "Python.h").exists() for folder in folders):
+        return "the header Python.h"
     if device_type == "cpu":
         default = "clang++" if sys.platform == "darwin" else "g++"
         return None if shutil.which(os.environ.get("CXX", default)) else "a C++ compiler"

@@ -1,12 +1,41 @@
 """What gloo, the backend on CPUs, does differently from NCCL."""
 
 import contextlib
+import ipaddress
 import os
+import socket
 from collections.abc import Iterator, Sequence
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+
+def choose_interface() -> None:
+    """Before a job on several nodes makes its groups: have gloo listen where the other nodes can reach it.
+
+    It would take the hostname's address, which Debian and Ubuntu set to 127.0.1.1.
+    """
+    master = os.environ.get("MASTER_ADDR", "localhost")
+    is_one_node = os.environ.get("WORLD_SIZE", "1") == os.environ.get("LOCAL_WORLD_SIZE")
+    if "GLOO_SOCKET_IFNAME" in os.environ or is_one_node or master.startswith(("localhost", "127.", "::1")):
+        return
+    family, kind, _, _, address = socket.getaddrinfo(master, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # This sends nothing, and only looks the route up.
+        own = probe.getsockname()[0]
+    # The first node may know its own name as loopback. It then takes a network card, as NCCL does.
+    takes_any = ipaddress.ip_address(own).is_loopback
+    states = psutil.net_if_stats()
+    for name, entries in psutil.net_if_addrs().items():
+        addresses = [entry.address for entry in entries if entry.family == family]
+        is_card = (
+            name in states and states[name].isup and not name.startswith(("lo", "docker", "virbr", "br-"))
+        )
+        if (is_card and addresses) if takes_any else own in addresses:
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+            return
 
 
 @contextlib.contextmanager

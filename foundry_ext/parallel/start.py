@@ -1,6 +1,8 @@
 """Chooses the device and starts the runtime for it."""
 
 import logging
+import re
+import sys
 import warnings
 
 import torch
@@ -10,6 +12,7 @@ from foundry_ext.config import RunConfig
 from foundry_ext.config.hardware import DEVICE_TYPE_OF, Devices
 from foundry_ext.config.placement import Placement
 from foundry_ext.errors import ConfigError
+from foundry_ext.parallel import gloo
 from foundry_ext.parallel.float8 import check_float8
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.xla import has_tpu
@@ -39,6 +42,22 @@ def _gpu_has_bf16() -> bool:
     return torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def _check_kernels() -> None:
+    """Machine code runs on later cards of its generation, and PTX (`compute_`) on any later card."""
+    major, minor = torch.cuda.get_device_capability()
+    builds = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    for kind, built_major, built_minor in builds:
+        is_older = (int(built_major), int(built_minor)) <= (major, minor)
+        if is_older and (kind == "compute" or int(built_major) == major):
+            return
+    if builds:  # ROCm's have other names
+        raise ConfigError(
+            f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name()} "
+            f"(sm_{major}{minor}), only for {', '.join(torch.cuda.get_arch_list())}. Install a build that "
+            "has them (see pytorch.org/get-started), or set device: cpu."
+        )
+
+
 def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
     if placement.precision == "amp_fp8":
         check_float8(placement)
@@ -52,6 +71,12 @@ def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
         from foundry_ext.parallel.xla.runtime import XlaRuntime
 
         return XlaRuntime(config, placement)
+    if "torch_xla" in sys.modules:
+        # Composer imports it wherever it is installed, and it then has Dynamo compile anew for every length.
+        torch._dynamo.config.automatic_dynamic_shapes = True
+        torch._dynamo.config.specialize_float = False
+    if placement.device_type == "cuda":
+        _check_kernels()
     if dist.get_world_size() == 1 and not (
         config.parallelism.cpu_offload and placement.device_type == "cuda"
     ):
@@ -60,4 +85,5 @@ def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
         return Runtime(config, placement)
     from foundry_ext.parallel.distributed import DistributedRuntime
 
+    gloo.choose_interface()
     return DistributedRuntime(config, placement)

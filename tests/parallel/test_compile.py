@@ -5,8 +5,11 @@ import pytest
 import torch
 from torch import nn
 
+from foundry_ext.config import parse_config
+from foundry_ext.config.placement import place_run
 from foundry_ext.errors import ConfigError
 from foundry_ext.parallel.compile import compile_block, usable_compile_config
+from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training.run import train
 from tests.support.runs import step_metrics, tiny_config
 
@@ -70,6 +73,23 @@ def test_without_a_compiler_or_on_xla_it_says_so_and_runs_eagerly(monkeypatch):
         assert usable_compile_config({}, "cpu") is None
     with pytest.warns(UserWarning, match="no effect on XLA"):
         assert usable_compile_config({"dynamic": False}, "xla") is None
+    monkeypatch.setattr("sysconfig.get_path", lambda *_: "no-such-folder")
+    with pytest.warns(UserWarning, match="needs the header Python.h"):
+        assert usable_compile_config({}, "cuda") is None
+
+
+@pytest.mark.xla
+def test_importing_torch_xla_leaves_lengths_dynamic_in_a_run_on_other_devices(tmp_path, monkeypatch):
+    import torch_xla  # noqa: F401
+
+    monkeypatch.setattr("torch._dynamo.config.automatic_dynamic_shapes", False)  # as a first import leaves it
+    config = parse_config(tiny_config("llama", tmp_path))
+    start_runtime(config, place_run(config, find_devices(config)))
+    graphs = []
+    compiled = torch.compile(Block(), backend=lambda graph, _: graphs.append(graph) or graph)
+    for length in range(2, 22):
+        compiled(torch.ones(length, 4))
+    assert len(graphs) == 2
 
 
 @pytest.mark.parametrize(

@@ -154,6 +154,10 @@ def test_float8_is_refused_on_a_card_without_it(gpu, tmp_path):
     assert "Stub A100 lacks" in gpu.run(A100, refusal, config("llama", tmp_path, precision="amp_fp8"))
 
 
+def test_a_card_that_torch_has_no_kernels_for_is_refused(gpu, tmp_path):
+    assert "has no kernels for" in gpu.run(replace(T4, sm=35), refusal, config("llama", tmp_path))
+
+
 def test_flex_attention_steps_in_bf16_at_gemmas_width_on_the_smallest_card(gpu, tmp_path):
     run = config("gemma", tmp_path, model__flash_attn="flex_attention", max_duration="1ba")
     run["model"]["config_overrides"]["num_hidden_layers"] = 1

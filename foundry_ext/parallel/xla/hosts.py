@@ -42,6 +42,7 @@ def join_hosts(host: Device, timeout: float) -> None:
             "`foundry-ext train` once on each host of the pod, with no launcher."
         )
     if dist.get_world_size() > 1:
+        gloo.choose_interface()
         with gloo.connecting_quietly():
             dist.initialize_dist(host, timeout)
 
