@@ -6,25 +6,31 @@ import importlib.util
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
+import torch_xla
 import torch_xla.core.xla_builder as xb
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
+from torch_xla.debug import metrics
 from torch_xla.utils.checkpoint import checkpoint
 
-from foundry_ext.attention.pallas import LANES, Options
+from foundry_ext.attention.pallas import LANES, Options, round_up, short_fits
 from foundry_ext.config.layout import BATCH_AXES
+from foundry_ext.ops import FailedTrial
 from foundry_ext.ops.attention.chunked import chunked_attention
 from foundry_ext.ops.attention.dispatch import prepare
 from foundry_ext.ops.attention.pattern import Pattern
 
+Shape = tuple[int, int, int]  # heads, length and width
+
 _HEAD_AXIS = "tensor"
-_MOST_SHORT_KEYS = 2048
+_LONGEST_TRIAL = 4608  # from here on, a kernel differs only in its number of blocks
 _MOST_WIDTH = 256  # of a head, for which the kernels' blocks are sized
 _BY_HEAD, _BY_ROW, _BIAS = (BATCH_AXES, _HEAD_AXIS, None, None), (BATCH_AXES, None), (_HEAD_AXIS, None)
 
@@ -32,26 +38,108 @@ _BY_HEAD, _BY_ROW, _BIAS = (BATCH_AXES, _HEAD_AXIS, None, None), (BATCH_AXES, No
 kernels_without_tpu: Literal["trace", "interpret"] | None = None
 # On one chip, by kernel, since the compiler has no estimate for them.
 traced_flops: Counter[str] = Counter()
+_reads_for_trials = 0
 
 
 def xla_attention(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
     query, key, value, prepared = prepare(original := query, key, value, pattern)
     kernel = choose_kernel(query, key, value, prepared, xs.get_global_mesh())
-    if kernel is None or not (kernels_without_tpu or _has_pallas()):
+    if kernel is None or not (kernels_without_tpu or _works(kernel, query, key, prepared)):
         # torch's checkpoint fails on XLA. torch_xla's also adds a barrier, or XLA would keep the scores.
         return chunked_attention(query, key, value, prepared, recompute=checkpoint)
+    return _run_kernel(kernel, original, key, value, prepared)
+
+
+def _run_kernel(kernel: str, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> Tensor:
+    """The queries may still be in float32, so that they are rounded only after they are scaled."""
     options = Options(
-        prepared.scale, prepared.causal, prepared.window, prepared.softcap, kernels_without_tpu == "interpret"
+        pattern.scale, pattern.causal, pattern.window, pattern.softcap, kernels_without_tpu == "interpret"
     )
     key_mask, documents = (
         None if mask is None else mask.int().expand(len(query), -1)
-        for mask in (prepared.key_mask, prepared.documents)
+        for mask in (pattern.key_mask, pattern.documents)
     )
     if kernel == "short":
-        bias = None if prepared.bias is None else prepared.bias.float()
-        return _Kernel.apply(kernel, options, (_BIAS, _BY_ROW), query, key, value, bias, key_mask)
-    scaled = (original.float() * options.scale).to(query.dtype)  # so that it is rounded only once
+        bias = None if pattern.bias is None else pattern.bias.float()
+        return _Kernel.apply(
+            kernel, options, (_BIAS, _BY_ROW), query.to(key.dtype), key, value, bias, key_mask
+        )
+    scaled = (query.float() * options.scale).to(key.dtype)
     return _Kernel.apply(kernel, options, (_BY_ROW, _BY_ROW), scaled, key, value, key_mask, documents)
+
+
+def _works(kernel: str, query: Tensor, key: Tensor, pattern: Pattern) -> bool:
+    extras = tuple(name for name in ("bias", "key_mask", "documents") if getattr(pattern, name) is not None)
+    # A kernel is compiled for lengths that are rounded up, so those in between share a trial.
+    shapes = [
+        (each.shape[1], min(round_up(each.shape[2]), _LONGEST_TRIAL), each.shape[3]) for each in (query, key)
+    ]
+    bare = replace(pattern, **dict.fromkeys(extras))
+    return _has_pallas() and _passes_trial(kernel, shapes[0], shapes[1], query.dtype, bare, extras)
+
+
+@functools.cache
+def _passes_trial(kernel: str, *sample: Any) -> bool:
+    global _reads_for_trials
+    before = device_reads()
+    try:
+        with torch.enable_grad(), torch.autocast("xla", enabled=False):
+            compare_with_definition(kernel, *sample)
+    except Exception as error:  # JAX, the compiler and the runtime each have their own types of error.
+        reason = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+        warnings.warn(
+            f"The {kernel} attention kernel failed its trial on this TPU, so plain XLA runs ({reason}).",
+            FailedTrial,
+            stacklevel=2,
+        )
+        return False
+    finally:
+        _reads_for_trials += device_reads() - before
+    return True
+
+
+def device_reads() -> int:
+    """How often the host has read from XLA's devices, other than for a kernel's trial."""
+    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0] - _reads_for_trials
+
+
+def compare_with_definition(
+    kernel: str, query: Shape, key: Shape, dtype: torch.dtype, pattern: Pattern, extras: tuple[str, ...]
+) -> None:
+    """Raise unless every device gets the output and gradients that the host gets for one row, in float32."""
+    generator, device = torch.Generator().manual_seed(0), torch_xla.device()
+    *states, grad = (
+        torch.randn(1, *shape, generator=generator).to(dtype) for shape in (query, key, key, query)
+    )
+    states[0] = states[0] * (query[2] ** -0.5 / pattern.scale)  # for scores of the usual size
+    index = torch.arange(key[1])[None]
+    samples = {
+        "bias": torch.randn(query[0], query[1] + key[1] - 1, generator=generator),
+        "key_mask": index % 7 != 3,
+        "documents": (index >= 50).int(),
+    }
+
+    def results(attend: Callable[..., Tensor], place: Callable[[Tensor], Tensor], on: Any) -> list[Tensor]:
+        given = {name: samples[name].to(on) for name in extras}
+        leaves = [place(state).requires_grad_() for state in states]
+        leaves += [given["bias"].requires_grad_()] if "bias" in given else []
+        output = attend(*leaves[:3], replace(pattern, **given))
+        return [output, *torch.autograd.grad(output, leaves, place(grad))]
+
+    rows = math.prod(xs.get_global_mesh().shape()[axis] for axis in BATCH_AXES)
+    got = results(
+        functools.partial(_run_kernel, kernel), lambda row: row.to(device).repeat(rows, 1, 1, 1), device
+    )
+    exact = results(chunked_attention, lambda row: row.to(torch.float32, copy=True), "cpu")
+    if "bias" in extras:
+        got[4] = got[4] / rows
+    errors = [
+        (ours.float() - theirs.detach().to(device)).square().mean() / theirs.square().mean().item()
+        for ours, theirs in zip(got, exact, strict=True)
+    ]
+    error = torch.stack(errors).sum().sqrt().item()
+    if not error < 4e-2:
+        raise ArithmeticError(f"its results are off by {error:.2g}")
 
 
 def choose_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, mesh: Any) -> str | None:
@@ -69,7 +157,8 @@ def choose_kernel(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, m
         return None
     fills_lanes = width % LANES == 0 or (2 * width == LANES and heads // sizes[_HEAD_AXIS] % 2 == 0)
     is_plain = pattern.window is None and pattern.softcap is None and pattern.documents is None
-    fits_short = fills_lanes and is_plain and heads == key.shape[1] and key.shape[2] <= _MOST_SHORT_KEYS
+    has_room = short_fits(queries, key.shape[2], width, query.element_size(), pattern.bias is not None)
+    fits_short = fills_lanes and is_plain and heads == key.shape[1] and has_room
     if pattern.bias is not None:
         return "short" if fits_short else None
     return "short" if fits_short and not pattern.causal else "splash"  # which skips hidden blocks
@@ -134,7 +223,10 @@ def _join_devices(part: Tensor, mesh: Any) -> Tensor:
 def _lower(kernel: str, options: Options, direction: str, shapes: tuple[Any, ...]) -> tuple[Any, int]:
     """torch_xla's `call_jax` needs torchax, and can lower only for the devices that JAX itself has."""
     import jax
+    from jax._src import cloud_tpu_init
 
+    # On a TPU VM, Pallas would ask JAX's CPU backend for libtpu's date, and take it to be too old.
+    cloud_tpu_init.running_in_cloud_tpu_vm = False
     jax.config.update("jax_platforms", "cpu")  # the chips are torch_xla's
     module = importlib.import_module(f"foundry_ext.attention.pallas.{kernel}")
     samples = [

@@ -77,6 +77,8 @@ class Runtime:
     ranks_take_own_batches = True
     # Whether the host gains by reading a step's results only after it has started the next step.
     reads_late = False
+    # Whether the host traces a step into programs, which can be recorded and replayed.
+    traces = False
     early_stop: EarlyStop | None = None
 
     def __init__(self, config: RunConfig, placement: Placement) -> None:

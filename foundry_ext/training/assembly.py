@@ -83,6 +83,7 @@ def build_trainer(
     runtime.adopt_optimizer(optimizer)
     trained = [name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad]
     trainable = sum(sizes.get(name, 0) for name in set().union(*runtime.ranks.gather(trained)))
+    progress = _progress(run, runtime, parameters, trainable, train_loader)
     trainer = RuntimeTrainer(
         runtime=runtime,
         model=model,
@@ -96,7 +97,7 @@ def build_trainer(
             *callbacks,
             *judges,
             metrics_file,
-            _progress(run, runtime, parameters, trainable, train_loader),
+            progress,
             checkpointer,
             preemption,
             *exporters,
@@ -110,6 +111,8 @@ def build_trainer(
         progress_bar=False,
         **{key: getattr(config, key) for key in _KEYS_THAT_COMPOSER_TAKES},
     )
+    if text := trainer.step.device_step.describe():
+        progress.print_header_line("Step", text)
     trainer.parameter_count = parameters
     resolve_monitors(trainer.state)
     if config.log_config:

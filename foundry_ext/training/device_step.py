@@ -64,6 +64,10 @@ class DeviceStep:
         self._clipping = clipping
         self._create_graph = create_graph
 
+    def describe(self) -> str | None:
+        """For the header, if there is anything to say of how a step is run."""
+        return None
+
     def microbatch(self, batch: Batch, share: Scalar, loss_scale: float, totals: Totals) -> Totals:
         """Add `share` of a placed microbatch's gradient to the parameters', and its figures to `totals`."""
         self._show(batch)

@@ -69,9 +69,12 @@ class Progress(LoggerDestination):
     def init(self, state: RunState, logger: Logger) -> None:
         if self not in logger.destinations:
             logger.destinations = (*logger.destinations, self)
-        width = max(map(len, self._header), default=0)
         for name, text in self._header.items():
-            self._print(f"{name:<{width}}  " + text.replace("\n", "\n" + " " * (width + 2)))
+            self.print_header_line(name, text)
+
+    def print_header_line(self, name: str, text: str) -> None:
+        width = max(map(len, self._header), default=0)
+        self._print(f"{name:<{width}}  " + text.replace("\n", "\n" + " " * (width + 2)))
 
     def fit_start(self, state: RunState, logger: Logger) -> None:
         self.close(state, logger)  # After a rollback, training starts a second time.

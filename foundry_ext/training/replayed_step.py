@@ -11,7 +11,7 @@ from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.optim.base import HostCountedOptimizer, StepPart
 from foundry_ext.parallel.replay_safety import declared_safe, is_safe, may_change, why_model_is_traced
 from foundry_ext.parallel.runtime import Scalar
-from foundry_ext.parallel.xla.replay import Recordings
+from foundry_ext.parallel.xla.replay import Recordings, tensors_of
 from foundry_ext.parallel.xla.runtime import XlaRuntime
 from foundry_ext.training.device_step import DeviceStep, Totals, Update
 
@@ -43,7 +43,8 @@ class ReplayedStep(DeviceStep):
 
     def describe(self) -> str:
         reason = self._why_traced() or why_model_is_traced(self._state.model)
-        return f"traced anew each time, since {reason}" if reason else "traced once and replayed"
+        how = f"traced anew each time, since {reason}" if reason else "traced once and replayed"
+        return f"{how}\nthe first waits for XLA to compile it, which can take minutes"
 
     def _why_traced(self) -> str | None:
         """The model is judged whenever a program is about to be recorded."""
@@ -67,11 +68,13 @@ class ReplayedStep(DeviceStep):
     def _passes(self, share: Scalar, loss_scale: float, totals: Totals) -> Totals:
         trace = functools.partial(super()._passes, share, loss_scale, totals)
         if self._why_traced():
-            return trace()
+            totals = trace()
+            self._runtime.run_traced()
+            return totals
         state = self._state
-        parameters = list(state.model.parameters())
+        parameters = tensors_of(state.model)
         gradients = [each.grad for each in parameters]
-        held = [*parameters, *state.model.buffers(), *(each for each in gradients if each is not None)]
+        held = [*parameters, *(each for each in gradients if each is not None)]
         key = (
             tuple(each.requires_grad for each in parameters),
             tuple(each is None for each in gradients),
@@ -102,7 +105,7 @@ class ReplayedStep(DeviceStep):
             return trace()
         optimizer = self._state.optimizers[0]
         undo = self._runtime.plan_update(optimizer)
-        parameters = list(self._state.model.parameters())
+        parameters = tensors_of(self._state.model)
         gradients = [each.grad for each in parameters if each.grad is not None]
         moments = [
             value
@@ -128,7 +131,7 @@ class ReplayedStep(DeviceStep):
         model = self._state.model
 
         def eval_forward(batch: Batch) -> object:
-            held = [*model.parameters(), *model.buffers()]
+            held = tensors_of(model)
             return self._recordings.run("evaluation", lambda: model.eval_forward(batch), batch, held, None)
 
         return self._runtime.evaluate(SimpleNamespace(eval_forward=eval_forward), batch)

@@ -112,12 +112,10 @@ class RuntimeTrainer(Trainer):
 
         parts = (state, self.engine, runtime, loss_fn, clipping, self._backwards_create_graph)
         device_step = DeviceStep(*parts)
-        if runtime.reads_late:  # which is where the host traces a step, and the device runs it later
+        if runtime.traces:
             from foundry_ext.training.replayed_step import ReplayedStep
 
             device_step = ReplayedStep(*parts)
-            if runtime.is_main:
-                log.info("%-8s %s. The first waits for XLA to compile it.", "Step", device_step.describe())
         by_tokens = self.accumulate_train_batch_on_tokens
         self.step = TrainStep(
             state, self.engine, self.logger, runtime, device_step, by_tokens, max_skipped_steps

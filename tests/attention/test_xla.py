@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from foundry_ext.attention.pallas import short_fits
 from tests.support import attention_xla
 from tests.support.processes import run_ranks
 
@@ -32,3 +33,17 @@ def test_chunks_match_the_definition_and_keep_rows_and_heads_on_their_devices(tm
 @pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the tpu-compile extra")
 def test_the_tpus_kernels_match_the_definition():
     on_xla(attention_xla.check_pallas)
+
+
+@pytest.mark.parametrize(
+    ("keys", "width", "itemsize", "fits"),
+    [
+        (512, 64, 4, True),
+        (2048, 64, 2, True),
+        (2048, 64, 4, False),
+        (2048, 256, 2, False),
+        (512, 256, 2, True),
+    ],
+)
+def test_the_short_kernel_is_chosen_by_its_bytes(keys, width, itemsize, fits):
+    assert short_fits(keys, keys, width, itemsize, has_bias=True) == fits

@@ -38,7 +38,7 @@ def test_a_chip_without_libtpu_is_an_error_unless_the_cpu_is_asked_for(machine):
     assert os.environ == {"PJRT_DEVICE": "CPU"}
 
 
-@pytest.mark.parametrize(("pci_device", "chosen"), [("0x0042", "CPU"), ("0x006f", None)])
+@pytest.mark.parametrize(("pci_device", "chosen"), [("0x0042", "CPU"), ("0x006f", None), ("0x0076", None)])
 def test_libtpu_counts_only_beside_a_chip(machine, pci_device, chosen):
     machine(pci_device, ["torch_xla", "libtpu"])  # the first is Google's network card
     xla.prepare_pjrt_device("auto")

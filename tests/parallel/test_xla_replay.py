@@ -1,7 +1,11 @@
 """Replayed steps against steps that are traced anew, on four XLA CPU devices."""
 
+import contextlib
+import io
 import logging
 import math
+import os
+import re
 
 import pytest
 from composer.core import Callback
@@ -30,7 +34,7 @@ CASES = {
         "t5",
         {
             "model__config_overrides": {"num_layers": 1, "num_decoder_layers": 1, "dropout_rate": 0.2},
-            "optimizer": {"name": "adamw_scaled", "lr": 0.02, "weight_decay": 0.1},
+            "optimizer": {"name": "muon", "lr": 0.02, "weight_decay": 0.1, "scale_parameter": True},
             "train_loader__dataset__eval_fraction": 0.1,
             "eval_interval": "2ba",
         },
@@ -44,10 +48,6 @@ CASES = {
             "activation_checkpointing": True,
             "device_train_microbatch_size": 1,
         },
-    ),
-    "tensor": (
-        "gemma",
-        {"optimizer": {"name": "muon", "weight_decay": 0.1}, "parallelism": {"replicate": 2, "tensor": 2}},
     ),
 }
 
@@ -90,20 +90,20 @@ class Watcher(Callback):
 def run(folder, watcher, family="llama", cls=None, **settings):
     from foundry_ext.training.fit import fit
 
-    said, logger = [], logging.getLogger("foundry_ext")
-    handler = logging.Handler()
-    handler.emit = lambda record: said.append(record.getMessage())
+    said, logger = io.StringIO(), logging.getLogger("foundry_ext")
+    handler = logging.StreamHandler(said)
     logger.addHandler(handler)
     logger.setLevel("INFO")
     config = parse_config(tiny_config(family, folder, **COMMON | settings))
     functions = {"build_metrics_processor_fn": lambda _: watcher} | ({"cls": cls} if cls else {})
-    fit(config, exports=False, **functions).close()
+    with contextlib.redirect_stdout(said):
+        fit(config, exports=False, **functions).close()
     logger.removeHandler(handler)
     records = [
         {k: v for k, v in line.items() if k != "step_seconds"} for line in read_metrics(folder / "run")
     ]
     seen = {name: getattr(watcher, name) for name in ("traced", "compiled", "tensors")}
-    return seen | {"records": records, "said": "\n".join(said)}
+    return seen | {"records": records, "said": said.getvalue()}
 
 
 def assert_same_run(replayed, traced):
@@ -163,8 +163,9 @@ def all_runs(folder):
         results[name] = [
             run(folder / f"{name}{safe}", Watcher(safe), family, **settings) for safe in (True, False)
         ]
+    settings = {"max_duration": "9ba", "parallelism": {"replicate": 2, "tensor": 2}}
     results["changed"] = [
-        run(folder / f"changed{safe}", Watcher(safe, changes()), max_duration="9ba") for safe in (True, False)
+        run(folder / f"changed{safe}", Watcher(safe, changes()), **settings) for safe in (True, False)
     ]
     ReadsTheStep.steps = iter(range(1, 100))
     results["reads the step"] = run(folder / "reads", Watcher(), cls=ReadsTheStep, max_duration="21ba")
@@ -213,3 +214,32 @@ def test_a_model_that_counts_its_calls_is_traced_anew_whatever_it_declares(runs)
     assert weights_of_loss(runs["counts"]) == [2, 3, 4, 5, 6]
     assert "traced once and replayed" in runs["counts"]["said"]
     assert "since the microbatch sets an attribute" in runs["counts"]["said"]
+
+
+def evicted(folder):
+    """The cache holds one program, so each recording has gone by the time it is needed again."""
+    return run(folder, Watcher(), max_duration="2ba", device_train_microbatch_size=1)
+
+
+@pytest.fixture(scope="module")
+def dumped(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("evicted")
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder / 'programs'} --xla_dump_hlo_as_text"
+    (result,) = run_ranks(evicted, 1, folder, env={"XLA_COMPILATION_CACHE_SIZE": "1", "XLA_FLAGS": flags})
+    return result, [path.read_text() for path in sorted(folder.glob("programs/*cpu_after_optimizations.txt"))]
+
+
+def test_an_evicted_program_is_recorded_again(dumped, runs):
+    result, _ = dumped
+    assert result["traced"] == result["compiled"] == {1, 2}
+    # The first rate is zero, so both runs begin with the same weights twice.
+    losses = [[record["loss"] for record in each["records"][:2]] for each in (result, runs["changed"][1])]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_weights_gradients_and_moments_are_updated_in_their_own_memory(dumped):
+    result, programs = dumped
+    weights = len({name for name, _, _ in result["tensors"]})
+    aliases = [len(re.findall("(?:may|must)-alias", program.partition("\n")[0])) for program in programs]
+    # In each step, the second microbatch adds to the gradients, and the update has two moments as well.
+    assert [count for count in aliases if count] == [weights, 4 * weights] * 2

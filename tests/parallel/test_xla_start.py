@@ -19,6 +19,7 @@ def cached_programs(folder, pretend_tpu):
     config = parse_config(tiny_config("llama", folder, device="xla"))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(xla, "has_tpu", lambda: pretend_tpu)  # the devices stay CPUs
+        patch.setattr(xla.xr, "process_index", lambda: 3)
         xla.start_spmd(config.parallelism)
     assert xla._run([torch.ones(3, device="xla").sum()]).tolist() == [3]
     return [
@@ -28,7 +29,7 @@ def cached_programs(folder, pretend_tpu):
 
 def test_a_tpus_programs_are_kept_in_the_users_cache(tmp_path):
     (kept,) = run_ranks(cached_programs, 1, tmp_path, True, env={"XDG_CACHE_HOME": str(tmp_path)})
-    assert set(kept) == {"foundry_ext/xla/host-0"}
+    assert set(kept) == {"foundry_ext/xla/host-3"}
 
 
 def test_cpu_devices_use_no_cache_even_when_one_is_named(tmp_path):

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import numpy as np
+import pytest
 import torch
 
 from foundry_ext.attention.documents import attention_inputs
+from foundry_ext.ops import FailedTrial
 from foundry_ext.ops.attention import chunked as attention_chunked
 from foundry_ext.ops.attention.pattern import Pattern
 from tests.support.attention import (
@@ -170,3 +172,25 @@ def check_pallas():
 
     assert xla.choose_kernel(*states, replace(pattern, dropout=0.1), mesh) is None
     assert xla.choose_kernel(*(each[:1] for each in states), pattern, mesh) is None  # one row, two devices
+
+    # The trial passes a kernel that is right, and no other.
+    sample = ("short", (4, 128, 64), (4, 128, 64), torch.bfloat16, Pattern(1.0), ("bias", "key_mask"))
+    xla.compare_with_definition(*sample)
+    run_kernel = xla._run_kernel
+    xla._run_kernel = lambda *call: run_kernel(*call[:4], replace(call[4], key_mask=None))
+    with pytest.raises(ArithmeticError):
+        xla.compare_with_definition(*sample)
+
+
+def check_fallback():
+    """Lowered for a TPU as on its VM, a kernel gets as far as the CPU's compiler, which can't run it."""
+    from jax._src import cloud_tpu_init
+
+    from foundry_ext.attention import xla
+
+    _, place = start_mesh()
+    cloud_tpu_init.running_in_cloud_tpu_vm, xla._has_pallas = True, lambda: True
+    for kernel, pattern in [("short", Pattern(0.1)), ("splash", Pattern(0.1, causal=True))]:
+        states = [torch.randn(2, 2, 64, 128, requires_grad=True) for _ in range(3)]
+        with pytest.warns(FailedTrial, match=f"{kernel} attention kernel failed its trial.*tpu_custom_call"):
+            assert_matches_reference(through_xla(xla.xla_attention, place), states, pattern, 2e-5)

@@ -14,10 +14,9 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from foundry_ext.attention.pallas import LANES, Options, round_up
+from foundry_ext.attention.pallas import LANES, Options, round_up, short_block
 
 _ROWS = 8  # of a register
-_SCORES_PER_BLOCK = 2**18
 _HIDDEN = -1e30
 
 
@@ -67,8 +66,7 @@ class _Grid:
         batch, heads, self.queries, self.width = query.shape
         self.options, self.keys, self.has_bias = options, key.shape[2], has_bias
         queries, keys, lanes = round_up(self.queries), round_up(self.keys), max(self.width, LANES)
-        sizes = (size for size in (512, 256) if queries % size == 0 and size * keys <= _SCORES_PER_BLOCK)
-        block, group = next(sizes, LANES), lanes // self.width
+        block, group = short_block(queries, keys), lanes // self.width
         self.shape = (heads // group, blocks := queries // block, batch)
         self.scores = (group, block, keys)
         columns, span = heads * self.width, keys + block

@@ -9,7 +9,14 @@ from foundry_ext.errors import ConfigError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
-_GENERATIONS = {"0x0027": "v3", "0x005e": "v4", "0x0063": "v5e", "0x0062": "v5p", "0x006f": "v6e"}
+_GENERATIONS = {
+    "0x0027": "v3",
+    "0x005e": "v4",
+    "0x0063": "v5e",
+    "0x0062": "v5p",
+    "0x006f": "v6e",
+    "0x0076": "v7x",
+}
 
 _FLAGS = {
     # Or every sharded matmul becomes a loop over pieces of its weight, too narrow for the matrix unit.

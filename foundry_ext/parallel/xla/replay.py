@@ -22,6 +22,7 @@ from torch_xla import _XLAC
 from torch_xla.debug import metrics
 from torch_xla.utils.buffer_donor_context import alias_with_buffer_donor_config
 
+from foundry_ext.attention.xla import device_reads
 from foundry_ext.parallel.replay_safety import why_model_is_traced
 
 log = logging.getLogger(__name__)
@@ -51,12 +52,11 @@ class Recordings:
     """The programs of one model.
 
     Args:
-        model: Its weights and buffers are inputs of every program.
+        model: A recording holds for as long as the attributes of its modules stay the same.
     """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._modules = list(model.modules())
         self._recordings: dict[Hashable, _Recording] = {}
         self._has_given_up = False
         self._said: set[str] = set()
@@ -75,10 +75,10 @@ class Recordings:
         """
         leaves, structure = _pytree.tree_flatten(arguments)
         if self._has_given_up:
-            return function()
+            return _launched(function())
         if not all(isinstance(leaf, Tensor) and leaf.is_xla for leaf in leaves):
             self._say(f"The {name} is traced anew for batches that hold more than tensors.")
-            return function()
+            return _launched(function())
         with xm.fork_rng():
             torch_xla.sync()  # Every input needs data, and nothing pending may read a buffer that is donated.
         inputs = [*held, *leaves]
@@ -93,13 +93,12 @@ class Recordings:
                     raise
         if reason := why_model_is_traced(self._model):
             self._say(f"The {name} is traced anew: {reason}.")
-            return function()
+            return _launched(function())
         return self._record(name, function, inputs, key)
 
     def _record(
         self, name: str, function: Callable[[], Result], inputs: list[Tensor], key: Hashable
     ) -> Result:
-        self._modules = list(self._model.modules())
         xm.wait_device_ops()
         handles, seed = _XLAC._get_tensors_handle(inputs), xm.get_rng_state()
         attributes, reads, host_random = self._attributes(), _device_reads(), _host_random_state()
@@ -116,7 +115,7 @@ class Recordings:
             # Nothing is lost, since what was traced can still run as usual.
             self._has_given_up = True
             self._say(f"From here on every step is traced anew, since the {name} {reason}.")
-            return result
+            return _launched(result)
         self._recordings[key] = recording
         if len(self._recordings) > _MOST_RECORDINGS:
             del self._recordings[next(iter(self._recordings))]
@@ -165,7 +164,7 @@ class Recordings:
     def _attributes(self) -> list[object]:
         """A module's mode, its rate of dropout, its hooks and the like: Python reads them as it traces."""
         values: list[object] = []
-        for module in self._modules:
+        for module in _modules_of(self._model):
             values += vars(module).values()
             values += module._modules.values()
             values += module._parameters.values()
@@ -179,6 +178,28 @@ class Recordings:
         if message not in self._said:
             self._said.add(message)
             log.info(message)
+
+
+def _launched(result: Result) -> Result:
+    torch_xla.sync()
+    return result
+
+
+def _modules_of(model: nn.Module) -> list[nn.Module]:
+    """`modules()` makes every name and passes it up through generators, which would be much of a replay."""
+    modules = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def tensors_of(model: nn.Module) -> list[Tensor]:
+    """Its parameters and buffers, each once."""
+    tensors: list[Tensor | None] = []
+    for module in _modules_of(model):
+        tensors += module._parameters.values()
+        tensors += module._buffers.values()
+    return list({id(tensor): tensor for tensor in tensors if tensor is not None}.values())
 
 
 def _replay(recording: _Recording, inputs: list[Tensor]) -> object:
@@ -228,10 +249,8 @@ def _are_same(before: Sequence[object], after: Sequence[object]) -> bool:
     return len(before) == len(after) and all(map(operator.is_, before, after))
 
 
-def _device_reads() -> int:
-    return (metrics.metric_data("TransferFromDeviceTime") or [0])[0] + (
-        metrics.counter_value("MarkStep") or 0
-    )
+def _device_reads() -> tuple[int, int | None]:
+    return device_reads(), metrics.counter_value("MarkStep")
 
 
 def _host_random_state() -> bytes:

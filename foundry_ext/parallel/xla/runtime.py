@@ -56,6 +56,7 @@ class XlaRuntime(Runtime):
 
     ranks_take_own_batches = False
     reads_late = True
+    traces = True
 
     def __init__(self, config: RunConfig, placement: Placement) -> None:
         super().__init__(config, placement)
@@ -199,11 +200,11 @@ class XlaRuntime(Runtime):
         return place_scalars(torch.tensor([value], dtype=torch.float32))[0]
 
     def forward_backward(self, model: nn.Module, microbatches: Microbatches) -> None:
+        seed = xm.get_rng_state()
         for index in range(len(microbatches.batches)):
-            # The next one's seed then comes from this one's alone, however this one was run.
-            with xm.fork_rng():
-                microbatches.run(index)
-            torch_xla.sync()
+            microbatches.run(index)  # ReplayedStep launches it
+            seed = (7012063 * seed + 1012031) % 2**64  # as a sync would, which a replay does without
+            xm.set_rng_state(seed)
 
     def gradient_norm(self, model: nn.Module) -> Tensor:
         squares = [gradient.float().square().sum() for gradient in local_gradients(model)]
@@ -343,7 +344,8 @@ def start_spmd(parallelism: ParallelismConfig) -> int:
         else:
             os.environ["LIBTPU_INIT_ARGS"] = libtpu_init_args(attached_generation())
             if "XLA_PERSISTENT_CACHE_PATH" not in os.environ:
-                xr.initialize_cache(str(cache_folder("xla") / f"host-{dist.get_global_rank()}"))
+                xr.use_spmd()  # before the runtime starts, which it does to give the host's number
+                xr.initialize_cache(str(cache_folder("xla") / f"host-{xr.process_index()}"))
     if not xr.is_spmd():
         xr.use_spmd()
     return xr.global_runtime_device_count()
