@@ -35,7 +35,7 @@ def _listed_pairs(value: object) -> object:
 class DenoiserOptions(Strict):
     """The `mixture_of_denoisers` block. `weights` and `prefixes` list span denoisers first."""
 
-    preset: Annotated[Literal["ul2"] | None, AnyCase] = None
+    preset: Annotated[Literal["ul2", "t5gemma2"] | None, AnyCase] = None
     span_mean_lengths_and_ratios: Annotated[
         list[tuple[Annotated[Number, Field(ge=1)], Annotated[Number, Field(gt=0, lt=1)]]] | None,
         BeforeValidator(_listed_pairs),
@@ -66,7 +66,7 @@ class DenoiserOptions(Strict):
             raise ValueError("give either `preset` or your own denoisers, not both")
         if not self.preset and not self.listed_count and lists[0] is not None:
             raise ValueError("lists no denoiser: add a span such as [3, 0.15], or use `preset: ul2`")
-        count = 7 if self.preset else self.listed_count or 1
+        count = {"ul2": 7, "t5gemma2": 5}[self.preset] if self.preset else self.listed_count or 1
         for key, values in (("weights", self.weights), ("prefixes", self.prefixes)):
             if values is not None and len(values) != count:
                 raise ValueError(

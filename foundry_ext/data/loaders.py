@@ -236,11 +236,6 @@ def _finetuning_rows(
 ) -> FinetuningRows:
     width = _max_seq_len(dataset, context)
     _check_format("dataset", dataset.decoder_only_format, context)
-    if dataset.packs and context.is_encoder_decoder:
-        raise ConfigError(
-            "Packing needs a decoder-only model: an encoder-decoder can't keep a row's examples apart. "
-            f"Remove dataset.{'packing' if dataset.packing else 'packing_ratio'}."
-        )
     with reading():
         source, encoder = finetuning_source(dataset, tokenizer, context.is_encoder_decoder)
         tokens = checked_tokens(TokenCache(dataset.cache_dir), source, encoder, dataset, context.is_train)

@@ -51,11 +51,16 @@ def pairs_in(batch: Mapping[str, Tensor], is_causal: bool) -> Iterator[Pair]:
             columns["attention_mask"][row] != 0 if "attention_mask" in columns else np.ones(len(inputs), bool)
         )
         scored = labels != IGNORE_INDEX
-        if not is_causal:
-            if scored.any():
-                yield Pair(inputs[real].tolist(), labels[scored].tolist())
-            continue
         examples = columns["sequence_id"][row] if "sequence_id" in columns else np.zeros(len(inputs), int)
+        if not is_causal:
+            of_label = columns.get("decoder_sequence_id", np.zeros_like(columns["labels"]))[row]
+            for example in dict.fromkeys(of_label[scored].tolist()):
+                prompt, response = (
+                    inputs[real & (examples == example)],
+                    labels[scored & (of_label == example)],
+                )
+                yield Pair(prompt.tolist(), response.tolist())
+            continue
         for example in dict.fromkeys(examples[scored].tolist()):
             own = real & (examples == example)
             end = np.flatnonzero(scored[own])[-1] + 1

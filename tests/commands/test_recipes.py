@@ -14,8 +14,9 @@ from tests.support.stand_ins import TINY_SIZES, saved_model, saved_pairs
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*The plan goes on without it")]
 
 RECIPES = {name.removeprefix("recipes/"): file for name, file in shipped_yamls().items() if "/" in name}
-# The hub is out of reach in tests, so these two get a stand-in of the same architecture.
+# The hub is out of reach in tests, so these get a stand-in of the same architecture.
 PRETRAINED = {"smollm2_continued": "llama", "t5_lora": "t5"}
+PRETRAINED |= dict.fromkeys(("t5gemma2_270m", "laptop_t5gemma"), "gemma3_text")
 
 
 def local_model(name, folder):
@@ -25,7 +26,7 @@ def local_model(name, folder):
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_fits_the_hardware_that_it_names(name, tmp_path):
     offline = local_model(name, tmp_path) or ["tokenizer.name=./not-downloaded"]
-    if name.startswith("laptop"):  # Their vocabulary is the tokenizer's.
+    if name.startswith("laptop") and name not in PRETRAINED:  # Their vocabulary is the tokenizer's.
         offline = [f"variables.tokenizer={saved_tokenizer(tmp_path)}"]
     assert check(load_config(RECIPES[name], offline))
 
@@ -47,7 +48,8 @@ def test_it_takes_a_step_when_scaled_down(name, tmp_path):
     if not small:
         sizes = TINY_SIZES["t5" if load_config(RECIPES[name]).model["name"] == "hf_t5" else "decoder"]
         small = [f"model.config_overrides={sizes | {'vocab_size': 384}}"]
-        small += [f"tokenizer.name={saved_tokenizer(tmp_path)}", "device=cpu", "compile_config=null"]
+        small += [f"tokenizer.name={saved_tokenizer(tmp_path)}"]
+    small += ["device=cpu", "compile_config=null"]
     if name == "t5_lora":
         small += [f"variables.data={saved_pairs(tmp_path)}"]
     else:

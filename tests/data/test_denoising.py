@@ -203,6 +203,16 @@ def test_a_decoder_only_row_starts_with_bos_where_the_tokenizer_adds_one():
     assert corrupt(objective(32, True, tokenizer))[1]["input_ids"][0, 0] == tokenizer.bos_token_id
 
 
+def test_the_t5gemma2_preset_has_its_five_denoisers_and_gemmas_bos():
+    tokenizer = prefixing_tokenizer()
+    adapt_tokenizer_for_denoising(tokenizer)
+    mixture = objective(512, False, tokenizer, preset="t5gemma2")
+    denoisers = [(each.denoiser.mean_span, each.denoiser.density) for each in mixture.corruptions]
+    assert denoisers == [(3, 0.15), (12, 0.5), (32, 0.15), (32, 0.5), (None, 0.75)]
+    assert mixture.weights == [1, 1, 1, 1, 4]
+    assert corrupt(mixture)[1]["input_ids"][0, 0] == tokenizer.bos_token_id
+
+
 def test_settings_that_cannot_work_say_why(book):
     with pytest.raises(ConfigError, match="adapt_vocab_for_denoising"):
         objective(128, tokenizer=byte_tokenizer())

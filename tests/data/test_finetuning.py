@@ -16,6 +16,7 @@ from foundry_ext.config.checks import parse_loader
 from foundry_ext.data.finetuning.rows import pack
 from foundry_ext.data.loaders import LoaderContext, build_dataloader
 from foundry_ext.errors import ConfigError, DataError
+from foundry_ext.evaluation.answers import pairs_in
 from tests.support.chats import TEMPLATES, chat_tokenizer, turns, write_records
 from tests.support.runs import read_metrics, step_metrics, tiny_config
 from tests.support.texts import EOS, FIRST_WORD, numbered, same_rows, stacked, word_tokenizer
@@ -182,8 +183,6 @@ def test_what_cannot_work_is_refused(tmp_path, pairs):
         loader(write_records(tmp_path / "a.jsonl", [{"messages": turns("a", "b")}]))
     with pytest.raises(ConfigError, match="target_responses"):
         loader(pairs, target_responses="last")
-    with pytest.raises(ConfigError, match="Packing needs a decoder-only model"):
-        loader(pairs, context={"is_encoder_decoder": True}, packing=True)
     with pytest.raises(DataError, match="smaller than one batch of 64: its 61 examples fill 61 rows"):
         loader(pairs, batch_size=64, context={"is_train": True})
 
@@ -204,6 +203,21 @@ def test_long_and_empty_examples_are_counted(tmp_path):
     empty, long = (str(warning.message) for warning in caught)
     assert "line 4: the response is empty" in empty
     assert "2 of 3 examples are longer" in long and "1 are cut short, and 1 are left out" in long
+
+
+@pytest.mark.parametrize("longest_response", [2, 9, 30])
+def test_an_encoder_decoders_packed_rows_hold_each_pair_once(tmp_path, longest_response):
+    sizes = np.random.default_rng(0).integers(1, [9, longest_response], (200, 2))
+    records = [
+        {"prompt": numbered(n % 9, asked), "response": numbered(n % 7, told)}
+        for n, (asked, told) in enumerate(sizes)
+    ]
+    path, context = write_records(tmp_path / "a.jsonl", records), {"is_encoder_decoder": True}
+    packed, padded = (
+        stacked(loader(path, context=context, max_seq_len=64, packing=each)) for each in (True, False)
+    )
+    assert sorted(pairs_in(packed, is_causal=False)) == sorted(pairs_in(padded, is_causal=False))
+    assert len(packed["labels"]) <= len(padded["labels"]) / 3
 
 
 def test_packing_is_tight():
@@ -243,7 +257,9 @@ def test_a_packed_run_resumes_on_another_layout_and_holds_examples_out(pairs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("family", "packing"), [("t5", False), ("llama", True), ("gemma", True)])
+@pytest.mark.parametrize(
+    ("family", "packing"), [("t5", False), ("t5", True), ("llama", True), ("gemma", True)]
+)
 def test_a_run_has_the_loss_of_plain_transformers_on_one_pair_at_a_time(tmp_path, capsys, family, packing):
     records = [{"prompt": f"say {count}:", "response": "ab" * count} for count in range(1, 9)]
     dataset = {"path": str(write_records(tmp_path / "a.jsonl", records)), "packing": packing}
@@ -251,7 +267,7 @@ def test_a_run_has_the_loss_of_plain_transformers_on_one_pair_at_a_time(tmp_path
     block = {"name": "finetuning", "dataset": dataset, "drop_last": False}
     config = tiny_config(family, tmp_path, train_loader=block, eval_loader=block, max_duration="1ba")
     config |= {
-        "global_train_batch_size": 4 if packing else 8,
+        "global_train_batch_size": (3 if family == "t5" else 4) if packing else 8,
         "device_train_microbatch_size": 1,
         "precision": "fp32",
     }

@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from foundry_ext.attention.select import configure_attn_implementation
+from foundry_ext.config.flavors import t5gemma_fields
 from foundry_ext.config.hardware import DEVICE_TYPES, Devices
 from foundry_ext.config.layout import Layout
 from foundry_ext.training.specs import get_train_spec
@@ -41,6 +42,7 @@ FAMILIES: dict[str, dict[str, object]] = {
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 3.0,
     },
+    "t5gemma": {**_DECODER, "head_dim": 256, "sliding_window": 100, "sliding_window_pattern": 2},
 }
 # What an accelerator is timed on. With the models above it would only wait for the host.
 _LARGE_DECODER = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2, "vocab_size": 32128}
@@ -48,6 +50,7 @@ LARGE_SIZES = {
     "t5": {"d_model": 768, "d_ff": 2048, "num_heads": 12, "num_layers": 4, "vocab_size": 32128},
     "llama": {**_LARGE_DECODER, "num_attention_heads": 16, "num_key_value_heads": 4},
     "gemma": {**_LARGE_DECODER, "num_attention_heads": 8, "num_key_value_heads": 4},
+    "t5gemma": {**_LARGE_DECODER, "num_attention_heads": 8, "num_key_value_heads": 4},
 }
 # The most that a gradient may differ from float64's, as a share of its norm.
 LIMITS = {"fp32": 1e-4, "amp_fp16": 0.02, "amp_bf16": 0.1, "amp_fp8": 0.5}
@@ -62,9 +65,10 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def hf_config(family: str, **sizes: int) -> transformers.PretrainedConfig:
     depth = "num_layers" if family == "t5" else "num_hidden_layers"
-    return transformers.AutoConfig.for_model(
-        **{"vocab_size": VOCABULARY, depth: 2, **FAMILIES[family], **sizes}
-    )
+    fields = {"vocab_size": VOCABULARY, depth: 2, **FAMILIES[family], **sizes}
+    if family == "t5gemma":  # whose settings above are those of each stack
+        fields = t5gemma_fields("t5gemma2", fields)
+    return transformers.AutoConfig.for_model(**fields)
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,10 @@ class Case:
         attention = f"{self.flash_attn}, {self.rows}"
         layout = ", ".join(filter(None, (str(self.layout), self.variant)))
         return [self.check, self.family, attention, self.precision, layout]
+
+    def matches(self, word: str) -> bool:
+        """Whether its line holds this word. A family's name must be whole, as `t5gemma` holds two others."""
+        return word == self.family if word in FAMILIES else word in " ".join(self.cells)
 
 
 def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
@@ -106,6 +114,8 @@ def all_cases(devices: Devices, precisions: list[str]) -> Iterator[Case]:
         for variant in ("compiled", "offloaded") if on_gpu else ():
             yield Case("gradients", family, usual, sharded, kinds[-1], variant=variant)
         layouts = list(_layouts(devices, splits_context="packed" in kinds))
+        if family == "t5gemma":
+            layouts = [layout for layout in layouts if layout.pipeline == 1]
         if on_gpu and "packed" in kinds:
             for layout in (sharded, *(each for each in layouts if each.context > 1)):
                 yield Case("gradients", family, usual, layout, "long")

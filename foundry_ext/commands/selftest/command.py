@@ -41,7 +41,7 @@ def selftest(device: str = "auto", only: Sequence[str] = (), folder: str | None 
         return launch([sys.executable, "-m", "foundry_ext", "selftest", *options], torch.cuda.device_count())
 
     offered = list(all_cases(devices, usable_precisions(devices)))
-    cases = [case for case in offered if all(word in " ".join(case.cells) for word in only)]
+    cases = [case for case in offered if all(map(case.matches, only))]
     if not cases:
         raise ConfigError(f"--only: no line of this machine's table has {' and '.join(only)}. Leave it out.")
     runtime = start_runtime(config, place_run(config, devices))

@@ -69,4 +69,6 @@ def expected(family: str, kind: str) -> Expected:
             terms.append(cross_entropy + Z_LOSS * logits.logsumexp(-1).square())
     loss = torch.cat(terms).mean()
     loss.backward()
-    return Expected(loss.item(), {name: p.grad for name, p in model.named_parameters(remove_duplicate=False)})
+    # T5Gemma 2's weights for images take no part.
+    named = ((name, parameter.grad) for name, parameter in model.named_parameters(remove_duplicate=False))
+    return Expected(loss.item(), {name: grad for name, grad in named if grad is not None and grad.any()})

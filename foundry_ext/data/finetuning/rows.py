@@ -44,9 +44,14 @@ class FinetuningRows(Examples):
             is_long, is_kept = lengths > width, prompts < np.minimum(lengths, width)
         _report_lengths(part.name, width, is_long, is_kept, lengths)
         self._starts, self._lengths, self._prompts = starts[is_kept], lengths[is_kept], prompts[is_kept]
-        longest = int((self._lengths - self._prompts).max(initial=1))
+        inputs, targets = np.minimum(self._prompts, width), np.minimum(self._lengths - self._prompts, width)
+        longest, sizes = int(targets.max(initial=1)), np.minimum(self._lengths, width)
+        if is_encoder_decoder and options.packs:  # Targets get the share of a row that they have of the data.
+            longest = max(longest, int(width * targets.sum() / max(inputs.sum(), 1)))
         self._target_width = min(-(-longest // _TARGET_MULTIPLE) * _TARGET_MULTIPLE, width)
-        row_of = pack(np.minimum(self._lengths, width), width) if options.packs else np.arange(is_kept.sum())
+        if is_encoder_decoder:  # A pair takes the larger of its shares of the two widths, so both sides fit.
+            sizes = np.maximum(inputs, -(-targets * width // self._target_width))
+        row_of = pack(sizes, width) if options.packs else np.arange(is_kept.sum())
         self.tokens_per_row = float(np.minimum(self._lengths, width * (1 + is_encoder_decoder)).sum()) / (
             row_of.max(initial=0) + 1
         )
@@ -82,24 +87,29 @@ class FinetuningRows(Examples):
         labels = np.full(
             (len(positions), self._target_width if self._is_encoder_decoder else width), IGNORE_INDEX
         )
-        sequence_id = np.full_like(input_ids, -1)
+        sequence_id, decoder_sequence_id = np.full_like(input_ids, -1), np.full_like(labels, -1)
         members = [
             self._members[self._row_starts[index] : self._row_starts[index + 1]] for index in positions
         ]
         examples = iter(self._read_all(self._example, np.concatenate(members)))
         for row, own in enumerate(members):
-            end = 0
+            end = label_end = 0
             for number in range(len(own)):
                 inputs, targets = next(examples)
                 start, end = end, end + len(inputs)
                 input_ids[row, start:end], sequence_id[row, start:end] = inputs, number
-                labels[row, start : start + len(targets)] = targets
+                start, label_end = label_end, label_end + len(targets)
+                labels[row, start:label_end], decoder_sequence_id[row, start:label_end] = targets, number
         rows = {
             "input_ids": input_ids,
             "labels": labels,
             "attention_mask": (sequence_id >= 0).astype(np.int64),
         }
-        return rows | {"sequence_id": sequence_id} if self._is_packed else rows
+        if self._is_packed:
+            rows["sequence_id"] = sequence_id
+        if self._is_packed and self._is_encoder_decoder:
+            rows["decoder_sequence_id"] = decoder_sequence_id
+        return rows
 
     def _example(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         start, prompt, width = int(self._starts[index]), self._prompts[index], self.row_tokens

@@ -33,14 +33,19 @@ _UL2 = [
     *(Denoiser(span, density, "[NLG]") for span, density in ((3, 0.5), (8, 0.5), (64, 0.15), (64, 0.5))),
     Denoiser(None, 0.25, "[S2S]"),
 ]
+_T5GEMMA_2 = [
+    *(Denoiser(span, density) for span, density in ((3, 0.15), (12, 0.5), (32, 0.15), (32, 0.5))),
+    Denoiser(None, 0.75, weight=4),
+]
+_PRESETS = {None: _T5, "ul2": _UL2, "t5gemma2": _T5GEMMA_2}
 
 
 def choose_denoisers(options: DenoiserOptions) -> list[Denoiser]:
     denoisers = [Denoiser(span, density) for span, density in options.span_mean_lengths_and_ratios or ()]
     denoisers += [Denoiser(None, density) for density in options.sequence_mask_ratios or ()]
-    denoisers = denoisers or (_UL2 if options.preset else _T5)
+    denoisers = denoisers or _PRESETS[options.preset]
     prefixes = options.prefixes or [None if options.without_prefixes else each.prefix for each in denoisers]
-    weights = options.weights or [1.0] * len(denoisers)
+    weights = options.weights or [each.weight for each in denoisers]
     chosen = zip(denoisers, prefixes, weights, strict=True)
     return [replace(each, prefix=prefix, weight=weight) for each, prefix, weight in chosen if weight]
 

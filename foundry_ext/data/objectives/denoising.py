@@ -38,7 +38,8 @@ class Denoising(Objective):
             )
 
         denoisers = choose_denoisers(options)
-        start = leading_ids(tokenizer) if decoder_only else []
+        # An encoder that was a Gemma has only ever read texts that begin with BOS.
+        start = leading_ids(tokenizer) if decoder_only or options.preset == "t5gemma2" else []
         self._prefixes = [
             start + (tokenizer(each.prefix, add_special_tokens=False)["input_ids"] if each.prefix else [])
             for each in denoisers
