@@ -1,26 +1,27 @@
 """The callback that holds a run's folders and saves the run as it goes."""
 
+import contextlib
 import logging
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Self
 
 from composer.core import Callback, Event, State
 from composer.loggers import Logger
+from composer.utils import create_interval_scheduler
 
 from foundry_ext.checkpoint.load.start import find_start
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
-from foundry_ext.checkpoint.save.schedule import SaveSchedule
 from foundry_ext.checkpoint.save.snapshot import SnapshotTaker
-from foundry_ext.checkpoint.storage.catalog import Checkpoint, at_step, scan
-from foundry_ext.checkpoint.storage.folder import RemoteFolder, open_save_folder
-from foundry_ext.checkpoint.storage.lock import RunLock
+from foundry_ext.checkpoint.storage.catalog import Checkpoint, at_step, save_location, scan
+from foundry_ext.checkpoint.storage.folder import LocalFolder, RemoteFolder
+from foundry_ext.checkpoint.storage.lock import locked
 from foundry_ext.checkpoint.storage.manifest import Manifest
-from foundry_ext.checkpoint.storage.stores import open_store
-from foundry_ext.checkpoint.storage.unsent import Unsent
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.config import RunConfig, without_secrets
+from foundry_ext.config.values import split_time
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.failures import operation_timeout
 from foundry_ext.parallel.ranks import Ranks
@@ -33,7 +34,7 @@ class Interrupted(SystemExit):
     """A second Ctrl-C, which waits neither for the step nor for a save."""
 
 
-class Checkpointer(Callback):
+class Checkpointer(Callback, contextlib.AbstractContextManager):
     """Locks the run's folders, finds where the run starts, and saves it at `save_interval` and at its end.
 
     Make it before any weights or data, use it as a context manager, and pass it to `resume` once there is
@@ -50,29 +51,25 @@ class Checkpointer(Callback):
         self.ranks = Ranks()
         # For agreements between steps, which never wait for a disk or an upload.
         self.step_ranks = Ranks(timeout=operation_timeout(config.dist_timeout))
-        self._downloads = run_dir / ".downloads"
-        self.folder = open_save_folder(config, run_dir, self._downloads)
-        self.schedule = SaveSchedule(config.save_interval)
-        unsent = Unsent(run_dir / "unsent", self.folder) if isinstance(self.folder, RemoteFolder) else None
-        self.saver = BackgroundSaver(self.folder, unsent)
-        self._lock = RunLock(self.ranks)
-        try:
-            self._lock.acquire(run_dir, self.folder.store, must_be_shared=self.folder.accepts_saves)
-            if unsent is not None:
-                unsent.recover(self.ranks)
-            self.start = find_start(config, self.folder, run_dir, self._downloads, self.ranks)
-        except BaseException:
-            self._release()
-            raise
-        if self.start.first_load_path and not config.load_path:
+        store = Store(save_location(dict(config), run_dir), scratch=run_dir / ".downloads")
+        self.folder = (RemoteFolder if store.is_remote else LocalFolder)(store, config, run_dir)
+        self.saver = BackgroundSaver(self.folder)
+        with contextlib.ExitStack() as held:
+            self._lease = held.enter_context(locked(run_dir, store, self.folder.accepts_saves, self.ranks))
+            self.ranks.each(self.remove_downloads)  # What a killed run left may be out of date.
+            if self.ranks.is_first:
+                held.callback(self.remove_downloads)
+            if isinstance(self.folder, RemoteFolder):
+                self.folder.recover(self.ranks)
+            self.start = find_start(config, self.folder, run_dir, self.ranks)
+            self._held = held.pop_all()
+        if self.start.continues and not config.load_path and self.start.config.get("load_path"):
             # Its frozen weights still came from there, so checkpoints and exports must go on holding them.
-            config = config.model_copy(update={"load_path": self.start.first_load_path})
+            config = config.model_copy(update={"load_path": self.start.config["load_path"]})
         self.config = config  # as checkpoints record it
         self.best_step: int | None = None  # under keep_best
         self.snapshots = SnapshotTaker(config, self.ranks)
-
-    def __enter__(self) -> Self:
-        return self
+        self.restart_schedule()
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
         try:
@@ -82,15 +79,25 @@ class Checkpointer(Callback):
             log.error("The last save failed: %s", failure)
         finally:
             self.snapshots.free_memory()
-            self._release()
-
-    def _release(self) -> None:
-        if self._lock.is_held:  # Otherwise the downloads may be another run's.
-            self.remove_downloads()
-        self._lock.release()
+            self._held.close()
 
     def remove_downloads(self) -> None:
-        shutil.rmtree(self._downloads, ignore_errors=True)
+        shutil.rmtree(self.folder.store.scratch, ignore_errors=True)
+
+    def restart_schedule(self) -> None:
+        """Forget which step was saved last, and when."""
+        self._ends_interval = create_interval_scheduler(self.config.save_interval)
+        self._saved_at: tuple[int, int] | None = None
+        self._is_due, self._since = False, time.monotonic()
+
+    def mark_saved(self, state: State) -> None:
+        self._saved_at = _position(state)
+        self._is_due, self._since = False, time.monotonic()
+
+    def mark_changed(self, state: State, must_save: bool = False) -> None:
+        """A callback's state has changed within this step, so a save that it has had is made again."""
+        self._is_due |= must_save or self._saved_at == _position(state)
+        self._saved_at = None
 
     def save(self, state: State, is_mid_step: bool = False) -> None:
         """Copy the last finished step, unless it is saved, and write it in the background.
@@ -99,11 +106,11 @@ class Checkpointer(Callback):
             state: The Trainer's.
             is_mid_step: Whether the loader has already been asked for the next step's batch.
         """
-        if self.schedule.is_saved(state) or not self.folder.accepts_saves:
+        if self._saved_at == _position(state) or not self.folder.accepts_saves:
             return
         state.read_step()
         self.saver.wait_until_written()
-        self._lock.check()
+        self.ranks.each(self._lease.check if self._lease else lambda: None)
         snapshot = self.snapshots.take(state, is_mid_step)
         self.start.sequence += 1
         manifest = Manifest(
@@ -117,7 +124,7 @@ class Checkpointer(Callback):
             best_step=self.best_step,
         )
         self.saver.start(snapshot, manifest)
-        self.schedule.mark_saved(state)
+        self.mark_saved(state)
         if snapshot.refusal is not None:  # The rest of the step is worth keeping.
             self.saver.wait()
             raise snapshot.refusal
@@ -129,13 +136,13 @@ class Checkpointer(Callback):
 
     def save_if_changed(self, state: State) -> None:
         """For an evaluation that no checkpoint event follows."""
-        if self.step_ranks.all_max(self.schedule.is_due)[0]:
+        if self.step_ranks.all_max(self._is_due)[0]:
             self.save_now(state)
 
     def find_best(self, saved_in: str) -> Checkpoint:
         """The verified checkpoint of `best_step`: in the save folder, or else where it was `saved_in`."""
         for location in (self.folder.store.uri(), saved_in):
-            store = open_store(location, self._downloads)
+            store = self.folder.store.at(location)
             entries = self.ranks.on_first(partial(scan, store)).checkpoints(store)
             if best := at_step(entries, self.start.run_id, self.best_step):
                 best.verify(self.ranks)
@@ -146,7 +153,7 @@ class Checkpointer(Callback):
         )
 
     def fit_start(self, state: State, logger: Logger) -> None:
-        self.schedule.start_clock()
+        self._since = time.monotonic()
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
         self._save_if_due(state, Event.BATCH_CHECKPOINT)
@@ -158,21 +165,34 @@ class Checkpointer(Callback):
         self._save_if_due(state, Event.ITERATION_CHECKPOINT)
 
     def fit_end(self, state: State, logger: Logger) -> None:
-        if self.schedule.saves_at_end:
+        if split_time(self.config.save_interval)[0] > 0:  # as in Composer
             self.save(state)
         self.saver.wait()
 
     def _save_if_due(self, state: State, event: Event) -> None:
-        self.schedule.advance(state, event)
-        if not self.schedule.may_save(state, event):
+        amount, unit = split_time(self.config.save_interval)
+        if unit == "sec" and amount:  # By the clock, since Composer's seconds leave evaluations out.
+            self._is_due |= time.monotonic() - self._since >= amount
+        else:
+            self._is_due |= self._ends_interval(state, event)
+        if event == Event.BATCH_CHECKPOINT and ends_epoch(state):
             return
         # A failure or the clock reaches one rank first. All act on it after the same step.
-        has_failed, is_due = self.step_ranks.all_max(self.saver.has_failed, self.schedule.is_due)
-        self.schedule.is_due = False
+        has_failed, is_due = self.step_ranks.all_max(self.saver.has_failed, self._is_due)
+        self._is_due = False
         if has_failed:
-            if isinstance(self.folder, RemoteFolder):  # The steps taken during an outage go to unsent/ too.
+            if self.folder.store.is_remote:  # The steps taken during an outage go to unsent/ too.
                 self.save(state)
             self.saver.wait()  # raises the failure
         if is_due:
             self.saver.wait_for_room()
             self.save(state)
+
+
+def ends_epoch(state: State) -> bool:
+    """After an epoch's last batch a save waits for the epoch's end, and so for its evaluation."""
+    return state.dataloader_len is not None and state.timestamp.batch_in_epoch == state.dataloader_len
+
+
+def _position(state: State) -> tuple[int, int]:
+    return int(state.timestamp.epoch), int(state.timestamp.batch)

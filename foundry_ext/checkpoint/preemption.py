@@ -6,15 +6,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager
+from functools import partial
 from types import FrameType
-from typing import NoReturn, Self
+from typing import NoReturn
 
-from composer.core import Callback, Event, State
+from composer.core import Callback, State
 from composer.loggers import Logger
 from torch.utils.data import DataLoader
 
-from foundry_ext.checkpoint.checkpointer import Checkpointer, Interrupted
+from foundry_ext.checkpoint.checkpointer import Checkpointer, Interrupted, ends_epoch
 from foundry_ext.checkpoint.live_run import train_loader
 from foundry_ext.parallel.runtime import EarlyStop, Runtime
 
@@ -22,7 +23,7 @@ _SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal
 _DEBOUNCE_SECONDS = 2.0  # One key press can arrive several times, through a launcher and the terminal.
 
 
-class Preemption(Callback):
+class Preemption(Callback, AbstractContextManager):
     """After a signal to any rank, all ranks save and raise `SystemExit(128 + signal)` out of `Trainer.fit`.
 
     Use it as a context manager, and list it right after the checkpointer.
@@ -36,11 +37,8 @@ class Preemption(Callback):
         self._checkpointer, self._runtime, self._ranks = checkpointer, runtime, checkpointer.step_ranks
         self._request = StopRequest()
         self._stop_signal = 0  # set once all ranks have agreed to stop and the step is saved
-        self._is_fitting = False
+        self._is_fitting = self._has_fitted = False
         self._common_microbatches = 0  # how many of this step's every rank has
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self._request.stop_listening()
@@ -52,7 +50,9 @@ class Preemption(Callback):
     def fit_start(self, state: State, logger: Logger) -> None:
         self._is_fitting = True
         for loader in (train_loader(state), *(each.dataloader.dataloader for each in state.evaluators)):
-            shield_workers(loader)
+            if isinstance(loader, DataLoader) and not self._has_fitted:
+                loader.worker_init_fn = partial(_start_shielded, loader.worker_init_fn)
+        self._has_fitted = True  # A rollback begins another fit.
         self._request.listen()
 
         def after_passes(is_cut_short: bool) -> None:
@@ -65,11 +65,14 @@ class Preemption(Callback):
         self._is_fitting = False
 
     def batch_checkpoint(self, state: State, logger: Logger) -> None:
-        if self._checkpointer.schedule.may_save(state, Event.BATCH_CHECKPOINT):
-            self._save_if_stopping(state)
+        if not ends_epoch(state):
+            self.epoch_checkpoint(state, logger)
 
     def epoch_checkpoint(self, state: State, logger: Logger) -> None:
-        self._save_if_stopping(state)
+        if number := self._agreed_signal():
+            self._checkpointer.save_now(state)
+            if state.timestamp < state.max_duration:
+                self._stop_signal = number
 
     def before_dataloader(self, state: State, logger: Logger) -> None:
         """Stopping only here lets the callbacks after this one finish the step too."""
@@ -92,12 +95,6 @@ class Preemption(Callback):
         if self._is_fitting and self._agreed_signal():
             self._checkpointer.save(state)
 
-    def _save_if_stopping(self, state: State) -> None:
-        if number := self._agreed_signal():
-            self._checkpointer.save_now(state)
-            if state.timestamp < state.max_duration:
-                self._stop_signal = number
-
     def _drop_step(self, state: State, number: int) -> NoReturn:
         state.read_step()
         self._checkpointer.save_now(state, is_mid_step=True)
@@ -107,11 +104,8 @@ class Preemption(Callback):
         checkpointer = self._checkpointer
         if self._ranks.is_first:
             cause, step = signal.Signals(number).name, int(state.timestamp.batch)
-            where = (
-                f"saved as {checkpointer.saver.last_uri}"
-                if checkpointer.folder.accepts_saves
-                else "not saved"
-            )
+            last_uri = checkpointer.saver.last_uri
+            where = f"saved as {last_uri}" if checkpointer.folder.accepts_saves else "not saved"
             print(f"{cause}: stopped after step {step}. It is {where}.", file=sys.stderr)
         checkpointer.ranks.all_max(0)  # A barrier, since the launcher ends all ranks when one exits.
         raise SystemExit(128 + number)
@@ -143,26 +137,17 @@ class StopRequest:
             raise Interrupted(128 + number)
 
 
-def shield_workers(loader: object) -> None:
-    """Keep a loader's workers alive through a signal that is sent to the whole job.
+def _start_shielded(original: Callable[[int], None] | None, worker: int) -> None:
+    """Keep a loader's worker alive through a signal that is sent to the whole job.
 
     Terminals and cluster schedulers signal every process. Torch answers a worker's death by raising in
     the middle of the step, before the run can save.
     """
-    if isinstance(loader, DataLoader) and not isinstance(loader.worker_init_fn, _ShieldedWorkerInit):
-        loader.worker_init_fn = _ShieldedWorkerInit(loader.worker_init_fn)
-
-
-@dataclass
-class _ShieldedWorkerInit:
-    original: Callable[[int], None] | None
-
-    def __call__(self, worker: int) -> None:
-        if hasattr(signal, "sigwaitinfo"):  # not on macOS
-            signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
-            threading.Thread(target=_exit_on_signal_from, args=(os.getppid(),), daemon=True).start()
-        if self.original is not None:
-            self.original(worker)
+    if hasattr(signal, "sigwaitinfo"):  # not on macOS
+        signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+        threading.Thread(target=_exit_on_signal_from, args=(os.getppid(),), daemon=True).start()
+    if original is not None:
+        original(worker)
 
 
 def _exit_on_signal_from(parent: int) -> None:

@@ -18,10 +18,11 @@ from foundry_ext.checkpoint.fingerprints import (
 from foundry_ext.checkpoint.load import migrations
 from foundry_ext.checkpoint.load.changes import model_changes, tokenizer_changes
 from foundry_ext.checkpoint.load.restore import Unrestorable, first_few, forget_progress, restore
-from foundry_ext.checkpoint.load.start import Start, find_earlier, refusal
-from foundry_ext.checkpoint.save.schedule import SaveSchedule
+from foundry_ext.checkpoint.load.start import Start, refusal
 from foundry_ext.checkpoint.save.space import check_space
+from foundry_ext.checkpoint.storage.catalog import first_whole, lineage
 from foundry_ext.data.batches import SeekableLoader
+from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.ranks import Ranks
 
 log = logging.getLogger(__name__)
@@ -43,15 +44,21 @@ def resume(trainer: Trainer, checkpointer: Checkpointer) -> None:
 
 
 def roll_back(trainer: Trainer, checkpointer: Checkpointer, first: int, last: int) -> int:
-    """Load the last checkpoint from before step `first`, or failing that `last`, and return its step."""
+    """Load the last checkpoint before step `first`, or else the earliest before `last`. Returns its step."""
     checkpointer.saver.wait()
-    config, ranks = checkpointer.config, checkpointer.ranks
-    start = find_earlier(checkpointer.folder, checkpointer.start.run_id, first, last, ranks)
+    config, folder, ranks = checkpointer.config, checkpointer.folder, checkpointer.ranks
+    own = lineage(ranks.on_first(folder.catalog).checkpoints(folder.store), checkpointer.start.run_id)
+    candidates = [entry for entry in own if entry.manifest.step < first]
+    candidates += [entry for entry in reversed(own) if first <= entry.manifest.step < last]
+    if (entry := first_whole(candidates, [], ranks)) is None:
+        raise CheckpointError(f"{folder.store.uri()} has no checkpoint to roll back to from step {last}.")
+    start = Start(entry.manifest.run_id, entry.manifest.sequence, continues=True)
+    start.open(entry, False, ranks)
     forget_progress(trainer.state)
     restore(start, trainer, config, ranks, checkpointer.runtime.shard_optimizer_state)
     checkpointer.remove_downloads()
-    checkpointer.schedule = SaveSchedule(config.save_interval)
-    return start.step or 0
+    checkpointer.restart_schedule()
+    return entry.manifest.step
 
 
 def _load(trainer: Trainer, checkpointer: Checkpointer) -> None:
@@ -75,7 +82,7 @@ def _load(trainer: Trainer, checkpointer: Checkpointer) -> None:
     checkpointer.remove_downloads()
     log.info("Loaded %s from %s", "the weights" if start.step is None else f"step {start.step}", uri)
     if start.continues and not start.has_moved:
-        checkpointer.schedule.mark_saved(trainer.state)
+        checkpointer.mark_saved(trainer.state)
         checkpointer.saver.last_uri = uri
 
 

@@ -21,7 +21,7 @@ _ATTENTION_NAMES = {
     "flash_attention_2": "fa2",
     "flex_attention": "flex_attention",
 }
-_DTYPE_NAMES = {
+DTYPE_NAMES = {
     **dict.fromkeys(("float32", "fp32", "f32"), "float32"),
     **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
     **dict.fromkeys(("float16", "fp16", "f16"), "float16"),
@@ -130,11 +130,11 @@ class ModelOptions(BaseModel):
     @model_validator(mode="after")
     def _known_dtype(self) -> Self:
         asked = self._dtype_override()
-        if asked and asked not in _DTYPE_NAMES:
+        if asked and asked not in DTYPE_NAMES:
             raise ValueError(
                 f"config_overrides.torch_dtype must be float32, bfloat16 or float16, not {asked}."
             )
-        if asked and _DTYPE_NAMES[asked] != self.weights_dtype:
+        if asked and DTYPE_NAMES[asked] != self.weights_dtype:
             warnings.warn(
                 f"The weights are {self.weights_dtype}: as in Foundry, model.config_overrides.torch_dtype "
                 "applies only to weights that aren't pretrained, and model.master_weights_dtype wins.",
@@ -151,7 +151,7 @@ class ModelOptions(BaseModel):
     def weights_dtype(self) -> str:
         """The name of a torch dtype."""
         override = None if self.loads_weights else self._dtype_override()
-        return _DTYPE_NAMES[self.master_weights_dtype or override or "float32"]
+        return DTYPE_NAMES[self.master_weights_dtype or override or "float32"]
 
     @property
     def attention(self) -> str:

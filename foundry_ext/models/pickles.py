@@ -66,14 +66,15 @@ class ForeignObject(UnreadablePickle):
     """The pickle needs a class or a function that isn't known to be harmless. The message is its name."""
 
 
-def load_pickled(source: Path | io.BytesIO, builders: Mapping[str, Builder] | None = None) -> Any:
+def load_pickled(source: Path | io.BytesIO, trust: bool = False, builders: Mapping[str, Builder] = {}) -> Any:
     """The saved value. Its tensors share the source's memory, so only what is used is read from a file.
 
     Args:
         source: A file, or its content.
+        trust: Whether a file that needs more goes to torch's own unpickler, which runs the code it names.
         builders: How to make values of further classes, by their full names.
     """
-    known = {**_BUILDERS, **(builders or {})}
+    known = {**_BUILDERS, **builders}
     try:
         if isinstance(source, Path):
             with source.open("rb") as file:
@@ -81,13 +82,10 @@ def load_pickled(source: Path | io.BytesIO, builders: Mapping[str, Builder] | No
                 return _load(file, content, known)
         return _load(source, source.getbuffer(), known)
     except ForeignObject:
-        raise
+        if not trust:
+            raise
     except Exception as error:  # zipfile, pickle and torch each have several kinds
         raise UnreadablePickle(f"{type(error).__name__}: {error}") from error
-
-
-def load_trusted(source: Path | io.BytesIO) -> Any:
-    """With torch's own unpickler, which runs whatever code the file names."""
     if isinstance(source, io.BytesIO):
         source.seek(0)
     lazily = isinstance(source, Path) and zipfile.is_zipfile(source)
@@ -97,11 +95,9 @@ def load_trusted(source: Path | io.BytesIO) -> Any:
 def load_weights(file: str, trust_pickle: bool) -> dict[str, torch.Tensor]:
     """The tensors of a `.bin` file. `trust_pickle` is the run's `load_trust_pickle`."""
     try:
-        content = load_pickled(Path(file))
+        content = load_pickled(Path(file), trust_pickle)
     except ForeignObject as name:
-        if not trust_pickle:
-            raise ConfigError(needs_trust(file, str(name))) from None
-        content = load_trusted(Path(file))
+        raise ConfigError(needs_trust(file, str(name))) from None
     except UnreadablePickle as error:
         raise ConfigError(f"{file} can't be read as weights ({error}). Fetch it again.") from None
     if not isinstance(content, dict):

@@ -102,7 +102,7 @@ class KeepBest(Callback):
         value = checkpointer.step_ranks.broadcast(statistics.fmean(values))
         is_better = self._is_better(value)
         # A signal, or the end of training, may have saved this step before its evaluation.
-        checkpointer.schedule.mark_changed(state, must_save=is_better)
+        checkpointer.mark_changed(state, must_save=is_better)
         if is_better:
             folder = hide_in_text(checkpointer.folder.store.uri())
             self._set_best({"step": step, "value": value, "folder": folder})

@@ -37,7 +37,7 @@ class RememberedStop(Callback):
     def batch_checkpoint(self, state: RunState, logger: Logger) -> None:
         if state.stop_reason and not self.reason:
             self.reason = state.stop_reason
-            self._checkpointer.schedule.mark_changed(state)
+            self._checkpointer.mark_changed(state)
 
     epoch_checkpoint = fit_end = batch_checkpoint
 

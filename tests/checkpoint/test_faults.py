@@ -135,7 +135,7 @@ def test_saves_by_the_clock_come_when_it_has_run_out(tmp_path, monkeypatch):
     def lines():
         return curve(tmp_path / "run") if (tmp_path / "run/metrics.jsonl").exists() else []
 
-    monkeypatch.setattr("foundry_ext.checkpoint.save.schedule.time", clock)
+    monkeypatch.setattr("foundry_ext.checkpoint.checkpointer.time", clock)
     train(config(tmp_path, save_interval="30min", max_duration="7ba"))
     assert names_in(tmp_path / "run/checkpoints") == ["ep0-ba3", "ep0-ba6", "ep0-ba7", "latest"]
 

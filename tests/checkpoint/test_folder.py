@@ -9,11 +9,10 @@ import torch
 
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
-from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
 from foundry_ext.checkpoint.storage.manifest import FORMAT_VERSION, DamagedCheckpoint
-from foundry_ext.checkpoint.storage.stores import LocalStore
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, TrainingError
-from tests.support.checkpoints import contents, names_in, opened, save_step, step_at
+from tests.support.checkpoints import contents, local_folder, names_in, opened, save_step, step_at
 
 
 def test_rotation_keeps_the_newest_and_points_latest_at_it(tmp_path):
@@ -82,18 +81,18 @@ def test_a_save_folder_inside_another_keeps_its_checkpoints_to_itself(tmp_path):
 
 @pytest.mark.parametrize(("keep", "most_reads"), [(-1, 0), (2, 2)])
 def test_a_save_reads_only_the_manifests_that_it_may_delete(tmp_path, monkeypatch, keep, most_reads):
-    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=keep))
+    folder = local_folder(tmp_path, keep=keep)
     for step in range(1, 10):
         save_step(tmp_path, step, folder=folder)
-    reads, read = [], LocalStore.read
-    monkeypatch.setattr(LocalStore, "read", lambda store, name: reads.append(name) or read(store, name))
-    monkeypatch.setattr(LocalStore, "files", lambda *_: pytest.fail("the folder was listed"))
+    reads, read = [], Store.read
+    monkeypatch.setattr(Store, "read", lambda store, name: reads.append(name) or read(store, name))
+    monkeypatch.setattr(Store, "files", lambda *_: pytest.fail("the folder was listed"))
     save_step(tmp_path, 10, folder=folder)
     assert len(reads) == most_reads
 
 
 def test_checkpoints_that_are_moved_or_replaced_during_a_run_are_neither_counted_nor_deleted(tmp_path):
-    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=3))
+    folder = local_folder(tmp_path, keep=3)
     for step in (1, 2, 3):
         save_step(tmp_path, step, folder=folder)
     (tmp_path / "ba3").rename(tmp_path / "best")
@@ -107,7 +106,8 @@ def test_checkpoints_that_are_moved_or_replaced_during_a_run_are_neither_counted
 
 
 def test_rotation_keeps_what_a_rollback_needs_and_little_more(tmp_path):
-    folder = LocalFolder(LocalStore(tmp_path), FolderSettings(keep=1, reach=5))
+    folder = local_folder(tmp_path, keep=1)
+    folder.reach = 5
     for step in range(20):
         save_step(tmp_path, step, folder=folder)
         steps = sorted(int(name[2:]) for name in names_in(tmp_path) if name != "latest")

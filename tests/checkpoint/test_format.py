@@ -15,13 +15,13 @@ from composer.core import Time, Timestamp
 from safetensors.torch import load_file
 
 from foundry_ext import train
-from foundry_ext.checkpoint.load.composer_format import open_file
+from foundry_ext.checkpoint.load.composer_format import open_composer
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.save.writer import StagingBuffers
 from foundry_ext.checkpoint.state_tree import NotPlainData, decode, drop_matching, encode, tensor_key
 from foundry_ext.checkpoint.storage.catalog import read_manifest
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecord
-from foundry_ext.checkpoint.storage.stores import LocalStore
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.local_shards import Box
 from foundry_ext.parallel.ranks import Ranks
@@ -96,7 +96,7 @@ def test_a_snapshot_is_safe_from_later_steps_and_reuses_its_memory():
 
 def forge(folder, file, content):
     """Change a file and the manifest to match, as someone who means harm would."""
-    manifest = read_manifest(LocalStore(folder), "")
+    manifest = read_manifest(Store(folder, None), "")
     if content is not None:
         (folder / file).write_bytes(content)
     manifest.files[file] = FileRecord.of_bytes(content or b"")
@@ -167,14 +167,14 @@ def test_both_of_torchs_formats_are_read_without_its_unpickler(tmp_path, monkeyp
     saved = {"state": {"model": {}, "tensors": tensors, "others": others, "at": Timestamp(batch=2)}}
     torch.save(saved, tmp_path / "stock.pt", _use_new_zipfile_serialization=is_zip)
     monkeypatch.setattr(torch, "load", None)
-    state = open_file(tmp_path / "stock.pt", "stock.pt", trust_pickle=False).state
+    state = open_composer(Store(tmp_path / "stock.pt", None), trust_pickle=False).state
     torch.testing.assert_close(state["tensors"], tensors, rtol=0, atol=0)
     np.testing.assert_equal(state["others"], others)
     assert state["at"].batch == 2
 
     (tmp_path / "cut.pt").write_bytes((tmp_path / "stock.pt").read_bytes()[:-30])
     with pytest.raises(DamagedCheckpoint, match="is truncated"):
-        open_file(tmp_path / "cut.pt", "cut.pt", trust_pickle=False)
+        open_composer(Store(tmp_path / "cut.pt", None), trust_pickle=False)
 
 
 @pytest.mark.parametrize("is_zip", [True, False])

@@ -19,7 +19,7 @@ from werkzeug.serving import make_server
 from foundry_ext import storage, train
 from foundry_ext.checkpoint.export.hf_folder import export
 from foundry_ext.checkpoint.storage.lock import Lease
-from foundry_ext.checkpoint.storage.stores import RemoteStore
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, DataError
 from foundry_ext.storage import buckets
 from tests.support.checkpoints import contents, curve, exit_code, exit_codes
@@ -165,6 +165,22 @@ def test_a_stock_checkpoint_behind_composers_link(bucket, tmp_path):
     assert trainer.state.model.model.model.norm.weight.tolist() == [7.0] * 64
 
 
+def test_a_download_that_a_killed_run_left_is_not_taken_for_the_buckets_file(bucket, tmp_path):
+    def upload(value):
+        norm = {"model.model.norm.weight": torch.full((64,), value)}
+        torch.save({"state": {"model": norm}}, tmp_path / "stock.pt")
+        storage.upload(tmp_path / "stock.pt", f"{bucket.uri}/stock.pt")
+
+    upload(1.0)
+    Store(f"{bucket.uri}/stock.pt", tmp_path / "run/.downloads").fetch("")
+    upload(7.0)
+    loading = {"load_path": f"{bucket.uri}/stock.pt", "load_strict_model_weights": False}
+    config = tiny_config("llama", tmp_path, max_duration="1ba", load_weights_only=True, **loading)
+    with pytest.warns(UserWarning, match="lacks"):
+        trainer = train(config)
+    assert trainer.state.model.model.model.norm.weight.tolist() == pytest.approx([7.0] * 64, abs=0.1)
+
+
 def test_a_missing_bucket_is_reported_before_training(bucket, tmp_path):
     with pytest.raises(CheckpointError, match=r"s3://no-such-bucket/saves.*Check the bucket's name"):
         train(tiny_config("llama", tmp_path, save_folder="s3://no-such-bucket/saves"))
@@ -173,7 +189,7 @@ def test_a_missing_bucket_is_reported_before_training(bucket, tmp_path):
 
 def test_a_live_lease_refuses_and_a_dead_one_lapses(bucket, tmp_path, monkeypatch):
     monkeypatch.setattr(Lease, "HEARTBEAT_SECONDS", 0.5)
-    store = RemoteStore(bucket.uri, tmp_path)
+    store = Store(bucket.uri, tmp_path)
     first = Lease(store)
     with pytest.raises(CheckpointError, match=f"Another run is using {bucket.uri}"):
         Lease(store)
@@ -183,7 +199,7 @@ def test_a_live_lease_refuses_and_a_dead_one_lapses(bucket, tmp_path, monkeypatc
 
 
 def test_of_two_runs_that_both_find_the_lease_free_only_one_takes_it(bucket, tmp_path, monkeypatch):
-    store, rivals, wait = RemoteStore(bucket.uri, tmp_path), [], Lease._wait_for_expiry
+    store, rivals, wait = Store(bucket.uri, tmp_path), [], Lease._wait_for_expiry
 
     def overtaken(lease):
         version = wait(lease)

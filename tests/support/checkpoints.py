@@ -10,18 +10,24 @@ from foundry_ext.checkpoint.save.snapshot import Snapshot
 from foundry_ext.checkpoint.save.writer import StagingBuffers
 from foundry_ext.checkpoint.state_tree import encode
 from foundry_ext.checkpoint.storage.catalog import locate
-from foundry_ext.checkpoint.storage.folder import FolderSettings, LocalFolder
+from foundry_ext.checkpoint.storage.folder import LocalFolder
 from foundry_ext.checkpoint.storage.manifest import Manifest
-from foundry_ext.checkpoint.storage.stores import LocalStore
+from foundry_ext.checkpoint.storage.stores import Store
+from foundry_ext.config import RunConfig
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.training.run import train
 from tests.support.runs import read_metrics
 
 
+def local_folder(root, name=None, keep=-1, overwrite=False):
+    settings = {"save_filename": name, "save_num_checkpoints_to_keep": keep, "save_overwrite": overwrite}
+    return LocalFolder(Store(root, None), RunConfig.model_construct(**settings), root)
+
+
 def save_step(root, step, *, name=None, run_id="run", model=None, assets=None, folder=None, **settings):
     """Save a model whose one weight is filled with `step`, and return where it went."""
     name = name or f"ba{step}"
-    folder = folder or LocalFolder(LocalStore(root), FolderSettings("run", name, **settings))
+    folder = folder or local_folder(root, name, **settings)
     tensors = {}
     tree = encode(
         {"model": model or {"w": torch.full((3, 4), float(step))}, "tied": [], "ignored_weights": {}},

@@ -1,5 +1,6 @@
 """Write a model in transformers' own format, one shard of the output in memory at a time."""
 
+import functools
 import json
 import logging
 import math
@@ -16,21 +17,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import nn
 
+from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.export import lora
 from foundry_ext.checkpoint.export.average import last_checkpoints, mean_weights
 from foundry_ext.checkpoint.export.card import CARD, model_card, run_facts
 from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
 from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
-from foundry_ext.checkpoint.live_run import (
-    ADAPTER_CONFIG,
-    ADDED,
-    CONFIG,
-    base_model,
-    model_assets,
-    model_class,
-)
+from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, ADDED, CONFIG
 from foundry_ext.checkpoint.load.migrations import migrated_assets, open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
+from foundry_ext.config.model import DTYPE_NAMES
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models.configs import T5_TYPES
 from foundry_ext.parallel.ranks import Ranks
@@ -40,11 +36,6 @@ from foundry_ext.storage import is_remote
 log = logging.getLogger(__name__)
 
 SHARD_BYTES = 10**9
-_DTYPES = {
-    **dict.fromkeys(("float32", "fp32"), torch.float32),
-    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
-    **dict.fromkeys(("float16", "fp16"), torch.float16),
-}
 _BASE = "base"  # the folder, inside an adapter's, of a base model that is published nowhere
 _LISTING = ".exported.json"  # the files of an export, so that a later one knows what it may replace
 
@@ -67,10 +58,9 @@ def export(
     """
     if average < 1:
         raise ConfigError(f"--average is {average}. Give a number of checkpoints, 1 or more.")
-    if dtype is not None and dtype not in _DTYPES:
-        raise ConfigError(
-            f"The dtype must be float32, bfloat16 or float16, not {dtype}.{nearest_hint(dtype, _DTYPES)}"
-        )
+    if dtype is not None and dtype not in DTYPE_NAMES:
+        hint = nearest_hint(dtype, DTYPE_NAMES)
+        raise ConfigError(f"The dtype must be float32, bfloat16 or float16, not {dtype}.{hint}")
     if is_remote(str(out)):
         raise ConfigError(f"An export goes to a local folder, not to {out}.")
     out = Path(out).expanduser().resolve()
@@ -94,16 +84,19 @@ def export(
         ignored = [name for name in saved.state["ignored_weights"] if not name.startswith(ADDED)]
         if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
             raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
-        weights, earlier = saved_weights(saved), {}
+        chosen = last_checkpoints(entry, average) if average > 1 else [entry]
+        models, is_untied = {each.uri: saved_weights(open_checkpoint(each)) for each in chosen}, False
+        if merge_lora:  # before averaging, since a product of means isn't the mean of the products
+            for uri in models:
+                models[uri], is_untied = lora.merged_weights(models[uri], assets)
+            del assets[ADAPTER_CONFIG]
+        weights = mean_weights(models) if average > 1 else models[entry.uri]
+        if is_untied:
+            weights, assets = _untied(weights, assets)
+        if dtype is not None:
+            weights = _converted(weights, vars(torch)[DTYPE_NAMES[dtype]])
         facts = _facts_at(entry, Path(checkpoint), saved.state, average)
-        if average > 1:
-            chosen = last_checkpoints(entry, average, scratch)
-            log.info("Averaging steps %s", ", ".join(str(each.manifest.step) for each in reversed(chosen)))
-            earlier = {each.uri: saved_weights(open_checkpoint(each)) for each in chosen[1:]}
-        if earlier and not merge_lora:
-            weights = mean_weights(weights, earlier)
-        run = entry.manifest.config
-        _write(out, weights, assets, run, _DTYPES.get(dtype or ""), merge_lora, facts=facts, earlier=earlier)
+        _write(out, weights, assets, entry.manifest.config, facts)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     log.info("Exported step %d of %s to %s", entry.manifest.step, entry.uri, out)
@@ -137,11 +130,11 @@ def write_hf_folder(
                 weights |= saved_weights(open_checkpoint(checkpoint))
             for leftover in out.parent.glob(f".{out.name}.partial-*"):
                 shutil.rmtree(leftover, ignore_errors=True)
-            if assets := model_assets(wrapper):
-                running_class = model_class(base_model(wrapper))
+            if assets := live_run.model_assets(wrapper):
+                running_class = live_run.model_class(live_run.base_model(wrapper))
                 step = checkpoint.manifest.step if checkpoint else math.inf
                 run, facts = runtime.config.to_dict(), run_facts(out.with_name("metrics.jsonl"), step)
-                _write(out, weights, assets, run, running_class=running_class, facts=facts)
+                _write(out, weights, assets, run, facts, running_class)
             else:
                 log.info("%s is not a transformers model, so there is no %s.", type(wrapper).__name__, out)
 
@@ -153,30 +146,19 @@ def _write(
     weights: Weights,
     assets: dict[str, bytes],
     run: Mapping[str, Any],
-    dtype: torch.dtype | None = None,
-    merge_lora: bool = False,
+    facts: Mapping[str, str],
     running_class: type | None = None,
-    facts: Mapping[str, str] | None = None,
-    earlier: Mapping[str, Weights] | None = None,
 ) -> None:
-    """`run` is the run's config, `facts` are for the model card, and `earlier` join a merged average."""
-    weights = _converted(weights, None if merge_lora else dtype)
-    partial = _temporary_sibling(out, "partial")
+    """`run` is the run's config, and `facts` are for the model card."""
+    config, partial = json.loads(assets[CONFIG]), _temporary_sibling(out, "partial")
     try:
-        if ADAPTER_CONFIG in assets and not merge_lora:
+        if ADAPTER_CONFIG in assets:
             _write_adapter(partial, out, weights, assets, run, running_class)
+        elif config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
+            _write_model(partial, *_untied(weights, assets))
         else:
-            config = json.loads(assets[CONFIG])
-            if merge_lora:
-                weights, untied = lora.merged_weights(weights, assets)
-                if earlier:  # after merging, since a product of means isn't the mean of the products
-                    merged = {uri: lora.merged_weights(each, assets)[0] for uri, each in earlier.items()}
-                    weights = mean_weights(weights, merged)
-                weights = _converted(_untied(weights, config) if untied else weights, dtype)
-            if config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
-                weights = _untied(weights, config)
-            _write_model(partial, weights, config, assets)
-        card = model_card(partial, json.loads(assets[CONFIG]), run, facts or {})
+            _write_model(partial, weights, assets)
+        card = model_card(partial, config, run, facts)
         (partial / CARD).write_bytes(card)
         listing = {"format": 1, "files": sorted(_files(partial)), "card": zlib.crc32(card)}
         (partial / _LISTING).write_bytes(_json(listing))
@@ -187,18 +169,31 @@ def _write(
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _converted(weights: Weights, dtype: torch.dtype | None) -> Weights:
-    by_original = {id(weight): weight.to(dtype) for weight in weights.values()}
-    return {name: by_original[id(weight)] for name, weight in weights.items()}
+def _converted(weights: Weights, dtype: torch.dtype) -> Weights:
+    @functools.cache  # so that tied names stay tied
+    def convert(weight: Weight) -> Weight:
+        return Weight(weight.shape, dtype, lambda: weight.load().to(dtype))
+
+    return {name: convert(each) if each.dtype.is_floating_point else each for name, each in weights.items()}
 
 
-def _write_model(folder: Path, weights: Weights, config: dict[str, Any], assets: dict[str, bytes]) -> None:
-    weights = distinct(weights)
+def _write_model(folder: Path, weights: Weights, assets: dict[str, bytes]) -> None:
     largest = max(weights.values(), key=lambda weight: weight.bytes)
     dtype = str(largest.dtype).removeprefix("torch.")
-    config = {**with_older_keys(config), "dtype": dtype, "torch_dtype": dtype}
+    config = {**with_older_keys(json.loads(assets[CONFIG])), "dtype": dtype, "torch_dtype": dtype}
     _write_assets(folder, {**assets, CONFIG: _json(config)}, without=ADAPTER_CONFIG)
-    _save_in_shards(with_published_names(weights, config), folder)
+    weights = with_published_names(distinct(weights), config)
+    split = split_state_dict_into_shards_factory(
+        weights,
+        get_storage_size=lambda weight: weight.bytes,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=SHARD_BYTES,
+    )
+    for file, names in split.filename_to_tensors.items():
+        _save({name: weights[name] for name in names}, folder / file)
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / "model.safetensors.index.json").write_bytes(_json(index))
 
 
 def _write_adapter(
@@ -216,7 +211,7 @@ def _write_adapter(
     would_be_tied = resized and config["model_type"] in T5_TYPES and not config["tie_word_embeddings"]
     if would_be_tied or lora.needs_own_base(adapter, run):
         if base := lora.base_weights(weights, assets, running_class):
-            _write_model(folder / _BASE, base, config, assets)
+            _write_model(folder / _BASE, base, assets)
             # The exported base already has the changes that these settings would make.
             adapter |= {"init_lora_weights": True, "layer_replication": None, "revision": None}
             adapter["base_model_name_or_path"] = str(final_folder.resolve() / _BASE)
@@ -239,34 +234,20 @@ def _write_assets(folder: Path, assets: dict[str, bytes], without: str) -> None:
         (folder / name).write_bytes(assets[name])
 
 
-def _untied(weights: Weights, config: dict[str, Any]) -> Weights:
-    """For a head that no longer equals the embedding. Changes `config`."""
-    config["tie_word_embeddings"] = False
-    if not config.get("is_encoder_decoder"):
-        return weights
-    if config["model_type"] not in T5_TYPES:
+def _untied(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights, dict[str, bytes]]:
+    """For a head that no longer equals the embedding."""
+    config = {**json.loads(assets[CONFIG]), "tie_word_embeddings": False}
+    if config["model_type"] in T5_TYPES:
+        # T5 scales its output only while it is tied, so the scale moves into the head.
+        config["scale_decoder_outputs"] = False
+        head, scale = weights["lm_head.weight"], config["d_model"] ** -0.5
+        weights = {**weights, "lm_head.weight": Weight(head.shape, head.dtype, lambda: head.load() * scale)}
+    elif config.get("is_encoder_decoder"):
         raise CheckpointError(
             "The adapter changes a shared embedding, which this model can't hold once merged. "
             "Export the adapter."
         )
-    config["scale_decoder_outputs"] = False
-    # T5 scales its output only while it is tied, so the scale moves into the head.
-    head, scale = weights["lm_head.weight"], config["d_model"] ** -0.5
-    return {**weights, "lm_head.weight": Weight(head.shape, head.dtype, lambda: head.load() * scale)}
-
-
-def _save_in_shards(weights: Weights, folder: Path) -> None:
-    split = split_state_dict_into_shards_factory(
-        weights,
-        get_storage_size=lambda weight: weight.bytes,
-        filename_pattern="model{suffix}.safetensors",
-        max_shard_size=SHARD_BYTES,
-    )
-    for file, names in split.filename_to_tensors.items():
-        _save({name: weights[name] for name in names}, folder / file)
-    if split.is_sharded:
-        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
-        (folder / "model.safetensors.index.json").write_bytes(_json(index))
+    return weights, {**assets, CONFIG: _json(config)}
 
 
 def _save(weights: Weights, path: Path) -> None:

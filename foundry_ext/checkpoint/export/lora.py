@@ -6,11 +6,9 @@ PEFT itself names and merges the tensors, on a meta-device model that is given o
 import copy
 import json
 import re
-import tempfile
 import warnings
 from collections.abc import Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,29 +73,26 @@ def merged_weights(weights: Weights, assets: dict[str, bytes]) -> tuple[Weights,
             f"The checkpoint lacks {lacking[0]}, so its adapter can't be merged; model.should_save_peft_only "
             "leaves the base model out. Export the adapter, and use PEFT's merge_and_unload."
         )
-    if obstacle := merge_obstacle(model.get_base_model(), _settings(assets).get("lora_bias", False)):
+    has_bias = json.loads(assets[ADAPTER_CONFIG]).get("lora_bias", False)
+    if obstacle := merge_obstacle(model.get_base_model(), has_bias):
         raise CheckpointError(f"This adapter can't be merged: {obstacle}. Leave out --merge-lora.")
     merged = base_weights(weights, assets, None)
     assert merged is not None
     tied_before = _is_head_tied(model, merged)
-    by_sources: dict[tuple[int, ...], Weight] = {}  # names that change alike keep their tie
+    by_sources: dict[tuple[Weight, ...], Weight] = {}  # names that change alike keep their tie
     for path, layer in model.named_modules():
         if isinstance(layer, ModulesToSaveWrapper):
             for key in layer.original_module.state_dict():
                 trained = f"{path}.modules_to_save.{model.active_adapter}.{key}"
                 merged[plain_name(f"{path}.{key}")] = weights[plain_name(trained)]
         elif isinstance(layer, BaseTunerLayer) and not path.endswith(".base_layer"):
-            sources = [id(weights[plain_name(f"{path}.{key}")]) for key in layer.state_dict()]
+            sources = [weights[plain_name(f"{path}.{key}")] for key in layer.state_dict()]
             for key in layer.get_base_layer().state_dict():
                 old = weights[plain_name(f"{path}.{key}")]
                 new = Weight(old.shape, old.dtype, partial(_merged, layer, path, key, weights))
                 name = plain_name(f"{path}.{key}").replace(_TOKENS, "")
-                merged[name] = by_sources.setdefault((id(old), *sources), new)
+                merged[name] = by_sources.setdefault((old, *sources), new)
     return merged, tied_before and not _is_head_tied(model, merged)
-
-
-def _settings(assets: dict[str, bytes]) -> dict[str, Any]:
-    return json.loads(assets[ADAPTER_CONFIG])
 
 
 def _is_head_tied(model: Any, weights: Weights) -> bool:
@@ -134,9 +129,7 @@ def _meta_model(assets: dict[str, bytes], running_class: type | None = None) -> 
             f"{settings['architectures'][0]} is not one of transformers' own models, so its adapter can't be "
             "exported this way. Use the run's hf/ folder, or the hf_checkpointer callback."
         )
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, ADAPTER_CONFIG).write_bytes(assets[ADAPTER_CONFIG])
-        adapter = peft.PeftConfig.from_pretrained(folder)
+    adapter = peft.PeftConfig.from_peft_type(**json.loads(assets[ADAPTER_CONFIG]))
     if getattr(adapter, "megatron_config", None):  # PEFT would import the module that the config names.
         raise CheckpointError("An adapter with a megatron_config can't be exported.")
     if hasattr(adapter, "init_lora_weights"):

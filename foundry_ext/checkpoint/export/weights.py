@@ -15,7 +15,7 @@ from foundry_ext.parallel.local_shards import Box, finish_pending_work, local_da
 from foundry_ext.parallel.ranks import Ranks
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Weight:
     """A tensor that is fetched only when it is written."""
 
@@ -26,11 +26,6 @@ class Weight:
     @property
     def bytes(self) -> int:
         return self.shape.numel() * self.dtype.itemsize
-
-    def to(self, dtype: torch.dtype | None) -> "Weight":
-        if dtype is None or dtype == self.dtype or not self.dtype.is_floating_point:
-            return self
-        return Weight(self.shape, dtype, lambda: self.load().to(dtype))
 
 
 Weights = dict[str, Weight]  # The names of a tied weight map to the same object, its main name first.
@@ -84,8 +79,8 @@ def live_weights(wrapper: nn.Module, ranks: Ranks) -> Iterator[Weights | None]:
 
 def distinct(weights: Weights) -> Weights:
     """Each weight once, under its main name."""
-    first_names = {id(weight): name for name, weight in reversed(weights.items())}
-    return {name: weight for name, weight in weights.items() if first_names[id(weight)] == name}
+    first_names = {weight: name for name, weight in reversed(weights.items())}
+    return {name: weight for name, weight in weights.items() if first_names[weight] == name}
 
 
 def _tied(weights: Weights, ties: list[list[str]]) -> Weights:

@@ -4,7 +4,6 @@ import datetime
 import io
 import re
 import tarfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,20 +11,14 @@ import numpy as np
 from composer.core import Time, Timestamp, TimeUnit
 from composer.utils import get_compressor, is_compressed_pt
 from torch.distributed.checkpoint._traverse import set_element
-from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
 from foundry_ext.checkpoint.live_run import plain_name
 from foundry_ext.checkpoint.load.reader import SavedState, TensorFiles
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError
-from foundry_ext.models.pickles import (
-    Builder,
-    ForeignObject,
-    UnreadablePickle,
-    load_pickled,
-    load_trusted,
-    needs_trust,
-)
+from foundry_ext.models.pickles import Builder, ForeignObject, UnreadablePickle, load_pickled, needs_trust
 
 
 def _array(arguments: tuple, state: tuple) -> np.ndarray:
@@ -45,27 +38,37 @@ _BUILDERS: dict[str, Builder] = {
     "numpy._core.multiarray._reconstruct": _array,
     "numpy.core.multiarray._reconstruct": _array,  # its name in numpy 1
 }
+_DAMAGE = (UnreadablePickle, RuntimeError, EOFError, OSError, LookupError, ValueError, tarfile.TarError)
 
 
-def open_file(path: Path, uri: str, trust_pickle: bool) -> SavedState:
+def open_composer(store: Store, trust_pickle: bool) -> SavedState:
+    """The checkpoint that is the root of `store`."""
+    uri = store.real_uri()  # The target of a link tells by its name whether it is compressed.
     try:
-        content = _load(_unpacked(path, uri), uri, trust_pickle)
-    except (RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError, tarfile.TarError) as error:
+        if store.is_file():
+            content = load_pickled(_unpacked(store.fetch(""), uri), trust_pickle, _BUILDERS)
+        else:
+            content = _read_sharded(store, trust_pickle)
+    except ForeignObject as name:
+        raise CheckpointError(needs_trust(uri, str(name))) from None
+    except CheckpointError:
+        raise
+    except _DAMAGE as error:
         raise DamagedCheckpoint(f"{uri} is truncated, or is not a checkpoint ({error})") from error
     return _renamed(content, uri)
 
 
-def open_sharded(fetch: Callable[[str], Path], uri: str, trust_pickle: bool) -> SavedState:
-    files = TensorFiles(uri, lambda name: fetch(name).open("rb"), trust_pickle)
+def _read_sharded(store: Store, trust_pickle: bool) -> dict[str, Any]:
+    files = TensorFiles(store.uri(), lambda name: store.fetch(name).open("rb"), trust_pickle)
     content: dict[str, Any] = {}
     for key, path in (files.metadata.planner_data or {}).items():
         if path[0] == "state" and path[1] not in ("integrations", "metadata"):
             if isinstance(files.metadata.state_dict_metadata[key], TensorStorageMetadata):
                 value: object = files.tensor(key)
             else:
-                value = _load(io.BytesIO(files.read_bytes(key)), uri, trust_pickle)
+                value = load_pickled(files.stored(MetadataIndex(key)), trust_pickle, _BUILDERS)
             set_element(content, path, value)
-    return _renamed(content, uri)
+    return content
 
 
 def _unpacked(path: Path, uri: str) -> Path | io.BytesIO:
@@ -80,17 +83,6 @@ def _unpacked(path: Path, uri: str) -> Path | io.BytesIO:
         with get_compressor(name).decompress(str(path)) as stream:
             return io.BytesIO(stream.read())
     return path
-
-
-def _load(source: Path | io.BytesIO, uri: str, trust_pickle: bool) -> object:
-    try:
-        return load_pickled(source, _BUILDERS)
-    except ForeignObject as name:
-        if not trust_pickle:
-            raise CheckpointError(needs_trust(uri, str(name))) from None
-    except UnreadablePickle as error:
-        raise DamagedCheckpoint(f"{uri} is truncated, or is not a checkpoint ({error})") from error
-    return load_trusted(source)
 
 
 def _renamed(content: Any, uri: str) -> SavedState:

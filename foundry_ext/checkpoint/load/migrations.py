@@ -202,8 +202,8 @@ def migrated_assets(entry: Checkpoint) -> dict[str, bytes]:
     return portable_tokenizer_files(assets)
 
 
-def has_legacy_sentinels(entry: Checkpoint) -> bool:
-    return bool(json.loads(migrated_assets(entry).get(_TOKENIZER_CONFIG, "{}")).get(LEGACY_SENTINELS))
+def has_legacy_sentinels(assets: Mapping[str, bytes]) -> bool:
+    return bool(json.loads(assets.get(_TOKENIZER_CONFIG, "{}")).get(LEGACY_SENTINELS))
 
 
 def _migrated_config(content: bytes) -> bytes:

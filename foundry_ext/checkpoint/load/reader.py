@@ -10,12 +10,7 @@ from pathlib import PurePosixPath
 from typing import Any, BinaryIO
 
 import torch
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    Metadata,
-    MetadataIndex,
-    TensorStorageMetadata,
-)
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorStorageMetadata
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from foundry_ext.checkpoint.live_run import find_name
@@ -23,7 +18,7 @@ from foundry_ext.checkpoint.state_tree import decode
 from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.manifest import METADATA, STATE, DamagedCheckpoint, is_inside
 from foundry_ext.errors import CheckpointError
-from foundry_ext.models.pickles import UnreadablePickle, load_pickled, needs_trust
+from foundry_ext.models.pickles import ForeignObject, UnreadablePickle, load_pickled, needs_trust
 from foundry_ext.parallel.local_shards import Box
 
 _INDEX_CLASSES = {
@@ -84,29 +79,24 @@ class TensorFiles:
         self._open = open_file
         with open_file(METADATA) as file:
             content = io.BytesIO(file.read())
-        unpickler = (
-            pickle.Unpickler(content) if trust_pickle else _IndexUnpickler(content, f"{uri}/{METADATA}")
-        )
         try:
-            self.metadata: Metadata = unpickler.load()
+            self.metadata = (pickle.Unpickler if trust_pickle else _IndexUnpickler)(content).load()
             files = {location.relative_path for location in self.metadata.storage_data.values()}
+        except ForeignObject as name:
+            raise CheckpointError(needs_trust(f"{uri}/{METADATA}", str(name))) from None
         except (pickle.UnpicklingError, EOFError, AttributeError, TypeError, ValueError) as error:
             raise DamagedCheckpoint(f"{uri}/{METADATA} can't be read: {error}") from error
         if not all(map(is_inside, files)):
             raise DamagedCheckpoint(f"{uri}/{METADATA} names a file outside the checkpoint")
 
     def tensor(self, key: str) -> StoredTensor:
-        stored = self._record(key)
-        return StoredTensor(stored.size, stored.properties.dtype, partial(self.read, key))
-
-    def _record(self, key: str) -> TensorStorageMetadata:
         stored = self.metadata.state_dict_metadata.get(key)
         if not isinstance(stored, TensorStorageMetadata):
             raise DamagedCheckpoint(f"{self._uri} lacks {key}")
-        return stored
+        return StoredTensor(stored.size, stored.properties.dtype, partial(self.read, key))
 
     def read(self, key: str, box: Box) -> torch.Tensor:
-        stored = self._record(key)
+        stored = self.metadata.state_dict_metadata[key]
         wanted = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.sizes))
         items = create_read_items_for_chunk_list(key, stored, [wanted])
         if sum(item.lengths.numel() for item in items) != box.volume:
@@ -115,7 +105,7 @@ class TensorFiles:
         for item in items:
             lengths = tuple(item.lengths)
             try:
-                shard = load_pickled(io.BytesIO(self._read(item.storage_index)))
+                shard = load_pickled(self.stored(item.storage_index))
                 if not isinstance(shard, torch.Tensor) or shard.dtype != target.dtype:
                     raise UnreadablePickle
                 part = shard[Box(tuple(item.storage_offsets), lengths).slices].view(lengths)
@@ -125,14 +115,11 @@ class TensorFiles:
             target[Box(tuple(item.dest_offsets), lengths).slices] = part
         return target
 
-    def read_bytes(self, key: str) -> bytes:
-        return self._read(MetadataIndex(key))
-
-    def _read(self, index: MetadataIndex) -> bytes:
+    def stored(self, index: MetadataIndex) -> io.BytesIO:
         location = self.metadata.storage_data[index]
         with self._open(location.relative_path) as file:
             file.seek(location.offset)
-            return file.read(location.length)
+            return io.BytesIO(file.read(location.length))
 
 
 def read_box(saved: StoredTensor | torch.Tensor, box: Box | None = None) -> torch.Tensor:
@@ -144,10 +131,6 @@ def read_box(saved: StoredTensor | torch.Tensor, box: Box | None = None) -> torc
 class _IndexUnpickler(pickle.Unpickler):
     """Torch reads `.metadata` with plain pickle; this builds only the records that an index consists of."""
 
-    def __init__(self, content: io.BytesIO, where: str) -> None:
-        super().__init__(content)
-        self._where = where
-
     def find_class(self, module: str, name: str) -> object:
         if module == "pathlib" and name == "PosixPath":
             return PurePosixPath
@@ -155,4 +138,4 @@ class _IndexUnpickler(pickle.Unpickler):
             return vars(torch)[name]
         if name in _INDEX_CLASSES.get(module, ()):
             return super().find_class(module, name)
-        raise CheckpointError(needs_trust(self._where, f"{module}.{name}"))
+        raise ForeignObject(f"{module}.{name}")

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterable
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
@@ -66,11 +67,8 @@ def restore(start: Start, trainer: Trainer, config: RunConfig, ranks: Ranks, sha
     assert saved is not None
     if start.continues or not config.load_weights_only:
         # load_ignore_keys is for load_path, and says nothing about the run's own checkpoints.
-        left_out = [
-            *(config.save_ignore_keys or []),
-            *([] if start.continues else config.load_ignore_keys or []),
-        ]
-        _check_parts(saved, state.optimizers[0], left_out)
+        unloaded = [] if start.continues else config.load_ignore_keys or []
+        _check_parts(saved, state.optimizers[0], [*(config.save_ignore_keys or []), *unloaded])
     live = live_run.named_tensors(state.model)
     ties = live_run.tied_names(live, ranks)
     # A checkpoint of a LoRA run may hold only the adapter, and any may lack a subclass's frozen teacher.
@@ -84,7 +82,9 @@ def restore(start: Start, trainer: Trainer, config: RunConfig, ranks: Ranks, sha
     _check_weights(saved, live, ties, ranks, config.load_strict_model_weights, start.ignored_weights | frozen)
 
     def load() -> None:
-        _restore_weights(saved, live, ties)
+        weights = saved.state.get("model", {})
+        names = {tensor: find_name(own, ties, weights) for tensor, own in names_by_tensor(live).items()}
+        _fill({tensor: weights[name] for tensor, name in names.items() if name is not None})
         _restore_optimizer(saved, state.optimizers[0], live, ties, shard_state)
         _restore_progress(saved, state, trainer.logger)
 
@@ -120,9 +120,7 @@ def _check_weights(
         elif weights[name].shape != tensor.shape:
             misshapen.append(f"{name} is {list(weights[name].shape)} there and {list(tensor.shape)} here")
     reports = ranks.gather((list(live), missing, misshapen))
-    known, missing, misshapen = (
-        [item for part in parts for item in part] for parts in zip(*reports, strict=True)
-    )
+    known, missing, misshapen = (list(chain(*parts)) for parts in zip(*reports, strict=True))
     if misshapen:
         raise CheckpointError(
             f"{saved.uri} is of another model: {first_few(misshapen)}. Use the same model settings, or "
@@ -135,21 +133,18 @@ def _check_weights(
         faults.append(f"lacks {first_few(missing)}")
     if unexpected:
         faults.append(f"has {first_few(unexpected)}, which the model doesn't")
+    message = f"{saved.uri} {' and '.join(faults)}."
     if faults and strict:
-        raise CheckpointError(
-            f"{saved.uri} {' and '.join(faults)}. To load the rest, set load_strict_model_weights: false."
-        )
+        raise CheckpointError(f"{message} To load the rest, set load_strict_model_weights: false.")
     if faults:
-        warnings.warn(f"{saved.uri} {' and '.join(faults)}.", stacklevel=2)
+        warnings.warn(message, stacklevel=2)
 
 
-def _restore_weights(saved: SavedState, live: dict[str, torch.Tensor], ties: Ties) -> None:
-    weights = saved.state.get("model", {})
-    finish_pending_work(live.values())
-    for tensor, names in names_by_tensor(live).items():
-        if (name := find_name(names, ties, weights)) is not None:
-            fill(tensor, partial(read_box, weights[name]))
-    finish_pending_work(live.values())
+def _fill(sources: dict[torch.Tensor, StoredTensor | torch.Tensor]) -> None:
+    finish_pending_work(sources)
+    for tensor, source in sources.items():
+        fill(tensor, partial(read_box, source))
+    finish_pending_work(sources)
 
 
 def _restore_optimizer(
@@ -175,31 +170,22 @@ def _restore_optimizer(
             name = find_name(names[parameter], ties, slots)
             # A weight that wasn't loaded is new, and the old one's moments would mislead.
             if name is not None and slots[name] and (not weights or find_name([name], ties, weights)):
-                optimizer.state[parameter], pairs = _allocate(optimizer, parameter, group, slots[name])
+                own_slots = _allocate(optimizer, parameter, group, slots[name])
+                to_fill += [(parameter, slot, slots[name][slot]) for slot in own_slots]
                 if not _fits(slots[name], optimizer.state[parameter]):
                     unfit.append(name)
-                to_fill += [(slot, parameter, source) for slot, source in pairs]
     if unfit:
         globs = [f"state/optimizers/*/state/{re.sub(r'[.][0-9]+[.]', '.*.', name)}" for name in unfit]
         reason = f"{type(optimizer).__qualname__} now keeps another kind of state for {first_few(unfit)}"
         raise Unrestorable(reason, list(dict.fromkeys(globs)))
     shard_state(optimizer)
-    targets = [optimizer.state[parameter][slot] for slot, parameter, _ in to_fill]
-    finish_pending_work(targets)
-    for target, (_, _, source) in zip(targets, to_fill, strict=True):
-        fill(target, partial(read_box, source))
-    finish_pending_work(targets)
+    _fill({optimizer.state[parameter][slot]: source for parameter, slot, source in to_fill})
 
 
 def _fits(saved: dict[str, Any], state: dict[str, Any]) -> bool:
     """Whether the saved slots fill a parameter's state. Some settings, and corrections, change its slots."""
-    shapes = {
-        slot: each.shape for slot, each in saved.items() if isinstance(each, StoredTensor | torch.Tensor)
-    }
-    tensors = {
-        slot: each for slot, each in state.items() if isinstance(each, torch.Tensor) and slot != "step"
-    }
-    return all(shapes.get(slot) == tensor.shape for slot, tensor in tensors.items())
+    tensors = [slot for slot, each in state.items() if isinstance(each, torch.Tensor) and slot != "step"]
+    return all(slot in saved and saved[slot].shape == state[slot].shape for slot in tensors)
 
 
 def _restore_progress(saved: SavedState, state: State, logger: Logger) -> None:
@@ -251,21 +237,21 @@ def _restore_group(group: dict[str, Any], old: dict[str, Any] | None, saved: Sav
 
 def _allocate(
     optimizer: torch.optim.Optimizer, parameter: torch.Tensor, group: dict[str, Any], slots: dict[str, Any]
-) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
-    """A parameter's state, and the (slot, saved tensor) pairs still to be read into it."""
+) -> list[str]:
+    """Make a parameter's state, and return the slots that are still to be read into it."""
     state = optimizer.initial_state(parameter, group) if isinstance(optimizer, HostCountedOptimizer) else {}
-    pairs = []
+    optimizer.state[parameter], unread = state, []
     for slot, value in slots.items():
         is_tensor = isinstance(value, StoredTensor | torch.Tensor)
         if is_tensor and slot != "step" and (slot in state or value.shape == parameter.shape):
             if slot not in state:
                 state[slot] = torch.zeros_like(parameter, dtype=value.dtype)
-            pairs.append((slot, value))
+            unread.append(slot)
         elif is_tensor and (slot != "step" or group.get("fused") or group.get("capturable")):
             state[slot] = read_box(value).to(parameter.device)
         else:
             state[slot] = _in_memory(value)
-    return state, pairs
+    return unread
 
 
 def _in_memory(tree: Any) -> Any:

@@ -14,27 +14,16 @@ from composer.utils import get_file
 from torch import Tensor, nn
 
 from foundry_ext.checkpoint.live_run import named_tensors
-from foundry_ext.checkpoint.load import composer_format, migrations
+from foundry_ext.checkpoint.load import migrations
 from foundry_ext.checkpoint.load.changes import breaking_changes, is_data_path
+from foundry_ext.checkpoint.load.composer_format import open_composer
 from foundry_ext.checkpoint.load.reader import SavedState
 from foundry_ext.checkpoint.state_tree import drop_matching, is_matched
-from foundry_ext.checkpoint.storage.catalog import (
-    Checkpoint,
-    expand,
-    first_whole,
-    follow_link,
-    is_file,
-    last_config,
-    last_save_location,
-    lineage,
-    locate,
-    newest_run,
-    scan,
-    were_saved_under,
-)
+from foundry_ext.checkpoint.storage import catalog
+from foundry_ext.checkpoint.storage.catalog import Checkpoint
 from foundry_ext.checkpoint.storage.folder import SaveFolder
 from foundry_ext.checkpoint.storage.manifest import METADATA
-from foundry_ext.checkpoint.storage.stores import LocalStore, Store, open_store
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.config import RunConfig, without_secrets
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.ranks import Ranks
@@ -47,6 +36,7 @@ _COMPOSER_PARTS = (
     *("optimizers", "schedulers", "algorithms", "callbacks", "scaler", "timestamp", "dataset_state", "rng"),
     *("train_metrics", "eval_metrics", "run_name", "rank_zero_seed", "integrations", "metadata"),
 )
+_FOUNDRYS_LATEST = ("latest-rank0.pt", "latest-sharded-rank0")
 
 
 @dataclass
@@ -61,14 +51,9 @@ class Start:
     config: dict[str, Any] = field(default_factory=dict)  # that `saved` was trained with, if it is ours
     has_moved: bool = False  # whether it is in a save folder that the run has left
     ignored_weights: set[str] = field(default_factory=set)  # by load_ignore_keys
-    assets: dict[str, bytes] = field(default_factory=dict)  # of a run that continues, on the first rank
+    assets: dict[str, bytes] = field(default_factory=dict)  # of `saved`, on the first rank
     data_moved: str | None = None  # a change of path, which is harmless if the text proves the same
     has_legacy_sentinels: bool = False  # whether the weights have learnt those of 0.1.0
-
-    @property
-    def first_load_path(self) -> str | None:
-        """The `load_path` that a run which continues began with."""
-        return self.config.get("load_path") if self.continues else None
 
     def overwritten(self, model: nn.Module) -> list[Tensor]:
         """The model's tensors that `resume` will fill from the run's own checkpoint."""
@@ -77,58 +62,67 @@ class Start:
         stored = self.saved.state.get("model", {})
         return [tensor for name, tensor in named_tensors(model).items() if name in stored]
 
-    def set_saved(self, saved: SavedState, config: dict[str, Any]) -> None:
-        """Start from `saved`, which was trained with `config`."""
-        self.saved, self.config = saved, config
-        self.step = saved.state.get("timestamp", {}).get("Timestamp", {}).get("batch")
+    def open(self, source: Checkpoint | Store, trust_pickle: bool, ranks: Ranks) -> SavedState:
+        """Start from one of our checkpoints, or from a store whose root is one of Composer's."""
+        if isinstance(source, Store):
+            self.saved = ranks.each(lambda: open_composer(source, trust_pickle))
+        else:
+            self.saved = ranks.each(lambda: migrations.open_checkpoint(source, trust_pickle))
+            self.config = source.manifest.config
+            self.assets = ranks.each(lambda: migrations.migrated_assets(source) if ranks.is_first else {})
+            self.has_legacy_sentinels = ranks.broadcast(migrations.has_legacy_sentinels(self.assets))
+        self.step = _step_of(self.saved)
+        return self.saved
 
 
-def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, scratch: Path, ranks: Ranks) -> Start:
-    catalog = ranks.on_first(folder.catalog)
-    entries, unreadable = _own(catalog.checkpoints(folder.store), config), catalog.unreadable
-    if resumes := _autoresume(config):
-        left, left_unreadable = _left_behind(config, folder.store, entries, run_dir, scratch, ranks)
+def find_start(config: RunConfig, folder: SaveFolder, run_dir: Path, ranks: Ranks) -> Start:
+    if config.autoresume and config.save_weights_only:
+        raise ConfigError(
+            "autoresume needs the optimizer and the data position, which save_weights_only leaves out. "
+            "Turn one of them off."
+        )
+    resumes = config.autoresume
+    if resumes is None:
+        has_fixed_folder = any((config.run_name, config.run_dir, config.save_folder))
+        resumes = has_fixed_folder and not config.save_overwrite and not config.save_weights_only
+
+    found = ranks.on_first(folder.catalog)
+    entries, unreadable = _own(found.checkpoints(folder.store), config), found.unreadable
+    if resumes:
+        left, left_unreadable = _left_behind(config, folder.store, entries, run_dir, ranks)
         run_ids = {entry.manifest.run_id for entry in entries}
         if not entries:
             unreadable = unreadable + left_unreadable
         entries += [entry for entry in left if not run_ids or entry.manifest.run_id in run_ids]
-    manifests = [*catalog.manifests.values(), *(entry.manifest for entry in entries)]
+    manifests = [*found.manifests.values(), *(entry.manifest for entry in entries)]
     sequence = max((manifest.sequence for manifest in manifests), default=0)
     start = Start(ranks.broadcast(uuid.uuid4().hex), sequence)
 
     if resumes:
-        candidates = newest_run(entries)
-        if entry := first_whole(candidates, unreadable, ranks):
+        candidates = catalog.lineage(entries)
+        if entry := catalog.first_whole(candidates, unreadable, ranks):
             damaged = candidates[: candidates.index(entry)]
             folder.damaged = {other.name for other in damaged if other.store is folder.store}
             start.has_moved = entry.store is not folder.store
             return _continuing(entry, config, run_dir, start, ranks)
-        if (store := _composer_latest(config, folder, scratch, ranks)) is not None:
-            start.set_saved(ranks.each(lambda: _open(store, config.load_trust_pickle)), {})
-            return start
+        # The checkpoint that Foundry itself would resume from, for a run that it began.
+        for name in [folder.latest] if config.save_latest_filename else _FOUNDRYS_LATEST:
+            store = folder.store.at(folder.store.uri(name)).follow_link()
+            if ranks.on_first(lambda: METADATA in store.files(0) or store.is_file()):  # noqa: B023
+                start.open(store, config.load_trust_pickle, ranks)
+                return start
     if config.load_path:
-        _load_path(config, expand(config.load_path, folder.settings.run_name), scratch, start, ranks)
-
-    later = [entry for entry in entries if entry.manifest.step > (start.step or 0)]
-    if later and folder.accepts_saves and not config.save_overwrite:
-        raise ConfigError(
-            f"{folder.store.uri()} already has checkpoints, up to step "
-            f"{max(entry.manifest.step for entry in later)}. Set autoresume: true to continue that run, "
-            "save_overwrite: true to replace them as this run goes, or choose another folder."
+        _load_path(
+            config, catalog.expand(config.load_path, folder.run_name), folder.store.scratch, start, ranks
         )
-    return start
 
-
-def find_earlier(folder: SaveFolder, run_id: str, first: int, last: int, ranks: Ranks) -> Start:
-    """The run's last whole checkpoint from before step `first`, or else its earliest from before `last`."""
-    entries = ranks.on_first(folder.catalog).checkpoints(folder.store)
-    own = lineage([entry for entry in entries if entry.manifest.run_id == run_id])
-    candidates = [entry for entry in own if entry.manifest.step < first]
-    candidates += [entry for entry in reversed(own) if first <= entry.manifest.step < last]
-    if (entry := first_whole(candidates, [], ranks)) is None:
-        raise CheckpointError(f"{folder.store.uri()} has no checkpoint to roll back to from step {last}.")
-    start = Start(run_id, entry.manifest.sequence, continues=True)
-    start.set_saved(ranks.each(lambda: migrations.open_checkpoint(entry)), entry.manifest.config)
+    last_step = max((entry.manifest.step for entry in entries), default=0)
+    if last_step > (start.step or 0) and folder.accepts_saves and not config.save_overwrite:
+        raise ConfigError(
+            f"{folder.store.uri()} already has checkpoints, up to step {last_step}. "
+            "Set autoresume: true to continue that run, save_overwrite: true to replace them as this run "
+            "goes, or choose another folder."
+        )
     return start
 
 
@@ -162,18 +156,6 @@ def refusal(
     )
 
 
-def _autoresume(config: RunConfig) -> bool:
-    if config.autoresume and config.save_weights_only:
-        raise ConfigError(
-            "autoresume needs the optimizer and the data position, which save_weights_only leaves out. "
-            "Turn one of them off."
-        )
-    if config.autoresume is not None:
-        return config.autoresume
-    has_fixed_folder = any((config.run_name, config.run_dir, config.save_folder))
-    return has_fixed_folder and not config.save_overwrite and not config.save_weights_only
-
-
 def _own(entries: list[Checkpoint], config: RunConfig) -> list[Checkpoint]:
     """Several runs share a folder if its checkpoints are named after their run."""
 
@@ -187,27 +169,23 @@ def _own(entries: list[Checkpoint], config: RunConfig) -> list[Checkpoint]:
 
 
 def _left_behind(
-    config: RunConfig, current: Store, entries: list[Checkpoint], run_dir: Path, scratch: Path, ranks: Ranks
+    config: RunConfig, current: Store, entries: list[Checkpoint], run_dir: Path, ranks: Ranks
 ) -> tuple[list[Checkpoint], list[str]]:
     """The checkpoints in the save folder that this run folder had before, and the faults of any others."""
-    before, location = ranks.on_first(lambda: (last_config(run_dir), last_save_location(run_dir)))
+    before = ranks.on_first(lambda: catalog.last_config(run_dir))
     is_new_start = config.load_path and without_secrets(config)["load_path"] != before.get("load_path")
-    if not before or is_new_start or _is_same(location, current) or were_saved_under(entries, before):
+    if not before or is_new_start or catalog.were_saved_under(entries, before):
+        return [], []
+    store = current.at(ranks.on_first(lambda: catalog.save_location(before, run_dir)))
+    if store.real_uri() in (current.real_uri(), hide_in_text(current.real_uri())):
         return [], []
     try:
-        store = ranks.each(lambda: open_store(location, scratch))
-        catalog = ranks.on_first(lambda: scan(store))
+        found = ranks.on_first(lambda: catalog.scan(store))
     except CheckpointError as error:
         raise CheckpointError(
             f"{error} The run saved there until now. To go on without it, remove {run_dir / 'config.yaml'}."
         ) from error
-    return _own(catalog.checkpoints(store), config), catalog.unreadable
-
-
-def _is_same(location: str, store: Store) -> bool:
-    if isinstance(store, LocalStore):
-        return Path(location).expanduser().resolve() == store.root.resolve()
-    return location.rstrip("/") == hide_in_text(store.uri())
+    return _own(found.checkpoints(store), config), found.unreadable
 
 
 def _continuing(entry: Checkpoint, config: RunConfig, run_dir: Path, start: Start, ranks: Ranks) -> Start:
@@ -216,7 +194,7 @@ def _continuing(entry: Checkpoint, config: RunConfig, run_dir: Path, start: Star
             f"{entry.uri} was saved without the run's progress, so the run can't continue from it. "
             "To start from its weights, name it as load_path and choose another run_dir and save_folder."
         )
-    saved = ranks.each(lambda: migrations.open_checkpoint(entry, config.load_trust_pickle))
+    saved = start.open(entry, config.load_trust_pickle, ranks)
     changes = breaking_changes(entry.manifest.config, config)
     if saved.state.get("data_fingerprint"):
         start.data_moved = "; ".join(changes.pop(key) for key in list(changes) if is_data_path(key))
@@ -225,18 +203,14 @@ def _continuing(entry: Checkpoint, config: RunConfig, run_dir: Path, start: Star
         raise refusal(config, run_dir, entry.uri, entry.manifest.step, list(changes.values()), left_out)
     if config.load_path:
         log.info("The run has a checkpoint of its own, so load_path no longer applies.")
-    start.assets = ranks.each(lambda: migrations.migrated_assets(entry) if ranks.is_first else {})
-    start.has_legacy_sentinels = ranks.on_first(lambda: migrations.has_legacy_sentinels(entry))
     start.run_id, start.continues = entry.manifest.run_id, True
-    start.set_saved(saved, entry.manifest.config)
     return start
 
 
 def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ranks: Ranks) -> None:
     if location.startswith(("http://", "https://")):
         location = _download(location, scratch, ranks)
-    source = locate(location, scratch, ranks)
-    saved = ranks.each(lambda: _open(source, config.load_trust_pickle))
+    saved = start.open(catalog.locate(location, scratch, ranks), config.load_trust_pickle, ranks)
     weights = set(saved.state.get("model", {}))
     for glob in drop_matching(saved.state, config.load_ignore_keys or []):
         parts = [*(f"state/{part}" for part in _COMPOSER_PARTS), *saved.state.get("unstorable", [])]
@@ -248,9 +222,7 @@ def _load_path(config: RunConfig, location: str, scratch: Path, start: Start, ra
     start.ignored_weights = weights - set(saved.state.get("model", {}))
     if config.load_weights_only:
         saved.state = {"model": saved.state.get("model", {})}
-    if isinstance(source, Checkpoint):
-        start.has_legacy_sentinels = ranks.on_first(lambda: migrations.has_legacy_sentinels(source))
-    start.set_saved(saved, source.manifest.config if isinstance(source, Checkpoint) else {})
+    start.step = _step_of(saved)
 
 
 def _download(url: str, scratch: Path, ranks: Ranks) -> str:
@@ -269,21 +241,5 @@ def _download(url: str, scratch: Path, ranks: Ranks) -> str:
     return str(path)
 
 
-def _composer_latest(config: RunConfig, folder: SaveFolder, scratch: Path, ranks: Ranks) -> Store | None:
-    """The checkpoint that Foundry itself would resume from, for a run that it began."""
-    defaults = ["latest-rank0.pt", "latest-sharded-rank0"]
-    for name in [folder.settings.latest] if config.save_latest_filename else defaults:
-        store = follow_link(open_store(folder.store.uri(name), scratch), scratch)
-        if ranks.on_first(lambda: METADATA in store.files(0) or is_file(store)):  # noqa: B023
-            return store
-    return None
-
-
-def _open(source: Checkpoint | Store, trust_pickle: bool) -> SavedState:
-    if isinstance(source, Checkpoint):
-        return migrations.open_checkpoint(source, trust_pickle)
-    if not is_file(source):
-        return composer_format.open_sharded(source.fetch, source.uri(), trust_pickle)
-    # The target of a link tells by its name whether it is compressed.
-    uri = str(source.root.resolve()) if isinstance(source, LocalStore) else source.uri()
-    return composer_format.open_file(source.fetch(""), uri, trust_pickle)
+def _step_of(saved: SavedState) -> int | None:
+    return saved.state.get("timestamp", {}).get("Timestamp", {}).get("batch")

@@ -6,19 +6,18 @@ import json
 import logging
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from functools import partial, reduce
+from functools import reduce
 
 from foundry_ext.checkpoint.save.snapshot import Snapshot
 from foundry_ext.checkpoint.save.writer import tensor_index, write_shards
 from foundry_ext.checkpoint.state_tree import merge, tensor_key
 from foundry_ext.checkpoint.storage.catalog import join
-from foundry_ext.checkpoint.storage.folder import LocalFolder, RemoteFolder, commit_partial, start_partial
+from foundry_ext.checkpoint.storage.folder import LocalFolder, RemoteFolder
 from foundry_ext.checkpoint.storage.manifest import ASSETS, METADATA, STATE, FileRecord, Manifest
-from foundry_ext.checkpoint.storage.stores import LocalStore
-from foundry_ext.checkpoint.storage.unsent import Unsent
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, TrainingError
 from foundry_ext.parallel.ranks import Ranks
 
@@ -28,12 +27,12 @@ _MOST_UNSENT = 4  # Beyond this many saves that wait for their upload, training 
 
 
 class BackgroundSaver:
-    """Writes each save to a disk, in a thread. With `unsent` it goes there, and is uploaded in its turn."""
+    """Writes each save to a disk, in a thread. One for a bucket is then uploaded in its turn."""
 
-    def __init__(self, folder: LocalFolder | RemoteFolder, unsent: Unsent | None = None) -> None:
-        self._folder, self._unsent = folder, unsent
+    def __init__(self, folder: LocalFolder | RemoteFolder) -> None:
+        self._folder = folder
         # One save may be written while another is uploaded.
-        self._writing, self._uploading = Ranks(), Ranks(alone=unsent is None)
+        self._writing, self._uploading = Ranks(), Ranks(alone=not folder.store.is_remote)
         self._saves: list[Future[None]] = []  # oldest first
         self._written = threading.Event()
         self._written.set()
@@ -70,10 +69,10 @@ class BackgroundSaver:
         """Return once another save can join those that wait for their upload."""
         self.wait_until_written()
         waiting = [save for save in self._saves if not save.done()]
-        if self._unsent is None or not waiting:
+        if not self._folder.store.is_remote or not waiting:
             return
         # Room for two, so that a stop can still be saved.
-        if shutil.disk_usage(self._unsent.store.root).free < 2 * self._size:
+        if shutil.disk_usage(self._folder.disk.root).free < 2 * self._size:
             futures.wait(waiting)
         elif len(waiting) >= _MOST_UNSENT:
             futures.wait(waiting[:1])
@@ -88,42 +87,28 @@ class BackgroundSaver:
     def _save(
         self, snapshot: Snapshot, manifest: Manifest, written: threading.Event, earlier: Future[None] | None
     ) -> None:
-        folder, unsent = self._folder, self._unsent
+        folder, ranks = self._folder, self._writing
         try:
-            self._writing.each(lambda: _check_finite(snapshot, manifest.step))
-            if unsent is None:
-                assert isinstance(folder, LocalFolder)
-                name = self._save_locally(snapshot, manifest, folder)
-            else:
-                begin = partial(start_partial, unsent.store, manifest.name.replace("/", "-"))
-                local, own_files = self._write(snapshot, manifest, unsent.store, begin, unsent.remove)
+            ranks.each(lambda: _check_finite(snapshot, manifest.step))
+            name, own_files = self._write(snapshot, manifest)
+            if isinstance(folder, LocalFolder):
+                publish = _explain_disk_errors(folder.disk, manifest.step)(folder.publish)
+                name = ranks.on_first(lambda: publish(name, manifest))
             self._size = sum(record.size for record in manifest.files.values())
         finally:
             written.set()
-        if unsent is not None:
+        if isinstance(folder, RemoteFolder):
             if earlier is not None:
                 earlier.result()  # If that failed, this save stays in unsent/ too.
-            name = unsent.send(local, own_files, manifest, self._uploading)
+            name = folder.send(name, own_files, manifest, self._uploading)
         self.last_uri = folder.store.uri(name)
         log.info("Saved step %d as %s", manifest.step, self.last_uri)
 
-    def _save_locally(self, snapshot: Snapshot, manifest: Manifest, folder: LocalFolder) -> str:
-        remove = folder.remove if self._writing.is_first else lambda name: None
-        name, _ = self._write(snapshot, manifest, folder.store, partial(folder.begin, manifest.name), remove)
-        publish = _explain_disk_errors(folder.store, manifest.step)(folder.publish)
-        return self._writing.on_first(lambda: publish(name, manifest))
-
-    def _write(
-        self,
-        snapshot: Snapshot,
-        manifest: Manifest,
-        store: LocalStore,
-        begin: Callable[[], str],
-        remove: Callable[[str], None],
-    ) -> tuple[str, list[str]]:
+    def _write(self, snapshot: Snapshot, manifest: Manifest) -> tuple[str, list[str]]:
         """Returns the committed folder's temporary name, and the files that this rank wrote."""
-        ranks, explained = self._writing, _explain_disk_errors(store, manifest.step)
-        name = ranks.on_first(explained(begin))
+        folder, ranks = self._folder, self._writing
+        explained = _explain_disk_errors(folder.disk, manifest.step)
+        name = ranks.on_first(explained(lambda: folder.begin(manifest.name)))
 
         def write_shared_files() -> None:
             records, entries, trees = zip(*parts, strict=True)
@@ -131,20 +116,21 @@ class BackgroundSaver:
             contents[METADATA] = tensor_index(entry for theirs in entries for entry in theirs)
             contents[STATE] = json.dumps(reduce(merge, trees)).encode()
             for file, content in contents.items():
-                store.write(join(name, file), content)
+                folder.disk.write(join(name, file), content)
                 own_files[file] = FileRecord.of_bytes(content)
             for theirs in (own_files, *records):
                 manifest.files.update(theirs)
-            commit_partial(store, name, manifest)
+            folder.commit(name, manifest)
 
         try:
             own_files, own_entries = ranks.each(
-                explained(lambda: write_shards(store.root / name, ranks.rank, snapshot.shards))
+                explained(lambda: write_shards(folder.disk.root / name, ranks.rank, snapshot.shards))
             )
             parts = ranks.gather_on_first((own_files, own_entries, snapshot.tree))
             ranks.on_first(explained(write_shared_files))
         except CheckpointError:
-            remove(name)
+            if ranks.is_first or folder.store.is_remote:  # where each host has its own part
+                folder.remove(name)
             raise
         return name, list(own_files)
 
@@ -160,7 +146,7 @@ def _check_finite(snapshot: Snapshot, step: int) -> None:
 
 
 @contextlib.contextmanager
-def _explain_disk_errors(store: LocalStore, step: int) -> Iterator[None]:
+def _explain_disk_errors(store: Store, step: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:

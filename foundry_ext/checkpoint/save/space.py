@@ -19,7 +19,7 @@ from foundry_ext.storage import is_remote
 
 def disk_share(config: RunConfig, run_dir: Path, size: int, hosts: int) -> tuple[Path, int]:
     """The existing folder under which this host writes a checkpoint of `size` bytes, and how many of them."""
-    location = save_location(config.save_folder, config.run_name or run_dir.name, run_dir)
+    location = save_location(dict(config), run_dir)
     folder = Path(location).expanduser()
     if is_remote(location):  # Each host holds its own part until that is uploaded.
         folder, size = run_dir, size // hosts

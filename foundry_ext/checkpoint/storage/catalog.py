@@ -5,6 +5,7 @@ import os
 import re
 import warnings
 import weakref
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from foundry_ext.checkpoint.storage.manifest import (
     FileRecord,
     Manifest,
 )
-from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, open_store
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, nearest_hint
 from foundry_ext.parallel.ranks import Ranks
 
@@ -83,25 +84,36 @@ class Checkpoint:
                         weakref.finalize(self, os.close, self._held[file])
 
         def check_own_share() -> None:
-            # A rank takes the files of its own number, as it will need those on the same layout.
-            for file in (name for name in self.manifest.files if _writer(name) % ranks.size == ranks.rank):
-                with self.open(file) as stream:
-                    found, saved = FileRecord.of_stream(stream), self.manifest.files[file]
-                if found.size != saved.size:
-                    raise DamagedCheckpoint(
-                        f"{self.uri}/{file} has {found.size} bytes where {saved.size} were saved"
-                    )
-                if found != saved:
-                    raise DamagedCheckpoint(f"{self.uri}/{file} was altered after it was saved")
+            for file in self.manifest.files:
+                # A rank takes the files of its own number, as it will need those on the same layout.
+                shards = re.fullmatch(r"__(\d+)_\d+\.distcp", file)
+                if int(shards[1] if shards else 0) % ranks.size == ranks.rank:
+                    self._check(file)
 
         try:
-            if isinstance(self.store, LocalStore):
+            if not self.store.is_remote:
                 ranks.each(hold_files)
             ranks.each(check_own_share)
         except DamagedCheckpoint:
             if not ranks.on_first(self.is_still_there):
                 raise _Superseded(f"{self.uri} was deleted while it was being opened.") from None
             raise
+
+    def _check(self, file: str) -> None:
+        with self.open(file) as stream:
+            found, saved = FileRecord.of_stream(stream), self.manifest.files[file]
+        if found.size != saved.size:
+            raise DamagedCheckpoint(f"{self.uri}/{file} has {found.size} bytes where {saved.size} were saved")
+        if found != saved:
+            raise DamagedCheckpoint(f"{self.uri}/{file} was altered after it was saved")
+
+    def whole_files(self) -> list[str]:
+        whole = []
+        for file in self.manifest.files:
+            with contextlib.suppress(DamagedCheckpoint):
+                self._check(file)
+                whole.append(file)
+        return whole
 
     def is_still_there(self) -> bool:
         """Its run, or a person, may have moved, deleted or replaced it."""
@@ -156,20 +168,15 @@ def read_manifest(store: Store, name: str) -> Manifest:
     return Manifest.parse(store.read(join(name, MANIFEST)), store.uri(name))
 
 
-def newest_run(entries: list[Checkpoint]) -> list[Checkpoint]:
-    """The checkpoints of the run that saved last, highest step first, without those that a rollback undid."""
-    if not entries:
-        return []
-    run_id = max(entries, key=lambda entry: entry.manifest.sequence).manifest.run_id
-    own = [entry for entry in entries if entry.manifest.run_id == run_id]
-    return lineage(own)
+def lineage(entries: list[Checkpoint], run_id: str | None = None) -> list[Checkpoint]:
+    """The checkpoints of one run, by default the run that saved last, newest first.
 
-
-def lineage(entries: list[Checkpoint]) -> list[Checkpoint]:
-    """One run's checkpoints, newest first. A later save of an earlier step has abandoned those after it."""
+    Those that a rollback undid are left out: a later save of an earlier step has abandoned them.
+    """
     kept: list[Checkpoint] = []
     for entry in sorted(entries, key=lambda each: (each.manifest.sequence, each.manifest.step), reverse=True):
-        if not kept or entry.manifest.step <= kept[-1].manifest.step:
+        run_id = run_id or entry.manifest.run_id
+        if entry.manifest.run_id == run_id and (not kept or entry.manifest.step <= kept[-1].manifest.step):
             kept.append(entry)
     return kept
 
@@ -197,13 +204,10 @@ def last_config(run_dir: Path) -> dict[str, Any]:
     return config if isinstance(config, dict) else {}
 
 
-def save_location(save_folder: str | None, run_name: str, run_dir: Path) -> str:
-    return expand(save_folder, run_name) if save_folder else str(run_dir / "checkpoints")
-
-
-def last_save_location(run_dir: Path) -> str:
-    config = last_config(run_dir)
-    return save_location(config.get("save_folder"), config.get("run_name", ""), run_dir)
+def save_location(config: Mapping[str, Any], run_dir: Path) -> str:
+    if not config.get("save_folder"):
+        return str(run_dir / "checkpoints")
+    return expand(config["save_folder"], config.get("run_name") or run_dir.name)
 
 
 def join(folder: str, file: str) -> str:
@@ -212,7 +216,7 @@ def join(folder: str, file: str) -> str:
 
 def were_saved_under(entries: list[Checkpoint], config: dict[str, Any]) -> bool:
     """Whether these are in the config's save folder or, as in a run folder that was copied, a copy of it."""
-    newest = newest_run(entries)[:1]
+    newest = lineage(entries)[:1]
     return any(entry.manifest.config.get("save_folder") == config.get("save_folder") for entry in newest)
 
 
@@ -224,12 +228,11 @@ def locate(location: str, scratch: Path, ranks: Ranks, best: bool = False) -> Ch
     """
     for _ in range(_TRIES):
         with contextlib.suppress(_Superseded):
-            return _locate(location, scratch, ranks, best)
-    return _locate(location, scratch, ranks, best)
+            return _locate(Store(location, scratch).follow_link(), ranks, best)
+    return _locate(Store(location, scratch).follow_link(), ranks, best)
 
 
-def _locate(location: str, scratch: Path, ranks: Ranks, best: bool) -> Checkpoint | Store:
-    store = follow_link(open_store(location, scratch), scratch)
+def _locate(store: Store, ranks: Ranks, best: bool) -> Checkpoint | Store:
     files = set(ranks.on_first(lambda: store.files(0)))
     try:
         if MANIFEST in files:
@@ -242,17 +245,17 @@ def _locate(location: str, scratch: Path, ranks: Ranks, best: bool) -> Checkpoin
         raise DamagedCheckpoint(
             f"{damage}. Name an earlier checkpoint, or the folder that holds them."
         ) from None
-    if METADATA in files or ranks.on_first(lambda: is_file(store)):
+    if METADATA in files or ranks.on_first(store.is_file):
         return store
 
     places = [store.uri(), store.uri("checkpoints")]
-    if isinstance(store, LocalStore):
-        places.insert(1, ranks.on_first(lambda: _saved_to(store.root)))
-    for folder in (open_store(place, scratch) for place in dict.fromkeys(places)):
+    if not store.is_remote:
+        places.insert(1, ranks.on_first(lambda: _saved_to(store)))
+    for folder in map(store.at, dict.fromkeys(places)):
         catalog = ranks.on_first(partial(scan, folder))
         if not catalog.manifests:  # One listing can miss both a new checkpoint and the one that it replaces.
             catalog = ranks.on_first(partial(scan, folder))
-        entries = newest_run(catalog.checkpoints(folder))
+        entries = lineage(catalog.checkpoints(folder))
         if best and entries and (step := entries[0].manifest.best_step) is not None:
             entries = [entry for entry in entries if entry.manifest.step == step]
             if not entries:
@@ -282,43 +285,16 @@ def first_whole(entries: list[Checkpoint], unreadable: list[str], ranks: Ranks) 
     return None
 
 
-def follow_link(store: Store, scratch: Path) -> Store:
-    """In an object store, Composer's link `latest` is a file `latest.symlink` that holds a key."""
-    if not isinstance(store, RemoteStore):
-        return store
-    link = store.uri().removesuffix(".symlink") + ".symlink"
-    try:
-        key = RemoteStore(link, scratch).read("").decode().strip()
-    except FileNotFoundError:
-        return store
-    return RemoteStore(store.uri().removesuffix(store.key("")) + key, scratch)
-
-
-def is_file(store: Store) -> bool:
-    try:
-        return bool(isinstance(store, LocalStore) or store.key("")) and store.fetch("").is_file()
-    except FileNotFoundError:
-        return False
-
-
-def _saved_to(run_dir: Path) -> str:
-    own, config = LocalStore(run_dir / "checkpoints"), last_config(run_dir)
-    if not config.get("save_folder") or were_saved_under(scan(own).checkpoints(own), config):
-        return own.uri()
-    return last_save_location(run_dir)
-
-
-def _writer(file: str) -> int:
-    """The rank that wrote a file."""
-    shards = re.fullmatch(r"__(\d+)_\d+\.distcp", file)
-    return int(shards[1]) if shards else 0
+def _saved_to(run_dir: Store) -> str:
+    own, config = run_dir.at(run_dir.uri("checkpoints")), last_config(run_dir.root)
+    if config.get("save_folder") and not were_saved_under(scan(own).checkpoints(own), config):
+        return save_location(config, run_dir.root)
+    return own.uri()
 
 
 def _hint(store: Store) -> str:
-    if not isinstance(store, LocalStore):
-        return ""
     if (store.root / "config.json").exists():
         return " It looks like a transformers model, which model.pretrained_model_name_or_path loads."
-    if store.root.exists() or not store.root.parent.is_dir():
+    if store.is_remote or store.root.exists() or not store.root.parent.is_dir():
         return " Name a checkpoint, a save folder or a run folder."
     return nearest_hint(store.root.name, [path.name for path in store.root.parent.iterdir()])

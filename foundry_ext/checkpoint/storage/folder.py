@@ -1,42 +1,29 @@
-"""The save folder. Only this code creates, renames and deletes checkpoints, and on the first rank.
+"""The save folder. Only this code creates, renames and deletes checkpoints.
 
 A save goes to a fresh folder and is committed by its manifest. Nothing is ever written over, and a
 checkpoint is deleted only if its manifest shows that it is ours and that a whole one has replaced it.
 """
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import os
+import shutil
 import uuid
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from composer.core import Timestamp
 
-from foundry_ext.checkpoint.storage.catalog import (
-    Catalog,
-    Checkpoint,
-    at_step,
-    expand,
-    join,
-    lineage,
-    save_location,
-    scan,
-)
-from foundry_ext.checkpoint.storage.manifest import (
-    MANIFEST,
-    STARTED,
-    Manifest,
-    is_inside,
-    is_our_file,
-)
-from foundry_ext.checkpoint.storage.stores import LocalStore, RemoteStore, Store, sync_folder
+from foundry_ext import storage
+from foundry_ext.checkpoint.storage.catalog import Catalog, Checkpoint, at_step, expand, join, lineage, scan
+from foundry_ext.checkpoint.storage.manifest import MANIFEST, STARTED, Manifest, is_inside, is_our_file
+from foundry_ext.checkpoint.storage.stores import Store, sync_folder
 from foundry_ext.config import RunConfig
-from foundry_ext.errors import ConfigError
-from foundry_ext.storage import is_remote, names_starting_with
+from foundry_ext.errors import CheckpointError, ConfigError
+from foundry_ext.parallel.ranks import Ranks
+from foundry_ext.storage.buckets import key_of
 
 log = logging.getLogger(__name__)
 
@@ -44,31 +31,44 @@ _ROLLBACK_REACH = 128  # in steps; repeated rollbacks from one spike never go ba
 _ARCHIVES = (".tar", ".tgz", ".gz", ".bz2", ".lzma", ".lz4", ".xz", ".zst")
 
 
-@dataclasses.dataclass(frozen=True)
-class FolderSettings:
-    """How a folder's checkpoints are named, and how many stay."""
-
-    run_name: str = ""
-    filename: str = "ep{epoch}-ba{batch}"
-    latest: str = "latest"
-    keep: int = -1
-    overwrite: bool = False
-    reach: int = 0  # a rollback may need a checkpoint that is this many steps older than the newest
-
-
 class SaveFolder:
-    """What a folder on disk and one in a bucket have in common."""
+    """What a folder on disk and one in a bucket have in common. A save is first written to `disk`."""
 
-    def __init__(self, store: Store, settings: FolderSettings) -> None:
+    def __init__(self, store: Store, config: RunConfig, run_dir: Path) -> None:
         self.store = store
-        self.settings = settings
-        self.accepts_saves = settings.keep != 0 or isinstance(store, RemoteStore)  # `keep` is for the disk
+        self.disk = store.at(run_dir / "unsent") if store.is_remote else store
+        self.run_name = config.run_name or run_dir.name
+        self.latest = self._name("save_latest_filename", config.save_latest_filename or "latest")
+        self.keep, self.overwrite = config.save_num_checkpoints_to_keep, config.save_overwrite
+        self.reach = _ROLLBACK_REACH if config.loss_spikes == "rollback" else 0
+        self.accepts_saves = self.keep != 0 or store.is_remote  # `keep` is for the disk
         self.damaged: set[str] = set()  # names that failed verification, and so don't count as kept
+        self._filename = config.save_filename or "ep{epoch}-ba{batch}"
         self._depth = self.name_at(Timestamp()).count("/") + 1
         self._catalog: Catalog | None = None
+        if self._filename.endswith(_ARCHIVES):
+            message = f"save_filename: a checkpoint is a folder, so {self._filename} will not be compressed."
+            warnings.warn(message, stacklevel=2)
 
     def name_at(self, timestamp: Timestamp) -> str:
-        return _relative_name("save_filename", self.settings.filename, self.settings.run_name, timestamp)
+        return self._name("save_filename", self._filename, timestamp)
+
+    def _name(self, key: str, template: str, timestamp: Timestamp | None = None) -> str:
+        name = Path(expand(template, self.run_name, timestamp).lstrip("/")).as_posix()
+        if name == "." or not is_inside(name):
+            raise ConfigError(f"{key} must name something inside save_folder, but is {name!r}.")
+        return name
+
+    def begin(self, name: str) -> str:
+        """Make the folder on `disk` in which to write the checkpoint `name`, and return its name."""
+        partial = f"{name}.partial-{uuid.uuid4().hex[:8]}"
+        (self.disk.root / partial).mkdir(parents=True)
+        (self.disk.root / partial / STARTED).touch()
+        return partial
+
+    def commit(self, partial: str, manifest: Manifest) -> None:
+        self.disk.write(join(partial, MANIFEST), manifest.to_bytes())
+        (self.disk.root / partial / STARTED).unlink()
 
     def catalog(self) -> Catalog:
         """Read once and then kept up to date, so that a save's cost doesn't grow with their number."""
@@ -80,13 +80,10 @@ class SaveFolder:
 class LocalFolder(SaveFolder):
     """A save is written under a temporary name and then renamed. Older ones are deleted as `keep` says."""
 
-    store: LocalStore
-
     def begin(self, name: str) -> str:
-        """Clear away saves that were cut short, and make the folder in which to write `name`."""
-        for unfinished in list(self.catalog().unfinished):
+        for unfinished in list(self.catalog().unfinished):  # saves that were cut short
             self.remove(unfinished)
-        return start_partial(self.store, name)
+        return super().begin(name)
 
     def publish(self, partial: str, manifest: Manifest) -> str:
         """Give a committed checkpoint its name and then, only then, delete those that it supersedes."""
@@ -137,15 +134,13 @@ class LocalFolder(SaveFolder):
         return any(path.iterdir()) if is_folder else os.path.lexists(path)  # A kill can leave one empty.
 
     def _superseded(self, name: str, newest: Manifest) -> list[str]:
-        keep = self.settings.keep
-
         def is_earlier(manifest: Manifest) -> bool:
             return manifest.run_id == newest.run_id and manifest.step <= newest.step
 
         others = {
             other: manifest
             for other, manifest in list(self.catalog().manifests.items())
-            if (manifest.name == newest.name or (keep >= 0 and is_earlier(manifest)))
+            if (manifest.name == newest.name or (self.keep >= 0 and is_earlier(manifest)))
             and other != name
             and _has_original_name(other, manifest)
             and self._is_unchanged(other, manifest)
@@ -154,9 +149,9 @@ class LocalFolder(SaveFolder):
             other
             for other, manifest in others.items()
             if manifest.name == newest.name
-            and (self.settings.overwrite or (is_earlier(manifest) and manifest.step == newest.step))
+            and (self.overwrite or (is_earlier(manifest) and manifest.step == newest.step))
         ]
-        if keep < 0:
+        if self.keep < 0:
             return self._sparing_best(replaced, {**others, name: newest})
         earlier = [
             other for other, manifest in others.items() if is_earlier(manifest) and other not in replaced
@@ -164,9 +159,9 @@ class LocalFolder(SaveFolder):
         sound = lineage(
             [Checkpoint(self.store, each, others[each]) for each in earlier if each not in self.damaged]
         )
-        kept = sound[: keep - 1]
-        if self.settings.reach:
-            kept += _for_rollback(sound, newest.step - self.settings.reach)
+        kept = sound[: self.keep - 1]
+        if self.reach:
+            kept += _for_rollback(sound, newest.step - self.reach)
         rotated = sorted(set(earlier) - {entry.name for entry in kept})
         return self._sparing_best(replaced + rotated, {**others, name: newest})
 
@@ -188,7 +183,7 @@ class LocalFolder(SaveFolder):
 
     def _link_latest(self, name: str) -> None:
         """The link is for people and scripts; resuming doesn't depend on it."""
-        link = self.store.root / self.settings.latest
+        link = self.store.root / self.latest
         try:
             if os.path.lexists(link) and not link.is_symlink():
                 raise FileExistsError("something other than a link has that name")
@@ -202,65 +197,86 @@ class LocalFolder(SaveFolder):
 
 
 class RemoteFolder(SaveFolder):
-    """Deletes nothing: in Foundry, `save_num_checkpoints_to_keep` applies to the local disk alone."""
+    """A save waits in `unsent/`, each rank's files on its own disk, for its upload. All ranks take part.
 
-    store: RemoteStore
+    Nothing in the bucket is deleted: in Foundry, `save_num_checkpoints_to_keep` applies to the disk alone.
+    """
 
     def begin(self, name: str) -> str:
-        files = set(names_starting_with(self.store.uri(), name))
+        return super().begin(name.replace("/", "-"))
 
-        def is_taken(name: str) -> bool:
-            is_unfinished = join(name, STARTED) in files and join(name, MANIFEST) not in files
-            return not is_unfinished and any(f"{file}/".startswith(f"{name}/") for file in files)
+    def send(self, local: str, own_files: Iterable[str], manifest: Manifest, ranks: Ranks) -> str:
+        """Upload the save in `local`, remove it, and return its name in the bucket."""
 
-        name = _free_name(name, is_taken)
-        self.store.write(join(name, STARTED), b"")
+        def reserve_name() -> str:
+            files = set(storage.names_starting_with(self.store.uri(), manifest.name))
+
+            def is_taken(name: str) -> bool:
+                is_unfinished = join(name, STARTED) in files and join(name, MANIFEST) not in files
+                return not is_unfinished and any(f"{file}/".startswith(f"{name}/") for file in files)
+
+            name = _free_name(manifest.name, is_taken)
+            self.store.write(join(name, STARTED), b"")
+            return name
+
+        def send_own_files() -> None:
+            for file in own_files:
+                storage.upload(self.disk.root / local / file, self.store.uri(join(name, file)))
+
+        def send_manifest() -> None:
+            self.store.write(join(name, MANIFEST), manifest.to_bytes())
+            self.catalog().manifests[name] = manifest
+            # Composer's form of a link in an object store.
+            self.store.write(f"{self.latest}.symlink", key_of(self.store.uri(name)).encode())
+
+        try:
+            name = ranks.on_first(reserve_name)
+            ranks.each(send_own_files)
+            ranks.on_first(send_manifest)
+        except CheckpointError as error:
+            raise CheckpointError(
+                f"{error} Step {manifest.step} is kept in {self.disk.uri(local)}, and earlier "
+                "checkpoints are unharmed. The same command continues the run."
+            ) from error
+        self.remove(local)
         return name
 
-    def commit(self, name: str, manifest: Manifest) -> None:
-        self.store.write(join(name, MANIFEST), manifest.to_bytes())
-        self.catalog().manifests[name] = manifest
-        # Composer's form of a link in an object store.
-        self.store.write(f"{self.settings.latest}.symlink", self.store.key(name).encode())
+    def recover(self, ranks: Ranks) -> None:
+        """Finish the uploads that a kill or a failure cut short, and clear every machine's folder."""
+        leftovers = [path.name for path in self.disk.root.glob("*.partial-*")]
+        found = ranks.gather(ranks.each(lambda: scan(self.disk).manifests))
+        waiting = {local: manifest for theirs in found for local, manifest in theirs.items()}
+        for local, manifest in sorted(waiting.items(), key=lambda item: item[1].sequence):
+            if ranks.on_first(lambda: self._is_overtaken(manifest)):  # noqa: B023
+                continue
+            held = ranks.gather(ranks.each(Checkpoint(self.disk, local, manifest).whole_files))
+            senders = {file: rank for rank, files in enumerate(held) for file in files}
+            if lost := sorted(manifest.files.keys() - senders.keys()):
+                warnings.warn(
+                    f"Step {manifest.step} was never uploaded, and no machine has {lost[0]} whole in "
+                    f"{self.disk.uri(local)}. The run goes on without it.",
+                    stacklevel=2,
+                )
+                # The machine that has it may yet come back.
+                leftovers = [name for name in leftovers if name != local]
+                continue
+            log.info("Uploading step %d from %s", manifest.step, self.disk.uri(local))
+            self.send(local, [file for file, rank in senders.items() if rank == ranks.rank], manifest, ranks)
+        for local in leftovers:
+            self.remove(local)
+        ranks.all_max(0)  # so that none removes what another goes on to write
 
+    def remove(self, local: str) -> None:
+        shutil.rmtree(self.disk.root / local, ignore_errors=True)  # Ranks on one disk all do this at once.
 
-def start_partial(store: LocalStore, name: str) -> str:
-    partial = f"{name}.partial-{uuid.uuid4().hex[:8]}"
-    (store.root / partial).mkdir(parents=True)
-    (store.root / partial / STARTED).touch()
-    return partial
-
-
-def commit_partial(store: LocalStore, partial: str, manifest: Manifest) -> None:
-    store.write(join(partial, MANIFEST), manifest.to_bytes())
-    (store.root / partial / STARTED).unlink()
-
-
-def open_save_folder(config: RunConfig, run_dir: Path, scratch: Path) -> LocalFolder | RemoteFolder:
-    run_name = config.run_name or run_dir.name
-    settings = FolderSettings(
-        run_name,
-        config.save_filename or FolderSettings.filename,
-        _relative_name("save_latest_filename", config.save_latest_filename or "latest", run_name),
-        config.save_num_checkpoints_to_keep,
-        config.save_overwrite,
-        _ROLLBACK_REACH if config.loss_spikes == "rollback" else 0,
-    )
-    if (name := settings.filename).endswith(_ARCHIVES):
-        warnings.warn(
-            f"save_filename: a checkpoint is a folder, so {name} will not be compressed.", stacklevel=2
+    def _is_overtaken(self, manifest: Manifest) -> bool:
+        """Runs of other names may share the folder, and their saves don't replace this one."""
+        name = manifest.config.get("run_name")
+        return any(
+            sent.sequence >= manifest.sequence
+            and (sent.run_id == manifest.run_id or sent.config.get("run_name") == name)
+            for sent in self.catalog().manifests.values()
         )
-    location = save_location(config.save_folder, run_name, run_dir)
-    if is_remote(location):
-        return RemoteFolder(RemoteStore(location, scratch), settings)
-    return LocalFolder(LocalStore(Path(location).expanduser()), settings)
-
-
-def _relative_name(key: str, name: str, run_name: str, timestamp: Timestamp | None = None) -> str:
-    name = Path(expand(name, run_name, timestamp).lstrip("/")).as_posix()
-    if name == "." or not is_inside(name):
-        raise ConfigError(f"{key} must name something inside save_folder, but is {name!r}.")
-    return name
 
 
 def _free_name(wanted: str, is_taken: Callable[[str], bool]) -> str:

@@ -10,12 +10,13 @@ import threading
 import time
 import uuid
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from foundry_ext import storage
-from foundry_ext.checkpoint.storage.stores import RemoteStore, Store
+from foundry_ext.checkpoint.storage.stores import Store
 from foundry_ext.errors import CheckpointError, ConfigError
 from foundry_ext.parallel.ranks import Ranks
 
@@ -25,42 +26,31 @@ LOCK = ".lock"
 Holder = dict[str, str | int]  # what the file says of the process that has it
 
 
-class RunLock:
-    """The first rank's hold on the run folder and the save folder. Every rank calls each method."""
+@contextlib.contextmanager
+def locked(run_dir: Path, store: Store, must_be_shared: bool, ranks: Ranks) -> Iterator["Lease | None"]:
+    """Every rank enters. The first holds the run folder and the save folder, and gets a bucket's lease."""
+    token = ranks.broadcast(uuid.uuid4().hex)
 
-    def __init__(self, ranks: Ranks) -> None:
-        self._ranks = ranks
-        self._held = contextlib.ExitStack()
-        self._lease: Lease | None = None
-        self.is_held = False
+    def take() -> Lease | None:
+        held.callback(lock_folder(run_dir, token).release)
+        if store.is_remote:
+            lease = Lease(store)
+            held.callback(lease.release)
+            return lease
+        if store.root.resolve() != run_dir.resolve():
+            held.callback(lock_folder(store.root, token).release)
+        return None
 
-    def acquire(self, run_dir: Path, store: Store, must_be_shared: bool) -> None:
-        token = self._ranks.broadcast(uuid.uuid4().hex)
-
-        def take() -> None:
-            self._held.callback(lock_folder(run_dir, token).release)
-            self.is_held = True
-            if isinstance(store, RemoteStore):
-                self._lease = Lease(store)
-                self._held.callback(self._lease.release)
-            elif store.root.resolve() != run_dir.resolve():
-                self._held.callback(lock_folder(store.root, token).release)
-
-        self._ranks.on_first(take)
-        if must_be_shared and not isinstance(store, RemoteStore):
-            seen = self._ranks.gather(self._ranks.is_first or _sees_lock(store.root, token))
+    with contextlib.ExitStack() as held:
+        lease = ranks.each(take if ranks.is_first else lambda: None)
+        if must_be_shared and not store.is_remote:
+            seen = ranks.gather(ranks.is_first or _sees_lock(store.root, token))
             if not all(seen):
                 raise ConfigError(
                     f"Rank {seen.index(False)} doesn't share the folder {store.uri()} with rank 0, so no "
                     "checkpoint there would be whole. Set save_folder to a shared disk, or to s3:// or gs://."
                 )
-
-    def check(self) -> None:
-        self._ranks.each(lambda: self._lease.check() if self._lease else None)
-
-    def release(self) -> None:
-        self.is_held = False
-        self._held.close()
+        yield lease
 
 
 def lock_folder(folder: Path, token: str) -> FileLock:
@@ -110,7 +100,7 @@ class Lease:
 
     HEARTBEAT_SECONDS = 10.0
 
-    def __init__(self, store: RemoteStore) -> None:
+    def __init__(self, store: Store) -> None:
         self._store, self._file = store, store.uri(LOCK)
         self._token = uuid.uuid4().hex
         self._new_holder: Holder | None = None

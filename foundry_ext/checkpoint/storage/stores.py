@@ -11,17 +11,39 @@ from foundry_ext import storage
 from foundry_ext.storage.buckets import key_of
 
 
-class LocalStore:
-    """The files under a folder, by their names from there."""
+class Store:
+    """The files under `location`, by their names from there.
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    A bucket's are downloaded into `scratch`, a local folder that the caller removes.
+    """
+
+    def __init__(self, location: str | Path, scratch: Path) -> None:
+        self.is_remote, self.scratch = storage.is_remote(str(location)), scratch
+        self.root = Path(location).expanduser()  # of a store on disk
+        self._location = str(location).rstrip("/")
+
+    def at(self, location: str | Path) -> "Store":
+        return Store(location, self.scratch)
 
     def uri(self, name: str = "") -> str:
-        return str(self.root / name)
+        return f"{self._location}/{name}".rstrip("/") if self.is_remote else str(self.root / name)
+
+    def real_uri(self) -> str:
+        """Absolute, and with the links on a disk followed."""
+        return self.uri() if self.is_remote else str(self.root.resolve())
+
+    def follow_link(self) -> "Store":
+        """In a bucket, Composer's link `latest` is a file `latest.symlink` that holds a key."""
+        if self.is_remote:
+            with contextlib.suppress(FileNotFoundError):
+                key = storage.read(self.uri().removesuffix(".symlink") + ".symlink").decode().strip()
+                return self.at(self.uri().removesuffix(key_of(self.uri())) + key)
+        return self
 
     def files(self, depth: int) -> list[str]:
         """The files that are at most `depth` folders down. Links to folders aren't followed."""
+        if self.is_remote:
+            return [name for name in storage.names_in(self.uri()) if name.count("/") <= depth]
         names = []
         for folder, subfolders, files in os.walk(self.root):
             relative = Path(folder).relative_to(self.root)
@@ -30,61 +52,33 @@ class LocalStore:
                 subfolders.clear()
         return names
 
-    def read(self, name: str) -> bytes:
-        return (self.root / name).read_bytes()
-
-    def fetch(self, name: str) -> Path:
-        """A path on this machine that holds the file."""
-        path = self.root / name
-        path.stat()
-        return path
-
-    def write(self, name: str, content: bytes) -> None:
-        """Durably, and all or nothing."""
-        storage.write(self.uri(name), content)
-        sync_folder((self.root / name).parent)
-
-
-class RemoteStore:
-    """The same for a bucket. Files are fetched into `scratch`."""
-
-    def __init__(self, uri: str, scratch: Path) -> None:
-        self._uri = uri.rstrip("/")
-        self._downloads = scratch / hashlib.sha256(self._uri.encode()).hexdigest()[:16]
-
-    def uri(self, name: str = "") -> str:
-        return f"{self._uri}/{name}".rstrip("/")
-
-    def key(self, name: str) -> str:
-        return key_of(self.uri(name))
-
-    def files(self, depth: int) -> list[str]:
-        return [name for name in storage.names_in(self._uri) if name.count("/") <= depth]
+    def is_file(self) -> bool:
+        if self.is_remote and not key_of(self.uri()):  # the whole bucket
+            return False
+        try:
+            return self.fetch("").is_file()
+        except FileNotFoundError:
+            return False
 
     def read(self, name: str) -> bytes:
         return storage.read(self.uri(name))
 
     def fetch(self, name: str) -> Path:
-        """Download a file, once for all the processes of this machine."""
-        path = self._downloads / "files" / (name or "file")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(self._downloads / f"{hashlib.sha256(name.encode()).hexdigest()}.lock"):
+        """A file's path on this machine. It is downloaded once for all the machine's processes."""
+        if not self.is_remote:
+            return self.root / name
+        path = self.scratch / hashlib.sha256(self.uri(name).encode()).hexdigest()
+        self.scratch.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
             if not path.exists():
                 storage.download(self.uri(name), path)
         return path
 
     def write(self, name: str, content: bytes) -> None:
+        """Durably, and all or nothing."""
         storage.write(self.uri(name), content)
-
-
-Store = LocalStore | RemoteStore
-
-
-def open_store(location: str, scratch: Path) -> Store:
-    """`scratch` is a local folder for downloads, which the caller removes."""
-    if storage.is_remote(location):
-        return RemoteStore(location, scratch)
-    return LocalStore(Path(location).expanduser())
+        if not self.is_remote:
+            sync_folder((self.root / name).parent)
 
 
 def sync_folder(folder: Path) -> None:
