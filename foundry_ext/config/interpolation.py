@@ -5,7 +5,6 @@ import functools
 import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -113,7 +112,7 @@ class _Resolver:
         parent, name = functools.reduce(operator.getitem, key[:-1], self._tree), key[-1]
         try:
             parent[name] = text
-            value = self._plain(parent[name], key)
+            value = bounded_copy(parent[name], self._budget, key, resolve=True)
         except ConfigError as error:  # a limit; OmegaConf wraps it on its way out of an outer template
             self._fatal_error = error
             raise
@@ -125,15 +124,6 @@ class _Resolver:
         put(self._values, key, value)
         parent[name] = escape(value)
         return parent[name] if isinstance(value, dict | list) else value
-
-    def _plain(self, value: object, key: Key) -> object:
-        """Dicts and lists in place of OmegaConf's, with nothing left to resolve."""
-        self._budget.spend(key, value)
-        if isinstance(value, Mapping):
-            return {name: self._plain(value[name], (*key, name)) for name in value}
-        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-            return [self._plain(value[index], (*key, index)) for index in range(len(value))]
-        return value
 
     def _report(self, key: Key, text: str, error: Exception) -> None:
         reference = text[text.index("${") : text.rfind("}") + 1]

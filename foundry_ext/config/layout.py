@@ -105,8 +105,18 @@ def check_layout(
             f"{layout.data_size} data-parallel devices (replicate {layout.replicate} × shard {layout.shard})."
             f" Use {_either(size for size in (below, below + layout.data_size) if size)}."
         )
-    if layout.pipeline > 1:
-        _check_pipeline_is_filled(layout, global_batch_size // layout.data_size, microbatch_size)
+    stages, rows = layout.pipeline, global_batch_size // layout.data_size
+    needs = f"parallelism.pipeline ({stages}) needs at least {stages} microbatches a step"
+    if rows < stages:
+        raise ConfigError(
+            f"{needs}, but each pipeline gets a batch of {rows}. "
+            f"Use a global_train_batch_size of at least {stages * layout.data_size}."
+        )
+    if isinstance(microbatch_size, int) and math.ceil(rows / microbatch_size) < stages:
+        raise ConfigError(
+            f"{needs}, but device_train_microbatch_size ({microbatch_size}) cuts a batch of {rows} into "
+            f"{math.ceil(rows / microbatch_size)}. Use at most {rows // stages}."
+        )
 
 
 def _check_model_splits(layout: Layout, model: SplitLimits) -> None:
@@ -135,21 +145,6 @@ def _check_model_splits(layout: Layout, model: SplitLimits) -> None:
         raise ConfigError(
             f"parallelism.pipeline ({layout.pipeline}) is more than the model's {block_count} blocks, and "
             f"each stage needs one. Use at most {max(block_count, 1)}."
-        )
-
-
-def _check_pipeline_is_filled(layout: Layout, rows: int, microbatch_size: int | str | None) -> None:
-    stages = layout.pipeline
-    if rows < stages:
-        raise ConfigError(
-            f"parallelism.pipeline ({stages}) needs at least {stages} microbatches a step, but each pipeline "
-            f"gets a batch of {rows}. Use a global_train_batch_size of at least {stages * layout.data_size}."
-        )
-    if isinstance(microbatch_size, int) and math.ceil(rows / microbatch_size) < stages:
-        raise ConfigError(
-            f"parallelism.pipeline ({stages}) needs at least {stages} microbatches a step, but "
-            f"device_train_microbatch_size ({microbatch_size}) cuts a batch of {rows} into "
-            f"{math.ceil(rows / microbatch_size)}. Use at most {rows // stages}."
         )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from omegaconf import OmegaConf
+from omegaconf import ListConfig, OmegaConf
 
 from foundry_ext.config.keys import Key
 from foundry_ext.config.problems import Problems
@@ -38,13 +38,13 @@ class Budget:
             raise self.problems.error(key[:3], TOO_LARGE)
 
 
-def bounded_copy(value: object, budget: Budget, key: Key = ()) -> Any:
-    """A copy made of dicts and lists, in which no two keys share a block. `${...}` is left as it is."""
+def bounded_copy(value: object, budget: Budget, key: Key = (), resolve: bool = False) -> Any:
+    """A copy made of dicts and lists, sharing no block. With `resolve`, OmegaConf evaluates its `${...}`."""
     budget.spend(key, value)
-    if OmegaConf.is_config(value):
+    if OmegaConf.is_config(value) and not resolve:
         value = OmegaConf.to_container(value, resolve=False)
     if isinstance(value, Mapping):
-        return {name: bounded_copy(child, budget, (*key, name)) for name, child in value.items()}
-    if isinstance(value, list | tuple):
-        return [bounded_copy(child, budget, (*key, index)) for index, child in enumerate(value)]
+        return {name: bounded_copy(value[name], budget, (*key, name), resolve) for name in value}
+    if isinstance(value, list | tuple | ListConfig):
+        return [bounded_copy(value[index], budget, (*key, index), resolve) for index in range(len(value))]
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -113,10 +113,6 @@ class ModelOptions(BaseModel):
             raise ValueError("pretrained_lora_id_or_path brings its own LoRA settings. Remove peft_config.")
         if self.revision and (self.flavor or os.path.exists(self.pretrained_model_name_or_path or "")):
             raise ValueError("revision is for a model on the hub, not a flavor or a folder. Remove it.")
-        return self
-
-    @model_validator(mode="after")
-    def _one_attention_backend(self) -> Self:
         if _ATTENTION_NAMES[self.flash_attn] not in ("auto", self.attention):
             raise ValueError(
                 "flash_attn, attn_implementation and use_flash_attention_2 ask for different backends. "

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from typing import Any
 
 from foundry_ext.config.interpolation import escape
 from foundry_ext.config.keys import Block, Key, walk
@@ -27,18 +28,15 @@ def without_secrets(config: RunConfig | Mapping[str, object]) -> Block:
         and (any(map(is_secret, key)) or is_secret(key[-1], text))
     }
 
-    def clean_block(block: Mapping[str, object], key: Key) -> Block:
-        kept = {}
-        for name, value in block.items():
-            if not is_secret(name, value) or value is None or isinstance(value, bool):
-                kept[name] = clean(value, (*key, name))
-            elif name in _HUB_LOGIN_KEYS:
-                kept[name] = True
-        return kept
-
-    def clean(value: object, key: Key) -> object:
+    def clean(value: object, key: Key) -> Any:
         if isinstance(value, Mapping):
-            return clean_block(value, key)
+            kept = {}
+            for name, child in value.items():
+                if not is_secret(name, child) or child is None or isinstance(child, bool):
+                    kept[name] = clean(child, (*key, name))
+                elif name in _HUB_LOGIN_KEYS:
+                    kept[name] = True
+            return kept
         if isinstance(value, list | tuple):
             return [clean(child, (*key, index)) for index, child in enumerate(value)]
         if key[0] == "eval_loaders" and key not in masked:  # parsing moves a list here from `eval_loader`
@@ -47,7 +45,7 @@ def without_secrets(config: RunConfig | Mapping[str, object]) -> Block:
             value = escape(masked[key][1])
         return hide_in_text(value, distinctive) if isinstance(value, str) else value
 
-    return clean_block(values, ())
+    return clean(values, ())
 
 
 def same_apart_from_secrets(first: object, second: object) -> bool:

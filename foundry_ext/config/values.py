@@ -112,15 +112,6 @@ def _in_steps(time: str) -> str:
     return time
 
 
-def _rows_or_auto(value: object) -> int | str:
-    if isinstance(value, str) and value.lower() == "auto":
-        return "auto"
-    value = as_number(value)
-    if not _is_whole(value, 1):
-        raise ValueError("expected auto or a whole number from 1")
-    return int(value)
-
-
 def _count_or_all(count: int) -> int:
     if count < 1 and count != -1:
         raise ValueError("expected 1 or more, or -1")
@@ -156,5 +147,5 @@ Time = Annotated[int | str, PlainValidator(_time)]
 TimeWithUnit = Annotated[str, PlainValidator(_time_with_unit)]
 Steps = Annotated[TimeWithUnit, AfterValidator(_in_steps)]
 RunLength = Annotated[Time, AfterValidator(_run_length)]
-RowsOrAuto = Annotated[int | Literal["auto"], PlainValidator(_rows_or_auto)]
+RowsOrAuto = Annotated[Count | Literal["auto"], AnyCase]
 FlagOrPeriod = Annotated[bool | int | Literal["selective"], PlainValidator(_flag_or_period)]

@@ -59,7 +59,7 @@ def test_all_mistakes_come_at_once_with_key_line_and_nearest_name(tmp_path):
         ("optimizer={name: clip_lion, lr: -1}", "optimizer.lr: expected at least 0"),
         ("parallelism.shard=0", "parallelism.shard: expected 1 or more, or -1"),
         ("activation_checkpointing=some", "expected true, false, selective, or n for every n-th block"),
-        ("device_train_microbatch_size=0", "expected auto or a whole number from 1"),
+        ("device_train_microbatch_size=0", "expected at least 1 or 'auto', but found 0"),
         ("icl_tasks=true", "icl_tasks: expected a list or text, but found true."),
         ("data_local=here", "Values of your own go under `variables`."),
         ("algorithms.gradient_clipping.clipping_type=norm", "clipping_threshold: required, but not set."),
