@@ -132,7 +132,7 @@ class _IndexUnpickler(pickle.Unpickler):
     """Torch reads `.metadata` with plain pickle; this builds only the records that an index consists of."""
 
     def find_class(self, module: str, name: str) -> object:
-        if module == "pathlib" and name == "PosixPath":
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":  # the second is Python 3.13's
             return PurePosixPath
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
