@@ -119,6 +119,7 @@ class Progress(LoggerDestination):
     def eval_end(self, state: RunState, logger: Logger) -> None:
         prefix = f"metrics/{state.dataloader_label}/"
         self._logged |= {prefix + name: value for name, value in evaluation_figures(state).items()}
+        self._last_line_at = time.monotonic()  # or its step's line could come after it
         results = self._take_logged(prefix)
         if results:
             self._print(f"{state.dataloader_label} at step {int(state.timestamp.batch)}: {results}")
