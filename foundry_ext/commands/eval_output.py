@@ -2,9 +2,8 @@
 
 import glob
 import json
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -76,20 +75,14 @@ def publish(results: Results, files: dict[Path, bytes], output: Path | None) -> 
     if output:
         if "accuracy" in results:  # Scripts read the file by the name that earlier releases gave it.
             results = results | {"token_accuracy": results["accuracy"]}
-        files = {output: (json.dumps(_finite(results), indent=2) + "\n").encode(), **files}
+        finite = json.loads(json.dumps(results), parse_constant=lambda _: None)  # JSON has no NaN
+        files = {output: (json.dumps(finite, indent=2) + "\n").encode(), **files}
     for path, content in files.items():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content)  # in place, since it may be a link or a pipe
         except OSError as error:
             raise ConfigError(f"Can't write {path}: {error.strerror}. Name another --output.") from None
-
-
-def _finite(value: object) -> object:
-    """JSON has no NaN."""
-    if isinstance(value, Mapping):
-        return {key: _finite(each) for key, each in value.items()}
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _table(results: Results) -> str:

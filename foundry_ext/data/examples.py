@@ -36,9 +36,8 @@ class Chunking:
             ((turn + 0.5) / count, task) for task, count in enumerate(counts) for turn in range(count)
         )
         self._tasks = np.array([task for _, task in slots])
-        self._starts = np.cumsum(
-            [0, *np.tile(np.array(lengths)[self._tasks], 2)]
-        )  # two cycles, for rotations
+        two_cycles = np.tile(np.array(lengths)[self._tasks], 2)  # so that a rotated one is a slice
+        self._starts = np.cumsum([0, *two_cycles])
 
     def count(self, tokens: int) -> int:
         size = len(self._tasks)

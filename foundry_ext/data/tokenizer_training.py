@@ -27,9 +27,7 @@ _WORDS = r"[ '’]?[\p{L}\p{M}]{1,64}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,16}|
 class Style:
     special_tokens: dict[str, str]  # in the order of their ids
     template: str  # what `tokenizer(text)` puts around the text
-    is_sentencepiece: bool = (
-        False  # whether it follows SentencePiece's rules, the only ones llama.cpp has for it
-    )
+    is_sentencepiece: bool = False  # whether it follows SentencePiece's rules, which llama.cpp needs
 
 
 STYLES = {

@@ -3,18 +3,15 @@
 Those that cut or join do so along dimension 1, a row's tokens.
 """
 
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed._functional_collectives as functional
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-
-class _Context(Protocol):
-    """What a forward pass here keeps for its backward pass."""
-
-    group: ProcessGroup
+Collective = Callable[[Tensor, ProcessGroup], Tensor]
 
 
 def to_compute_type(tensor: Tensor) -> Tensor:
@@ -48,91 +45,35 @@ def _all_to_all(tensor: Tensor, group: ProcessGroup) -> Tensor:
     return functional.wait_tensor(functional.all_to_all_single(tensor.contiguous(), None, None, group))
 
 
-class CopyToRanks(torch.autograd.Function):
-    """Enters a tensor-parallel region: all ranks hold the input, and each gives part of its gradient."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return all_reduce(gradient, ctx.group), None
+def _keep(tensor: Tensor, group: ProcessGroup) -> Tensor:
+    return tensor.view_as(tensor)
 
 
-class ReduceFromRanks(torch.autograd.Function):
-    """Leaves a tensor-parallel region: sums the ranks' partial results, so that all hold the whole."""
+def _differentiable(on_values: Collective, on_gradient: Collective) -> Collective:
+    class Differentiable(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, tensor: Tensor, group: ProcessGroup) -> Tensor:
+            ctx.group = group
+            return on_values(tensor, group)
 
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        return all_reduce(tensor, group)
+        @staticmethod
+        def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+            return on_gradient(gradient, ctx.group), None
 
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient, None
-
-
-class Gather(torch.autograd.Function):
-    """Gives every rank whole rows. Each rank then does part of the work, so their gradients are summed."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_gather(tensor, group)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return _reduce_scatter(gradient, ctx.group), None
+    return lambda tensor, group: Differentiable.apply(tensor, group)
 
 
-class ReduceScatter(torch.autograd.Function):
-    """Sums the ranks' partial results, and leaves each with its own tokens of the sum."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _reduce_scatter(tensor, group)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_gather(gradient, ctx.group), None
-
-
-class Split(torch.autograd.Function):
-    """Keeps this rank's tokens of rows that all ranks hold. All get the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return own_columns(tensor, group)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_gather(gradient, ctx.group), None
-
-
-class Join(torch.autograd.Function):
-    """Gives every rank whole rows. Each rank then does the same work, so any one has the whole gradient."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_gather(tensor, group)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return own_columns(gradient, ctx.group), None
-
-
-class AllToAll(torch.autograd.Function):
-    """Sends `tensor[r]` to rank r. In the result, `[r]` is what came from rank r."""
-
-    @staticmethod
-    def forward(ctx: _Context, tensor: Tensor, group: ProcessGroup) -> Tensor:
-        ctx.group = group
-        return _all_to_all(tensor, group)
-
-    @staticmethod
-    def backward(ctx: _Context, gradient: Tensor) -> tuple[Tensor, None]:
-        return _all_to_all(gradient, ctx.group), None
+# Enters a tensor-parallel region: all ranks hold the input, and each gives part of its gradient.
+copy_to_ranks = _differentiable(_keep, all_reduce)
+# Leaves a tensor-parallel region: sums the ranks' partial results, so that all hold the whole.
+reduce_from_ranks = _differentiable(all_reduce, _keep)
+# Gives every rank whole rows. Each rank then does part of the work, so their gradients are summed.
+gather = _differentiable(_all_gather, _reduce_scatter)
+# Sums the ranks' partial results, and leaves each with its own tokens of the sum.
+reduce_scatter = _differentiable(_reduce_scatter, _all_gather)
+# Keeps this rank's tokens of rows that all ranks hold. All get the whole gradient.
+split = _differentiable(own_columns, _all_gather)
+# Gives every rank whole rows. Each rank then does the same work, so any one has the whole gradient.
+join = _differentiable(_all_gather, own_columns)
+# Sends `tensor[r]` to rank r. In the result, `[r]` is what came from rank r.
+all_to_all = _differentiable(_all_to_all, _all_to_all)

@@ -79,7 +79,7 @@ def _rotary_of_whole_rows(
     """These kinds of RoPE choose their frequencies by the largest position, which the last rank holds."""
     if not split.is_active:
         return forward(x, position_ids)
-    angles = forward(x, collectives.Gather.apply(position_ids, group))
+    angles = forward(x, collectives.gather(position_ids, group))
     return tuple(collectives.own_columns(part, group) for part in angles)
 
 
@@ -99,11 +99,11 @@ def _attend_across_ranks(
         _by_rank(collectives.to_compute_type(tensor), count, ranks)
         for tensor, count in ((query, own), (key, own_keys), (value, own_keys))
     ]
-    received = collectives.AllToAll.apply(torch.cat(parts, dim=3), split.context)
+    received = collectives.all_to_all(torch.cat(parts, dim=3), split.context)
     query, key, value = received.flatten(0, 1).permute(1, 2, 0, 3).split([own, own_keys, own_keys], dim=1)
     output, _ = attend(module, query, key, value, attention_mask, **options)
 
-    returned = collectives.AllToAll.apply(output.unflatten(1, (ranks, -1)).transpose(0, 1), split.context)
+    returned = collectives.all_to_all(output.unflatten(1, (ranks, -1)).transpose(0, 1), split.context)
     return returned.permute(1, 2, 0, 3, 4).flatten(2, 3)[:, :, :heads], None
 
 

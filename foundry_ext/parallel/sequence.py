@@ -112,7 +112,7 @@ class SequenceSplit:
 
     def whole_rows(self, part: Tensor, length: int) -> Tensor:
         """Undo `own_part`."""
-        return (collectives.Gather.apply(part, self.context) if self.context else part)[:, :length]
+        return (collectives.gather(part, self.context) if self.context else part)[:, :length]
 
     def _split_inputs(
         self, backbone: nn.Module, args: Arguments, kwargs: Keywords
@@ -162,7 +162,7 @@ class SequenceSplit:
     def _split_residual_stream(self, block: nn.Module, args: Arguments) -> Arguments | None:
         if not self.is_active:
             return None
-        return (_in_compute_type(collectives.Split.apply, args[0], self.tensor), *args[1:])
+        return (_in_compute_type(collectives.split, args[0], self.tensor), *args[1:])
 
     def _join_outputs(self, backbone: nn.Module, args: Arguments, output: Arguments | None) -> object:
         was_active, self.is_active = self.is_active, True
@@ -174,9 +174,9 @@ class SequenceSplit:
             if hidden.ndim != 3:
                 return hidden
             if self.tensor and hidden is last:
-                hidden = _in_compute_type(collectives.Join.apply, hidden, self.tensor)
+                hidden = _in_compute_type(collectives.join, hidden, self.tensor)
             elif self.tensor and hidden.shape == last.shape:  # one of `output_hidden_states`
-                hidden = collectives.Join.apply(hidden, self.tensor)
+                hidden = collectives.join(hidden, self.tensor)
             return hidden if self.leaves_context_split else self.whole_rows(hidden, self._length)
 
         return pytree.tree_map_only(Tensor, join, output)

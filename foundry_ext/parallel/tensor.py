@@ -11,14 +11,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import describe
 from foundry_ext.models.structure import split_style
+from foundry_ext.parallel import collectives
 from foundry_ext.parallel import tensor_layers as layers
-from foundry_ext.parallel.collectives import (
-    CopyToRanks,
-    Gather,
-    ReduceFromRanks,
-    ReduceScatter,
-    to_compute_type,
-)
+from foundry_ext.parallel.collectives import to_compute_type
 from foundry_ext.parallel.sequence import Arguments, Keywords, SequenceSplit
 
 # Attention layers that reshape by these attributes must see this rank's share.
@@ -139,7 +134,7 @@ class _RegionHooks:
         """Gathers before the region and not its projections, as attention takes its length from its input."""
         if not self._splits_tokens():
             return None
-        whole = Gather.apply(to_compute_type(args[0] if args else kwargs["hidden_states"]), self._group)
+        whole = collectives.gather(to_compute_type(args[0] if args else kwargs["hidden_states"]), self._group)
         return ((whole, *args[1:]), kwargs) if args else (args, {**kwargs, "hidden_states": whole})
 
     def enter(self, layer: nn.Module, args: Arguments) -> Arguments:
@@ -149,17 +144,17 @@ class _RegionHooks:
         if self._splits_tokens():
             return args
         if torch.compiler.is_compiling():  # A checkpointed graph may not change outside objects.
-            return (CopyToRanks.apply(to_compute_type(given), self._group), *others)
+            return (collectives.copy_to_ranks(to_compute_type(given), self._group), *others)
         # q, k and v read one tensor, so one all-reduce serves the three gradients.
         if self._last_input is None or self._last_input[0] is not given:
-            self._last_input = (given, CopyToRanks.apply(to_compute_type(given), self._group))
+            self._last_input = (given, collectives.copy_to_ranks(to_compute_type(given), self._group))
         return (self._last_input[1], *others)
 
     def leave(self, layer: nn.Module, args: Arguments, output: Tensor) -> Tensor:
         self.close()
         if self._splits_tokens():
-            return ReduceScatter.apply(output, self._group)
-        return ReduceFromRanks.apply(output, self._group)
+            return collectives.reduce_scatter(output, self._group)
+        return collectives.reduce_from_ranks(output, self._group)
 
     def _splits_tokens(self) -> bool:
         return self._tokens is not None and self._tokens.is_active

@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn import functional
 
 from foundry_ext.optim.shards import local
-from foundry_ext.parallel.collectives import CopyToRanks, ReduceFromRanks, to_compute_type
+from foundry_ext.parallel import collectives
+from foundry_ext.parallel.collectives import to_compute_type
 
 
 def _mesh_of(parameter: Tensor) -> DeviceMesh:
@@ -76,7 +77,7 @@ class VocabularyEmbedding(nn.Embedding):
         padding = padding - start if padding is not None and start <= padding < start + length else None
         vectors = functional.embedding((input - start).masked_fill(elsewhere, 0), local(self.weight), padding)
         own = to_compute_type(vectors.masked_fill(elsewhere.unsqueeze(-1), 0))
-        return ReduceFromRanks.apply(own, mesh.get_group()).to(vectors.dtype)
+        return collectives.reduce_from_ranks(own, mesh.get_group()).to(vectors.dtype)
 
 
 class VocabularyHead(nn.Linear):
@@ -85,7 +86,7 @@ class VocabularyHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         mesh = _mesh_of(self.weight)
         start, length = part_of(self.out_features, mesh)
-        input = CopyToRanks.apply(to_compute_type(input), mesh.get_group())
+        input = collectives.copy_to_ranks(to_compute_type(input), mesh.get_group())
         logits = functional.linear(input, local(self.weight), local(self.bias))
         padded = functional.pad(logits, (start, self.out_features - start - length))
-        return ReduceFromRanks.apply(padded, mesh.get_group())
+        return collectives.reduce_from_ranks(padded, mesh.get_group())

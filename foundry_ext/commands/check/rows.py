@@ -92,10 +92,8 @@ def _time(plan: Plan) -> dict[str, str]:
     if hardware.device_type == "cpu":
         matrix = torch.ones(1024, 1024)
         with tuned_cpu():
-            peak, kind = (
-                2 * 1024**3 / min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8)),
-                "measured",
-            )
+            fastest = min(timeit.repeat(lambda: matrix @ matrix, number=1, repeat=8))
+        peak, kind = 2 * 1024**3 / fastest, "measured"
     else:
         one = hardware.peak_flops(run.precision) or hardware.half_precision_flops
         peak, kind = one * run.layout.devices, "peak"

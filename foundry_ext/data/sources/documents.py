@@ -76,26 +76,25 @@ class TextField(Fields):
         return [find_field(names, self._name, place)]
 
     def documents(self, records: Iterable[Record], where: str) -> Iterator[str]:
-        def text_of(number: int, record: object) -> object:
-            if isinstance(record, dict):
-                name = self._name
-                return record[name if name in record else find_field(record, name, f"{where} {number}")]
-            if not isinstance(record, str):
-                raise DataError(
-                    f"{where} {number}: expected an object with a '{self._name}' field. Fix or remove it."
-                )
-            return record
-
-        return texts_of(((number, text_of(number, record)) for number, record in records), where)
-
-
-def refuse_unnamed_split(source: Source) -> None:
-    """For a source to evaluate on: with its test split left out, that would be its training split."""
-    if source.left_out_splits:
-        raise DataError(
-            f"{source.name} holds several splits. Name the one to evaluate on, "
-            f"such as {source.left_out_splits[0]}."
-        )
+        """Each record's text, cleaned."""
+        name, empty_count, first_empty = self._name, 0, 0
+        for number, value in records:
+            place = f"{where} {number}"
+            if isinstance(value, dict):
+                value = value[name if name in value else find_field(value, name, place)]
+            elif not isinstance(value, str):
+                raise DataError(f"{place}: expected an object with a '{name}' field. Fix or remove it.")
+            text = "" if value is None else checked_text(value, place).rstrip()
+            if text := _LEADING_BLANK_LINES.sub("", text):
+                yield text
+            else:
+                empty_count, first_empty = empty_count + 1, first_empty or number
+        if empty_count:
+            warnings.warn(
+                f"{where} {first_empty}: the text is empty or null. Records like it in this source, "
+                f"{empty_count:,} in all, were left out.",
+                stacklevel=2,
+            )
 
 
 def file_digest(file: File) -> str:
@@ -129,23 +128,6 @@ def same_name(name: str, wanted: str) -> bool:
     return name.strip().casefold() == wanted.strip().casefold()
 
 
-def texts_of(records: Iterable[Record], where: str) -> Iterator[str]:
-    """Each record's text, cleaned. `where` plus a record's number names it, as in 'a.csv, line 7'."""
-    empty_count, first_empty = 0, 0
-    for number, value in records:
-        text = "" if value is None else checked_text(value, f"{where} {number}").rstrip()
-        if text := _LEADING_BLANK_LINES.sub("", text):
-            yield text
-        else:
-            empty_count, first_empty = empty_count + 1, first_empty or number
-    if empty_count:
-        warnings.warn(
-            f"{where} {first_empty}: the text is empty or null. Records like it in this source, "
-            f"{empty_count:,} in all, were left out.",
-            stacklevel=2,
-        )
-
-
 def checked_text(value: object, place: str) -> str:
     """Valid text with line feeds for line ends, and no byte order mark."""
     if not isinstance(value, str | bytes):
@@ -166,7 +148,7 @@ def checked_text(value: object, place: str) -> str:
 
 
 def trimmed(blocks: Iterable[str]) -> Iterator[str]:
-    """A document that comes in blocks, cleaned at both ends as `texts_of` cleans a record."""
+    """A document that comes in blocks, cleaned at both ends as `TextField` cleans a record."""
     held, started = "", False
     for block in blocks:
         held += block

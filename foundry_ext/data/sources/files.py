@@ -6,21 +6,12 @@ import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from foundry_ext import storage
 from foundry_ext.config.datasets import PYTHON_DOCS
 from foundry_ext.data.sources.decoding import read_text
-from foundry_ext.data.sources.documents import (
-    Document,
-    Fields,
-    ReportProgress,
-    Source,
-    TextField,
-    file_digest,
-    texts_of,
-    trimmed,
-)
+from foundry_ext.data.sources.documents import Fields, ReportProgress, Source, TextField, file_digest, trimmed
 from foundry_ext.data.sources.listing import find_files, format_of, named, suffix_of
 from foundry_ext.data.sources.records import csv_records, is_quoted, json_records, table_records
 from foundry_ext.errors import DataError
@@ -29,16 +20,6 @@ from foundry_ext.storage import File
 Item = TypeVar("Item")
 
 _FETCHED_WHOLE = 1 << 22  # bytes; an object in a bucket up to this size costs one request
-
-
-class _Reading(NamedTuple):
-    fields: Fields
-    encoding: str | None
-    quoted: bool | None
-
-    @property
-    def key(self) -> list[object]:
-        return [self.fields.key, self.encoding, self.quoted]
 
 
 def _content_of(file: File) -> object:
@@ -53,27 +34,25 @@ class FileSource(Source):
         self, patterns: list[str], fields: Fields, encoding: str | None, quoted: bool | None = None
     ) -> None:
         self.name = ", ".join(patterns)
-        self._reading = _Reading(fields, encoding, quoted)
+        self.fields, self.encoding, self.quoted = fields, encoding, quoted
+        self.settings = [fields.key, encoding, quoted]  # all that the documents depend on, besides the files
         self._files, self.left_out_splits = find_files(patterns)
         self.size = sum(file.size for file in self._files.values())
         if self.size and (empty := [file.location for file in self._files.values() if not file.size]):
             warnings.warn(f"dataset.path: {len(empty):,} file(s) are empty: {named(empty)}.", stacklevel=2)
 
     def signature(self) -> object:
-        return [
-            self._reading.key,
-            [(target, file.size, file.version) for target, file in self._files.items()],
-        ]
+        return [self.settings, [(target, file.size, file.version) for target, file in self._files.items()]]
 
     def content_key(self) -> object:
+        """Only the cache's format 1 is found by this. It knew no `quoted`."""
         with ThreadPoolExecutor() as pool:
             digests = list(pool.map(_content_of, self._files.values()))
         formats = [format_of(file.location) for file in self._files.values()]
-        settings = self._reading.key
-        return [*(settings[:2] if self._reading.quoted is None else settings), formats, digests]
+        return [*(self.settings[:2] if self.quoted is None else self.settings), formats, digests]
 
     def units(self) -> list[Source]:
-        return [_OneFile(target, file, self._reading) for target, file in self._files.items()]
+        return [_OneFile(target, file, self) for target, file in self._files.items()]
 
     def summary(self, stream: str = "") -> str:
         files = named([file.location for file in self._files.values()])
@@ -94,20 +73,16 @@ class FileSource(Source):
 class _OneFile(Source):
     """A text file is one document. The other formats hold one per record."""
 
-    def __init__(self, target: str, file: File, reading: _Reading) -> None:
+    def __init__(self, target: str, file: File, whole: FileSource) -> None:
         self.name, self.size = file.location, file.size
-        self._target, self._file, self._reading = target, file, reading
+        self._target, self._file, self._whole = target, file, whole
 
     def signature(self) -> object:
-        return [self._reading.key, self._target, self.size, self._file.version]
+        return [self._whole.settings, self._target, self.size, self._file.version]
 
     def content_key(self) -> object:
-        return [
-            self._reading.key,
-            format_of(self.name),
-            suffix_of(self.name) == "tsv",
-            _content_of(self._file),
-        ]
+        is_tsv = suffix_of(self.name) == "tsv"
+        return [self._whole.settings, format_of(self.name), is_tsv, _content_of(self._file)]
 
     def has_changed(self) -> bool:
         return storage.describe(self.name) != self._file
@@ -124,7 +99,8 @@ class _OneFile(Source):
         def read_lines() -> Iterator[str]:
             return read_text(reopen(), path, encoding, by_line=True)
 
-        (fields, encoding, quoted), path, kind = self._reading, self.name, format_of(self.name)
+        fields, encoding, quoted = self._whole.fields, self._whole.encoding, self._whole.quoted
+        path, kind = self.name, format_of(self.name)
         content = storage.read(path) if storage.is_remote(path) and self.size <= _FETCHED_WHOLE else None
         with reopen() as file:
             text = reported(read_text(file, path, encoding, by_line=kind == "csv"), file)
@@ -161,5 +137,5 @@ class PythonDocs(Source):
     def signature(self) -> object:
         return hashlib.sha256("\0".join(self._texts).encode()).hexdigest()
 
-    def documents(self, report: ReportProgress) -> Iterator[Document]:
-        return texts_of(enumerate(self._texts, 1), f"{self.name}, topic")
+    def documents(self, report: ReportProgress) -> Iterator[str]:
+        return TextField("text").documents(enumerate(self._texts, 1), f"{self.name}, topic")

@@ -35,21 +35,15 @@ class ShardSource(Source):
 
     def __init__(self, dataset: DatasetOptions, cache_root: Path) -> None:
         self._options, self._locks = dataset, cache_root / "locks"
-        settings = {
-            key: default if (value := getattr(dataset, key)) is None else value
-            for key, default in _FETCH_DEFAULTS.items()
-        }
+        settings = _FETCH_DEFAULTS | dataset.model_dump(include=set(_FETCH_DEFAULTS), exclude_none=True)
+        split = dataset.split or ""
         self._remote = dataset.remote and os.path.expanduser(dataset.remote)
         remote_key = hashlib.sha256(str(self._remote).encode()).hexdigest()[:32]
         self._is_temporary = dataset.local is None
-        local = (
-            os.path.expanduser(dataset.local) if dataset.local else str(cache_root / "shards" / remote_key)
-        )
-        self._folder = Path(local, str(settings["split"] or ""))
+        local = os.path.expanduser(dataset.local or cache_root / "shards" / remote_key)
+        self._folder = Path(local, split)
         self._is_local = self._remote in (None, local)
-        self.name = hide_in_text(
-            os.path.join(self._remote or local, str(settings["split"] or "")).rstrip("/")
-        )
+        self.name = hide_in_text(os.path.join(self._remote or local, split).rstrip("/"))
         if self._is_local and not (self._folder / "index.json").is_file():
             raise DataError(
                 f"{self._folder} has no index.json, so it holds no MDS shards. "
@@ -114,8 +108,7 @@ class ShardSource(Source):
                 is_array = isinstance(tokens, np.ndarray)
                 yield tokens.ravel() if is_array else np.frombuffer(tokens, self._options.token_encoding_type)
         else:
-            column = documents.find_field(columns, field, where)
-            yield from documents.texts_of(enumerate((row[column] for row in shard), 1), f"{where}, row")
+            yield from documents.TextField(field).documents(enumerate(shard, 1), f"{where}, row")
 
     def _stored_files(self) -> list[File]:
         """A local stream's shard files. A remote stream is identified by its address and index alone."""

@@ -8,7 +8,7 @@ import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.config.datasets import PYTHON_DOCS, CachedDataset, DatasetOptions
-from foundry_ext.data.sources.documents import Source, TextField, refuse_unnamed_split
+from foundry_ext.data.sources.documents import Source, TextField
 from foundry_ext.data.sources.files import FileSource, PythonDocs
 from foundry_ext.data.tokens.cache import TokenCache, reading
 from foundry_ext.data.tokens.encoder import DocumentEncoder, Encoder
@@ -96,8 +96,11 @@ def load_corpus(
 def checked_tokens(
     cache: TokenCache, source: Source, encoder: Encoder, options: CachedDataset, is_train: bool
 ) -> Tokens:
-    if not is_train and not options.use_held_out:
-        refuse_unnamed_split(source)
+    # With its test split left out, a source to evaluate on would be its training split.
+    if (splits := source.left_out_splits) and not is_train and not options.use_held_out:
+        raise DataError(
+            f"{source.name} holds several splits. Name the one to evaluate on, such as {splits[0]}."
+        )
     tokens = cache.tokens(source, encoder)
     report_unknown(source.name, tokens.lost_share, options.max_unknown_share)
     return tokens

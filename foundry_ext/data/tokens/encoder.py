@@ -17,7 +17,7 @@ from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.sources.documents import Document
 from foundry_ext.data.tokenizer import leading_ids
-from foundry_ext.data.tokens.plain_text import Encode, plain_text_encoder, tokenizer_signature
+from foundry_ext.data.tokens.plain_text import Encode, plain_text_encoder
 from foundry_ext.errors import ConfigError, DataError
 
 _PIECE = 1 << 12  # characters; tokenizers slow down on long strings
@@ -72,7 +72,11 @@ class Encoder(ABC):
     @cached_property
     def signature(self) -> str:
         """Quick to get, and changes whenever `fingerprint` may have."""
-        return tokenizer_signature(self.tokenizer, self._settings) or self.fingerprint
+        tokenizer = self.tokenizer
+        if not tokenizer.is_fast:
+            return self.fingerprint
+        state = [self._settings, str(tokenizer.special_tokens_map), tokenizer.backend_tokenizer.to_str()]
+        return hashlib.sha256("\0".join(state).encode()).hexdigest()
 
     def encode(self, documents: Iterable[Any], source_name: str) -> Iterator[np.ndarray]:
         """Runs of tokens, in the order of the documents."""

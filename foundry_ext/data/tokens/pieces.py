@@ -75,10 +75,8 @@ class Piece:
         data = storage.read_range(self.location, first * PAYLOAD, end * PAYLOAD)
         checks = storage.read_range(sums, first * _SUM, end * _SUM)
         return b"".join(
-            [
-                checks[n * _SUM : (n + 1) * _SUM] + data[n * PAYLOAD : (n + 1) * PAYLOAD]
-                for n in range(end - first)
-            ]
+            checks[n * _SUM : (n + 1) * _SUM] + data[n * PAYLOAD : (n + 1) * PAYLOAD]
+            for n in range(end - first)
         )
 
 

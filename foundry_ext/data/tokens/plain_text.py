@@ -1,6 +1,5 @@
 """Encode text so that whatever it spells, it never becomes a special token."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -14,14 +13,6 @@ from foundry_ext.models.sentinels import sentinel_ids
 Encode = Callable[[list[str]], list[list[int]]]
 
 _PROBE = "The 12,345 naïve Cats  said:\n\t“don't” 漢字 🙂"
-
-
-def tokenizer_signature(tokenizer: PreTrainedTokenizerBase, settings: str) -> str | None:
-    """A digest of `settings` and all that a fast tokenizer's output depends on, in a few milliseconds."""
-    if not tokenizer.is_fast:
-        return None
-    state = [settings, str(tokenizer.special_tokens_map), tokenizer.backend_tokenizer.to_str()]
-    return hashlib.sha256("\0".join(state).encode()).hexdigest()
 
 
 def plain_text_encoder(tokenizer: PreTrainedTokenizerBase) -> tuple[Encode, str]:
