@@ -4,7 +4,7 @@ import contextlib
 import ipaddress
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import psutil
 import torch
@@ -83,28 +83,3 @@ def sum_each_gradient(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torc
         return bucket.buffer()
 
     return torch.futures.collect_all(sums).then(finish)
-
-
-class Transfers:
-    """Starts a pipeline stage's sends and receives in place of torch's schedule.
-
-    In torch 2.7 the schedule batches a send with a receive and keeps only the last handle. gloo gives a
-    handle for each, and abandons the send whose handle is dropped, so 1F1B deadlocks.
-    """
-
-    def __init__(self) -> None:
-        self._sends: list[dist.Work] = []
-
-    def start(self, operations: Sequence[dist.P2POp]) -> list[dist.P2POp]:
-        """Start the sends and complete the receives. Nothing is left for the schedule to do."""
-        for operation in operations:
-            (work,) = dist.batch_isend_irecv([operation])
-            if operation.op is dist.isend:
-                self._sends.append(work)
-            else:
-                work.wait()
-        return []
-
-    def finish(self) -> None:
-        while self._sends:
-            self._sends.pop().wait()

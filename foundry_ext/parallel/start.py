@@ -77,11 +77,10 @@ def start_runtime(config: RunConfig, placement: Placement) -> Runtime:
         torch._dynamo.config.specialize_float = False
     if placement.device_type == "cuda":
         _check_kernels()
-    if dist.get_world_size() == 1 and not (
-        config.parallelism.cpu_offload and placement.device_type == "cuda"
-    ):
-        if config.parallelism.cpu_offload:
-            log.info("parallelism.cpu_offload saves nothing in a CPU run.")
+    offloads = config.parallelism.cpu_offload
+    if offloads and placement.device_type == "cpu":
+        log.info("parallelism.cpu_offload saves nothing in a CPU run.")
+    if dist.get_world_size() == 1 and not (offloads and placement.device_type == "cuda"):
         return Runtime(config, placement)
     from foundry_ext.parallel.distributed import DistributedRuntime
 

@@ -61,7 +61,7 @@ def test_ids_are_those_of_tokenizer_json_here_and_in_an_export(tmp_path):
     assert loaded.encode(text) == AutoTokenizer.from_pretrained(tmp_path / "out").encode(text) == expected
     # What transformers 4.51 needs.
     saved = json.loads((tmp_path / "out/tokenizer_config.json").read_text())
-    assert (saved["tokenizer_class"], saved["extra_special_tokens"]) == ("PreTrainedTokenizerFast", {})
+    assert saved["tokenizer_class"] == "PreTrainedTokenizerFast" and "extra_special_tokens" not in saved
     assert saved["additional_special_tokens"] == ["<end>"]
 
 
