@@ -111,7 +111,8 @@ def _groups(model: nn.Module, section: OptimizerSection) -> Iterable[Any]:
     """As in Foundry, a parameter joins the first group that matches, and the rest form group 0."""
     if section.param_groups is None:
         return model.parameters()
-    groups: list[Group] = [{**group, "params": []} for group in ({}, *plain_copy(section.param_groups))]
+    written: list[Group] = [{}, *plain_copy(section.param_groups)]
+    groups: list[Group] = [{**group, "params": []} for group in written]
     patterns = [(group.pop("param_str_match"), group) for group in groups[1:]]
     for parameter, names in parameter_names(model).items():
         matching = (group for pattern, group in patterns if any(re.search(pattern, name) for name in names))

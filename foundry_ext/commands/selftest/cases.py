@@ -65,7 +65,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
 
 def hf_config(family: str, **sizes: int) -> transformers.PretrainedConfig:
     depth = "num_layers" if family == "t5" else "num_hidden_layers"
-    fields = {"vocab_size": VOCABULARY, depth: 2, **FAMILIES[family], **sizes}
+    fields: dict[str, Any] = {"vocab_size": VOCABULARY, depth: 2, **FAMILIES[family], **sizes}
     if family == "t5gemma":  # whose settings above are those of each stack
         fields = t5gemma_fields("t5gemma2", fields)
     return transformers.AutoConfig.for_model(**fields)
