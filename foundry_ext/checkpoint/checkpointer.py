@@ -78,7 +78,7 @@ class Checkpointer(Callback, contextlib.AbstractContextManager):
         except Exception as failure:  # The run is ending with another error, which this must not hide.
             log.error("The last save failed: %s", failure)
         finally:
-            self.snapshots.free_memory()
+            self.snapshots.buffers.clear()
             self._held.close()
 
     def remove_downloads(self) -> None:

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from foundry_ext import train
 from foundry_ext.checkpoint.load.composer_format import open_composer
 from foundry_ext.checkpoint.load.reader import read_box
-from foundry_ext.checkpoint.save.writer import StagingBuffers
+from foundry_ext.checkpoint.save.writer import stage
 from foundry_ext.checkpoint.state_tree import NotPlainData, decode, drop_matching, encode, tensor_key
 from foundry_ext.checkpoint.storage.catalog import read_manifest
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint, FileRecord
@@ -86,11 +86,11 @@ def test_torch_opens_our_checkpoints(tmp_path):
 
 
 def test_a_snapshot_is_safe_from_later_steps_and_reuses_its_memory():
-    weight, buffers = torch.ones(4), StagingBuffers()
-    [first] = buffers.copy({("w",): weight}, Ranks())
+    weight, buffers = torch.ones(4), {}
+    [first] = stage({("w",): weight}, buffers, Ranks())
     weight += 1
     assert first.data.tolist() == [1] * 4
-    [second] = buffers.copy({("w",): weight}, Ranks())
+    [second] = stage({("w",): weight}, buffers, Ranks())
     assert second.data.tolist() == [2] * 4 and second.data.data_ptr() == first.data.data_ptr()
 
 

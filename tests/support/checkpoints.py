@@ -7,7 +7,7 @@ from foundry_ext.checkpoint.load.migrations import open_checkpoint
 from foundry_ext.checkpoint.load.reader import read_box
 from foundry_ext.checkpoint.save.saver import BackgroundSaver
 from foundry_ext.checkpoint.save.snapshot import Snapshot
-from foundry_ext.checkpoint.save.writer import StagingBuffers
+from foundry_ext.checkpoint.save.writer import stage
 from foundry_ext.checkpoint.state_tree import encode
 from foundry_ext.checkpoint.storage.catalog import locate
 from foundry_ext.checkpoint.storage.folder import LocalFolder
@@ -34,7 +34,7 @@ def save_step(root, step, *, name=None, run_id="run", model=None, assets=None, f
         (),
         tensors,
     )
-    shards = StagingBuffers().copy(tensors, Ranks())
+    shards = stage(tensors, {}, Ranks())
     sequence = 1 + max((each.sequence for each in folder.catalog().manifests.values()), default=0)
     manifest = Manifest(name, run_id, sequence, step, True, {"model": {}}, {})
     saver = BackgroundSaver(folder)

@@ -9,7 +9,7 @@ from composer.core import State
 
 from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.fingerprints import weight_fingerprints
-from foundry_ext.checkpoint.save.writer import Shard, StagingBuffers
+from foundry_ext.checkpoint.save.writer import Buffers, Shard, stage
 from foundry_ext.checkpoint.state_tree import REVISION, NotPlainData, TreePath, drop_matching, encode
 from foundry_ext.config import RunConfig
 from foundry_ext.data.batches import SeekableLoader
@@ -39,7 +39,7 @@ class SnapshotTaker:
     def __init__(self, config: RunConfig, ranks: Ranks) -> None:
         self._config, self._ranks = config, ranks
         self._ignore_keys = list(config.save_ignore_keys or [])
-        self._buffers = StagingBuffers()
+        self.buffers: Buffers = {}
 
     def prepare(self, state: State, data_fingerprint: str | None) -> None:
         """Gather what never changes, so that no save stalls for it, and refuse state that can't be stored."""
@@ -74,7 +74,7 @@ class SnapshotTaker:
         tree["ignored_weights"] = {name: True for name in weights if name not in tree.get("model", {})}
         tensors: dict[TreePath, torch.Tensor] = {}
         encoded = encode({**tree, **self._constants}, (), tensors)
-        shards = self._buffers.copy(tensors, self._ranks)
+        shards = stage(tensors, self.buffers, self._ranks)
         # Buffers and callbacks may hold infinities on purpose.
         trained = [s for s in shards if s.path[0] == "optimizers" or tensors[s.path].requires_grad]
         return Snapshot(encoded, shards, trained, self._assets, _refusal(faults) if faults else None)
@@ -85,14 +85,11 @@ class SnapshotTaker:
         for kind in ("optimizers", "algorithms", "callbacks"):
             for name, own in tree.get(kind, {}).items():
                 if fault := _fault(own, name):
-                    faults[f"state/{kind}/{name}"] = str(fault)
+                    faults[f"state/{kind}/{name}"] = fault
         for theirs in self._ranks.gather(faults):
             faults = faults | theirs
         drop_matching(tree, faults)
         return faults
-
-    def free_memory(self) -> None:
-        self._buffers = StagingBuffers()
 
 
 def _is_frozen(tensor: torch.Tensor) -> bool:
@@ -156,11 +153,12 @@ def _refusal(faults: dict[str, str]) -> CheckpointError:
     )
 
 
-def _fault(value: Any, name: str) -> NotPlainData | None:
+def _fault(value: Any, name: str) -> str | None:
+    """Why `value` can't be stored, if it can't."""
     try:
         encode(value, (name,), {})
     except NotPlainData as fault:
-        return fault
+        return str(fault)
     return None
 
 

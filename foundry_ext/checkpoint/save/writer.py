@@ -23,6 +23,8 @@ from foundry_ext.parallel import local_shards
 from foundry_ext.parallel.local_shards import Box
 from foundry_ext.parallel.ranks import Ranks
 
+Buffers = dict[tuple[TreePath, Box, torch.dtype], torch.Tensor]  # in host memory
+
 
 class Shard(NamedTuple):
     """The part of a tensor that this rank saves."""
@@ -44,28 +46,24 @@ class IndexEntry(NamedTuple):
     location: _StorageInfo
 
 
-class StagingBuffers:
-    """Host memory for a snapshot. It is reused, since touching fresh pages costs more than the copy."""
+def stage(tensors: Mapping[TreePath, torch.Tensor], buffers: Buffers, ranks: Ranks) -> list[Shard]:
+    """This rank's share of `tensors`, copied into `buffers`, where later steps can't change it.
 
-    def __init__(self) -> None:
-        self._buffers: dict[tuple[TreePath, Box, torch.dtype], torch.Tensor] = {}
-
-    def copy(self, tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> list[Shard]:
-        """This rank's share of `tensors`, safe from later steps. The last call's shards are overwritten."""
-        local_shards.finish_pending_work(tensors.values())
-        shards = []
-        spare, self._buffers = self._buffers, {}
-        for path, boxes in assign_boxes(tensors, ranks).items():
-            values = local_shards.local_data(tensors[path])
-            for box, holders in boxes.items():
-                data = values[box]
-                if not local_shards.is_host_copy(tensors[path]):
-                    key = (path, box, data.dtype)
-                    data = self._buffers[key] = local_shards.copy_to_host(data, spare.get(key))
-                shape = tensors[path].shape
-                shards.append(Shard(path, shape, box, data, holders > 1 and box == Box.whole(shape)))
-        local_shards.wait_for_copies(tensors.values())
-        return shards
+    The last call's shards are overwritten, since touching fresh pages costs more than the copy.
+    """
+    local_shards.finish_pending_work(tensors.values())
+    shards, spare = [], dict(buffers)
+    buffers.clear()
+    for path, boxes in assign_boxes(tensors, ranks).items():
+        values, shape = local_shards.local_data(tensors[path]), tensors[path].shape
+        for box, holders in boxes.items():
+            data = values[box]
+            if not local_shards.is_host_copy(tensors[path]):
+                key = (path, box, data.dtype)
+                data = buffers[key] = local_shards.copy_to_host(data, spare.get(key))
+            shards.append(Shard(path, shape, box, data, holders > 1 and box == Box.whole(shape)))
+    local_shards.wait_for_copies(tensors.values())
+    return shards
 
 
 def assign_boxes(tensors: Mapping[TreePath, torch.Tensor], ranks: Ranks) -> dict[TreePath, dict[Box, int]]:
