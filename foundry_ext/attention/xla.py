@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_builder as xb
@@ -222,9 +223,11 @@ def _join_devices(part: Tensor, mesh: Any) -> Tensor:
 @functools.cache
 def _lower(kernel: str, options: Options, direction: str, shapes: tuple[Any, ...]) -> tuple[Any, int]:
     """torch_xla's `call_jax` needs torchax, and can lower only for the devices that JAX itself has."""
+    numpy_state = np.random.get_state()
     import jax
     from jax._src import cloud_tpu_init
 
+    np.random.set_state(numpy_state)  # Importing JAX draws a number, and a step that does is not replayed.
     # On a TPU VM, Pallas would ask JAX's CPU backend for libtpu's date, and take it to be too old.
     cloud_tpu_init.running_in_cloud_tpu_vm = False
     jax.config.update("jax_platforms", "cpu")  # the chips are torch_xla's

@@ -35,6 +35,11 @@ def test_the_tpus_kernels_match_the_definition():
     on_xla(attention_xla.check_pallas)
 
 
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the tpu-compile extra")
+def test_a_kernel_that_fails_to_compile_gives_way_to_plain_xla():
+    on_xla(attention_xla.check_fallback)
+
+
 @pytest.mark.parametrize(
     ("keys", "width", "itemsize", "fits"),
     [

@@ -183,14 +183,24 @@ def check_pallas():
 
 
 def check_fallback():
-    """Lowered for a TPU as on its VM, a kernel gets as far as the CPU's compiler, which can't run it."""
+    """Lowered for a TPU as on its VM, a kernel gets as far as the compiler, which refuses the program."""
     from jax._src import cloud_tpu_init
+    from torch_xla.experimental.stablehlo_custom_call import stablehlo_custom_call
 
     from foundry_ext.attention import xla
 
     _, place = start_mesh()
     cloud_tpu_init.running_in_cloud_tpu_vm, xla._has_pallas = True, lambda: True
+    run_kernel = xla._run_kernel
+
+    def refused(kernel, query, key, value, pattern):
+        # The TPU's own call is lowered and then dropped, since it would crash the CPU's runtime.
+        torch.autograd.grad(run_kernel(kernel, query, key, value, pattern).sum(), query)
+        unknown = stablehlo_custom_call((query.detach(),), "unknown", [query.shape], [query.dtype])
+        return query + key + value + unknown
+
+    xla._run_kernel = refused
     for kernel, pattern in [("short", Pattern(0.1)), ("splash", Pattern(0.1, causal=True))]:
         states = [torch.randn(2, 2, 64, 128, requires_grad=True) for _ in range(3)]
-        with pytest.warns(FailedTrial, match=f"{kernel} attention kernel failed its trial.*tpu_custom_call"):
+        with pytest.warns(FailedTrial, match=f"{kernel} attention kernel failed its trial.*custom-call"):
             assert_matches_reference(through_xla(xla.xla_attention, place), states, pattern, 2e-5)
