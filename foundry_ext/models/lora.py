@@ -60,7 +60,7 @@ def add_lora(model: PreTrainedModel, options: ModelOptions, weights: Weights, se
     try:
         import peft
     except ImportError:
-        raise ConfigError("LoRA needs the peft extra: pip install '.[peft]' in the checkout.") from None
+        raise ConfigError("LoRA needs the peft extra: python -m foundry_ext.install peft") from None
 
     saved: dict[str, Tensor] | None = None
     if path := options.pretrained_lora_id_or_path:

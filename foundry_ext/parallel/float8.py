@@ -15,9 +15,7 @@ _MULTIPLE = 16  # of a layer's sizes, for the float8 matrix units
 
 def check_float8(placement: Placement) -> None:
     if importlib.util.find_spec("torchao") is None:
-        raise ConfigError(
-            "precision: amp_fp8 needs the float8 extra: pip install '.[float8]' in the checkout."
-        )
+        raise ConfigError("precision: amp_fp8 needs the float8 extra: python -m foundry_ext.install float8")
     if placement.device_type == "cuda" and torch.cuda.get_device_capability() < (8, 9):
         raise ConfigError(
             f"precision: amp_fp8 needs float8 matrix units (an L4, an H100 or newer), which the "

@@ -72,7 +72,7 @@ def traced_programs(folder):
     from jaxlib.xla_client import XlaComputation
 
     from foundry_ext.commands.check.plan import make_plan
-    from foundry_ext.commands.check.tpu.command import _trace
+    from foundry_ext.commands.check.tpu.tracing import trace_programs
     from foundry_ext.parallel.xla.runtime import start_spmd
 
     common = {"max_seq_len": 128, "train_loader__dataset__max_seq_len": 128, "device": "tpu"}
@@ -87,7 +87,7 @@ def traced_programs(folder):
     for precision, settings in configs.items():
         config = parse_config({**settings, "precision": precision})
         devices = planned_devices(config, hardware, start_spmd(config.parallelism))
-        for program in _trace(make_plan(config, hardware, devices), devices, folder):
+        for program in trace_programs(make_plan(config, hardware, devices), devices, folder):
             text = XlaComputation(program.path.read_bytes()).as_hlo_text()
             donors = json.loads(program.path.with_suffix(".donors").read_text())
             results[precision, program.path.stem] = (

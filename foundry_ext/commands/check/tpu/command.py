@@ -9,7 +9,6 @@ import shutil
 import sys
 import tempfile
 import time
-from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,6 @@ from foundry_ext.parallel.xla.topology import slice_shape
 
 if TYPE_CHECKING:
     from foundry_ext.commands.check.plan import Plan
-    from foundry_ext.commands.check.tpu.tracing import Program
 
 _CYCLES_PER_SECOND = {"v4": 1.05e9, "v5e": 1.5e9, "v5p": 1.75e9, "v6e": 1.75e9}
 _KERNEL_UTILISATION = 0.5  # assumed: a softmax keeps the matrix unit waiting
@@ -35,7 +33,7 @@ def start_tracing(config: RunConfig, hardware: Hardware, devices: Devices, keep:
     """Refuse what can't be compiled, and start XLA, which has to come before any backward pass."""
     slice_shape(_generation(hardware), devices.count)
     if missing := [name for name in ("torch_xla", "jax", "libtpu") if not importlib.util.find_spec(name)]:
-        raise ConfigError(f"--compile needs {', '.join(missing)}: pip install 'foundry-ext[tpu-compile]'")
+        raise ConfigError(f"--compile needs {', '.join(missing)}: python -m foundry_ext.install tpu-compile")
     if keep is not None:
         try:
             keep.mkdir(parents=True, exist_ok=True)
@@ -50,13 +48,13 @@ def start_tracing(config: RunConfig, hardware: Hardware, devices: Devices, keep:
 
 def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[dict[str, str], bool]:
     """What to print, and whether the run fits."""
+    from foundry_ext.commands.check.tpu.tracing import trace_programs  # needs `start_tracing` first
+
     generation, layout = _generation(plan.hardware), plan.placement.layout
     with tempfile.TemporaryDirectory() as folder:
         _show("Tracing the programs")
-        programs = {program.path: program for program in _trace(plan, devices, Path(folder))}
-        _show(
-            f"Compiling {len(programs)} programs for {generation}:{slice_shape(generation, layout.devices)}"
-        )
+        programs = {program.path: program for program in trace_programs(plan, devices, Path(folder))}
+        _show(f"Compiling them for {generation}:{slice_shape(generation, layout.devices)}")
         memory, costs, start = {}, {}, time.monotonic()
         mesh_shape = (layout.replicate, layout.shard, layout.tensor)
         with contextlib.closing(compile_in_child(generation, mesh_shape, list(programs))) as compiled:
@@ -64,7 +62,9 @@ def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[di
                 _show(f"  {path.stem}: done after {quantities.duration(time.monotonic() - start)}")
                 memory[path] = json.loads(path.with_suffix(".json").read_text())
                 if refusal := memory[path].get("refusal"):
-                    return {"Fits": f"no. The compiler refuses the {path.stem}: {_gist(refusal)}"}, False
+                    # Its first line gives the sizes, and pages of allocations follow.
+                    gist = re.sub(r"^.*?(?=Ran out of memory)", "", refusal.splitlines()[0])
+                    return {"Fits": f"no. The compiler refuses the {path.stem}: {gist}"}, False
                 costs[path] = read_costs(path.with_suffix(".txt").read_text())
                 if keep is not None:
                     shutil.copy(path.with_suffix(".txt"), keep)
@@ -82,7 +82,7 @@ def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[di
             f"{path.stem:<10}  {costs[path].cycles.total() / 1e6:8.1f}M cycles  "
             f"{quantities.memory(total):>9}, of which {quantities.memory(sizes['temp'])} temporaries"
         )
-        _add(step, costs[path], program.runs_per_step)
+        step.add(costs[path], program.runs_per_step)
     tracing = sum(program.tracing_seconds * program.runs_per_step for program in programs.values())
     fits = peak + _RESERVED_BYTES <= plan.hardware.memory
     return {
@@ -90,7 +90,7 @@ def compiled_rows(plan: "Plan", devices: Devices, keep: Path | None) -> tuple[di
         "Fits": f"{'yes' if fits else 'no'}: {quantities.memory(peak)} of "
         f"{quantities.memory(plan.hardware.memory)} on each chip, by the compiler",
         **_step_rows(plan, step, _CYCLES_PER_SECOND[generation]),
-        "Host": f"{tracing:.3g} s to trace a step on this machine; the chips wait if theirs is shorter",
+        "Host": f"{tracing:.3g} s on this machine to trace a step, which a replayed step is spared",
     }, fits
 
 
@@ -101,29 +101,6 @@ def _generation(hardware: Hardware) -> str:
     raise ConfigError(f"--compile is for TPUs. Give --hardware {', '.join(_CYCLES_PER_SECOND)}.")
 
 
-def _trace(plan: "Plan", devices: Devices, folder: Path) -> list["Program"]:
-    import torch
-
-    from foundry_ext.commands.check.tpu.tracing import trace_programs
-    from foundry_ext.training.planner.model_summary import weightless_model
-    from foundry_ext.training.resolve import resolve_run
-
-    run, summary, loader = resolve_run(plan.config, lambda _: devices), plan.model, plan.config.train_loader
-    lengths = {"input_ids": summary.input_len, "labels": summary.target_len}
-    if loader.name != "text":
-        lengths["attention_mask"] = summary.input_len
-    if loader.dataset.get("mask_documents"):
-        lengths["sequence_id"] = summary.input_len
-    row = {name: torch.ones(1, length, dtype=torch.int64) for name, length in lengths.items()}
-    return list(trace_programs(run, weightless_model(run, summary.tokenizer), row, folder))
-
-
-def _add(step: Costs, program: Costs, times: int) -> None:
-    for part in ("cycles", "collectives", "collective_bytes"):
-        getattr(step, part).update({name: times * value for name, value in getattr(program, part).items()})
-    step.uncounted_loops += program.uncounted_loops * bool(times)
-
-
 def _step_rows(plan: "Plan", step: Costs, cycles_per_second: float) -> dict[str, str]:
     cycles = step.cycles.total()
     seconds = cycles / cycles_per_second
@@ -131,11 +108,10 @@ def _step_rows(plan: "Plan", step: Costs, cycles_per_second: float) -> dict[str,
     share = plan.config.global_train_batch_size * plan.model.flops_per_row / (seconds * peak)
     whole_run = f"{quantities.duration(seconds * plan.steps)}: " if plan.steps else ""
     loops = f", and the trips of {step.uncounted_loops} loops" if step.uncounted_loops else ""
-    collectives: Counter[str] = +step.collectives
     return {
         "Collectives": "\n".join(
             f"{count:>6} {kind}, {quantities.memory(step.collective_bytes[kind])} a step"
-            for kind, count in collectives.most_common()
+            for kind, count in step.collectives.most_common()
         )
         or "none",
         "Time": f"{whole_run}{seconds:.3g} s a step, {share:.0%} of peak, by the compiler's estimates.\n"
@@ -145,11 +121,6 @@ def _step_rows(plan: "Plan", step: Costs, cycles_per_second: float) -> dict[str,
             f"{n / cycles:6.1%} {name}" for name, n in step.cycles.most_common(_COSTLIEST)
         ),
     }
-
-
-def _gist(refusal: str) -> str:
-    """The sentences that give the sizes, without the pages of allocations that follow."""
-    return re.sub(r"^.*?(?=Ran out of memory)", "", refusal.splitlines()[0])
 
 
 def _show(progress: str) -> None:

@@ -20,6 +20,13 @@ class Costs:
     collective_bytes: Counter[str] = field(default_factory=Counter)  # of the whole, unsharded tensors
     uncounted_loops: int = 0  # their trips aren't known, so each counts once
 
+    def add(self, other: "Costs", times: int) -> None:
+        for _ in range(times):
+            self.cycles += other.cycles
+            self.collectives += other.collectives
+            self.collective_bytes += other.collective_bytes
+        self.uncounted_loops += other.uncounted_loops if times else 0
+
 
 def read_costs(program: str) -> Costs:
     computations: dict[str, list[str]] = {}
@@ -35,13 +42,16 @@ def read_costs(program: str) -> Costs:
     def called(line: str, role: str) -> list[str]:
         return computations[match[1]] if (match := re.search(rf"\b{role}=%?([\w.-]+)", line)) else []
 
+    def has_matmul(lines: list[str]) -> bool:
+        return any(" convolution(" in line or has_matmul(called(line, "calls")) for line in lines)
+
     def walk(lines: list[str], times: int, is_fused: bool) -> None:
         for line in lines:
             name, shape, operation = _INSTRUCTION.match(line).groups()  # type: ignore[union-attr]
             estimate = None if is_fused else re.search(r'"estimated_cycles":"(\d+)', line)
             inner = called(line, "calls")
             if estimate:
-                kind = "matmul" if _has_matmul(inner, called) else re.sub(r"[.\d]+(\.\w+)*$", "", name)
+                kind = "matmul" if has_matmul(inner) else re.sub(r"[.\d]+(\.\w+)*$", "", name)
                 costs.cycles[f"{kind} {_largest_array(shape)[1]}"] += times * int(estimate[1])
             if (kind := operation.removesuffix("-start")) in _COLLECTIVES:
                 # A collective that overlaps several fusions is written into each of them.
@@ -61,10 +71,6 @@ def read_costs(program: str) -> Costs:
 
     walk(computations[entry], 1, False)
     return costs
-
-
-def _has_matmul(lines: list[str], called) -> bool:  # type: ignore[no-untyped-def]
-    return any(" convolution(" in line or _has_matmul(called(line, "calls"), called) for line in lines)
 
 
 def _trips(line: str, condition: list[str]) -> int | None:

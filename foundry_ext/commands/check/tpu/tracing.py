@@ -13,12 +13,15 @@ from torch import Tensor, nn
 from torch_xla.core.xla_builder import create_placeholder_tensor
 
 from foundry_ext.attention import xla as xla_attention
+from foundry_ext.commands.check.plan import Plan
+from foundry_ext.config.hardware import Devices
 from foundry_ext.parallel.xla.precision import set_matmul_precision
 from foundry_ext.parallel.xla.runtime import XlaRuntime
 from foundry_ext.parallel.xla.update import step_where
 from foundry_ext.training import components
 from foundry_ext.training.clipping import Clipping
-from foundry_ext.training.resolve import ResolvedRun
+from foundry_ext.training.planner.model_summary import weightless_model
+from foundry_ext.training.resolve import ResolvedRun, resolve_run
 
 
 @dataclass(frozen=True)
@@ -46,14 +49,11 @@ class _TracingRuntime(XlaRuntime):
     def materialise(self, model: nn.Module, module: nn.Module) -> None:
         for parameter in module.parameters():
             if parameter not in self.inputs:
-                self._empty(parameter)
+                value, self.inputs[parameter] = self.placeholder(parameter)
+                torch.utils.swap_tensors(parameter, nn.Parameter(value, parameter.requires_grad))
         for owner in module.modules():
             for name, buffer in owner.named_buffers(recurse=False):
                 owner._buffers[name] = buffer.to(self.device)
-
-    def _empty(self, parameter: nn.Parameter) -> None:
-        value, self.inputs[parameter] = self.placeholder(parameter)
-        torch.utils.swap_tensors(parameter, nn.Parameter(value, requires_grad=parameter.requires_grad))
 
     def run_traced(self) -> None:
         pass
@@ -87,11 +87,16 @@ class _TracingRuntime(XlaRuntime):
         return ids
 
 
-def trace_programs(
-    run: ResolvedRun, model: Any, row: Mapping[str, Tensor], folder: Path
-) -> Iterator[Program]:
-    """The microbatch, the evaluation and the optimizer, for a weightless `model` and batches of `row`s."""
+def trace_programs(plan: Plan, devices: Devices, folder: Path) -> Iterator[Program]:
+    """The microbatch, the evaluation and the optimizer."""
+    run, summary = resolve_run(plan.config, lambda _: devices), plan.model
     config, placement = run.config, run.placement
+    model = weightless_model(run, summary.tokenizer)
+    lengths = {"input_ids": summary.input_len, "labels": summary.target_len}
+    if config.train_loader.name != "text":
+        lengths["attention_mask"] = summary.input_len
+    if config.train_loader.dataset.get("mask_documents"):
+        lengths["sequence_id"] = summary.input_len
     runtime = _TracingRuntime(run)
     xla_attention.kernels_without_tpu = "trace"
     run.spec.parallelize_fn(model, runtime, config)
@@ -100,7 +105,8 @@ def trace_programs(
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def batch_of(rows: int) -> Any:
-        whole = {name: tensor.repeat(rows * runtime.layout.data_size, 1) for name, tensor in row.items()}
+        rows *= runtime.layout.data_size
+        whole = {name: torch.ones(rows, length, dtype=torch.int64) for name, length in lengths.items()}
         return runtime.composer_device.batch_to_device(whole)
 
     def write(name: str, results: list[Tensor], donors: Iterable[int]) -> tuple[Path, dict[str, int]]:
