@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from foundry_ext.attention.select import configure_attn_implementation, print_attn_implementation
     from foundry_ext.config.convert import convert_config_to_fsdp2
+    from foundry_ext.data.loaders import LoaderContext
     from foundry_ext.models.gemma import ComposerHFGemma
     from foundry_ext.models.llama import ComposerHFLlama
     from foundry_ext.models.sentinels import adapt_tokenizer_for_denoising
@@ -34,6 +35,7 @@ __all__ = [
     "ComposerHFT5",
     "ComposerHFT5Gemma",
     "HuggingFaceModelWithZLoss",
+    "LoaderContext",
     "ModelProtocol",
     "TrainSpec",
     "adapt_tokenizer_for_denoising",
@@ -56,6 +58,7 @@ _HOMES = {
     "ComposerHFT5": "models.t5",
     "ComposerHFT5Gemma": "models.t5gemma",
     "HuggingFaceModelWithZLoss": "models.wrapper",
+    "LoaderContext": "data.loaders",
     "ModelProtocol": "spec",
     "TrainSpec": "training.specs",
     "adapt_tokenizer_for_denoising": "models.sentinels",

@@ -281,6 +281,10 @@ def _show_notices_plainly() -> None:
     logger.handlers = [logging.StreamHandler()]
     logger.handlers[0].setFormatter(_PrintableFormatter())
     logger.setLevel(logging.INFO)
+    # Other launchers show only the first rank's output. torchrun shows all, and they say the same.
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        warnings.showwarning = lambda *_, **__: None
+        logging.disable(logging.WARNING)
     logger.propagate = False  # libraries put their own handler on the root logger
 
 

@@ -1,6 +1,7 @@
 """Look inside a live run, whatever wraps, compiles or splits it: its tensors, configs and loader."""
 
 import copy
+import json
 import re
 import tempfile
 from collections.abc import Container, Iterable, Mapping
@@ -18,6 +19,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME
 
 from foundry_ext.data.tokenizer_saving import save_tokenizer
+from foundry_ext.models.own_modules import OWN_SETTINGS, own_tensors
 from foundry_ext.parallel.ranks import Ranks
 
 CONFIG = "config.json"
@@ -63,8 +65,7 @@ def named_tensors(wrapper: nn.Module) -> dict[str, torch.Tensor]:
     # FSDP2's state-dict hook puts the sharded parameters back if an evaluation left them gathered.
     state = inner_model(wrapper).state_dict(keep_vars=True)
     if isinstance(wrapper, HuggingFaceModel):
-        everything = nn.Module.state_dict(wrapper, keep_vars=True)  # Composer's may hold only an adapter
-        state |= {ADDED + key: value for key, value in everything.items() if not key.startswith("model.")}
+        state |= {ADDED + key: value for key, value in own_tensors(wrapper).items()}
     return {plain_name(key): value for key, value in state.items() if isinstance(value, torch.Tensor)}
 
 
@@ -108,7 +109,11 @@ def model_assets(wrapper: nn.Module) -> dict[str, bytes]:
         if (adapted := inner_model(wrapper)) is not model:
             adapted.peft_config[adapted.active_adapter].save_pretrained(folder)
         files = (path for path in Path(folder).rglob("*") if path.is_file())
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+        assets = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+    if isinstance(wrapper, HuggingFaceModel) and own_tensors(wrapper):
+        trained = list(map(plain_name, own_tensors(wrapper, with_frozen=False)))
+        assets[OWN_SETTINGS] = json.dumps({"trained": trained}).encode()
+    return assets
 
 
 def config_for_inference(config: _Config) -> _Config:

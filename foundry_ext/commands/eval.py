@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
+from composer import DataSpec
 from composer.models import HuggingFaceModel
 from torch import Tensor
 from transformers import PretrainedConfig, PreTrainedTokenizerBase
@@ -21,13 +22,15 @@ from foundry_ext.commands.saved_model import SavedModel, open_model
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.interpolation import look_up
 from foundry_ext.config.sections import LoaderSection
+from foundry_ext.data.batches import without_filler
 from foundry_ext.data.finetuning.chat import ChatTemplate, set_template_defaults
 from foundry_ext.data.loaders import LoaderContext
 from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation import answers
 from foundry_ext.evaluation.decoding import end_ids, position_limit
-from foundry_ext.evaluation.likelihood import Likelihood
+from foundry_ext.evaluation.likelihood import HeldOutTerms, Likelihood
 from foundry_ext.evaluation.progress import with_progress
+from foundry_ext.models.description import describe
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.parallel.start import start_runtime
@@ -53,6 +56,8 @@ def _evaluate(
 ) -> tuple[Results, dict[Path, bytes]]:
     """The figures, and any file of predictions. All that can be refused comes before reading the weights."""
     ranks, model, tokenizer = Ranks(), saved.build(run), run.tokenizer
+    if saved.trained_with.get("accumulate_train_batch_on_tokens") is False:
+        model.mean_over = "rows"
     if options.chat and not tokenizer.chat_template:
         raise ConfigError(f"The tokenizer of {options.model} has no chat template. Leave out --chat.")
     is_causal, trained = not model.config.is_encoder_decoder, saved.trained_with.get("train_loader") or {}
@@ -163,9 +168,14 @@ def _score(
     if limit:
         count = min(count, math.ceil(limit / (rows * runtime.data_size)))
     likelihood, by_batch = Likelihood(model, runtime, is_causal), []
+    terms, description = HeldOutTerms(model, runtime), describe(model)
+    takes_any_shape = runtime.generates_with_cache and not description.has_own_loss
     for batch in with_progress(eval_data.first_rows(loader, limit, rows, runtime), count, "Scoring"):
-        takes_any_shape = runtime.generates_with_cache
-        likelihood.add(eval_data.without_padding(batch, is_causal) if takes_any_shape else batch)
+        scored = eval_data.without_padding(batch, is_causal) if takes_any_shape else batch
+        if description.mean_over == "rows":
+            scored = without_filler(scored, DataSpec(loader))
+        terms.add(likelihood.add(scored))
         if has_pairs:
             by_batch.append(list(answers.pairs_in(batch, is_causal)))
-    return likelihood.results(tokenizer, ranks), answers.gather_pairs(by_batch, runtime, ranks)
+    own = {f"eval_{name}": value for name, value in terms.finish(ranks).items()}
+    return likelihood.results(tokenizer, ranks) | own, answers.gather_pairs(by_batch, runtime, ranks)

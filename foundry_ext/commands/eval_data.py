@@ -32,7 +32,7 @@ Batch = dict[str, Tensor]
 _LOADERS = {
     "text": ("mask_documents",),
     "text_denoising": ("mixture_of_denoisers",),
-    "finetuning": ("chat_template_kwargs",),
+    "finetuning": ("chat_template_kwargs", "keep_fields", "preferences"),
 }
 _PAIR_FIELDS = ("prompt_field", "response_field", "messages_field")
 _SOURCE_KEYS = {"path", "hf_name", "local", "remote", "data_files", "data_dir"}
@@ -95,11 +95,14 @@ def trained_on_pairs(trained: Block) -> bool:
         return False
     keys = {key: dataset.get(key) for key in (*_PAIR_FIELDS, "encoding", "quoted")}
     try:
-        options = FinetuningDataset(path=dataset.get("path") or dataset.get("hf_name"), **keys)
+        options = FinetuningDataset.model_validate(
+            {"path": dataset.get("path") or dataset.get("hf_name"), **keys}
+        )
         fields = ExampleFields(options, has_template=True)
         with warnings.catch_warnings(action="ignore"):
             source = FileSource(options.path or [], fields, options.encoding, options.quoted)
-            return isinstance(next(source.documents(lambda _: None), None), Pair)
+            first = next(source.documents(lambda _: None), None)
+        return first is not None and isinstance(first.examples[0], Pair)
     except (DataError, ValidationError):  # its files have moved, or are on the hub
         return bool(keys["prompt_field"] or keys["response_field"])
 
@@ -128,6 +131,7 @@ def _fields_in(dataset: Block, trained_keys: Block, was_tuned: bool) -> Block:
         {"prompt_field": "instruction", "response_field": "output"},
         {"prompt_field": "prompt", "response_field": "response"},
         {"prompt_field": "prompt", "response_field": "completion"},
+        {"prompt_field": "chosen", "response_field": "rejected"},
         {"text_field": "text"},
     )
     for fields in candidates:
@@ -201,5 +205,5 @@ def without_padding(batch: Batch, is_causal: bool) -> Batch:
     if "attention_mask" not in batch:
         return batch
     width = int(batch["attention_mask"].any(0).nonzero().max()) + 1
-    cut = batch if is_causal else ("input_ids", "attention_mask")
+    cut = [name for name in batch if batch[name].ndim > 1] if is_causal else ["input_ids", "attention_mask"]
     return batch | {name: batch[name][:, :width].contiguous() for name in cut}

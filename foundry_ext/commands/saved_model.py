@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from foundry_ext.config.keys import Block
 from foundry_ext.config.model import ModelOptions
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models import hub
+from foundry_ext.models.own_modules import OWN_SETTINGS
 from foundry_ext.models.weights import weightless
 from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.ranks import Ranks
@@ -34,6 +36,8 @@ from foundry_ext.parallel.start import find_devices
 from foundry_ext.storage import is_remote
 from foundry_ext.training.resolve import ResolvedRun, resolve_run
 from foundry_ext.training.specs import spec_for_model_type, train_specs
+
+log = logging.getLogger(__name__)
 
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 # A config must have these, and nothing here reads them.
@@ -193,6 +197,15 @@ def _from_transformers(name: str, trust: bool) -> SavedModel:
     model["name"] = spec.name if spec else "hf_decoder"
     kwargs = {"trust_remote_code": True} if trust else {}
     sections = {"model": model, "tokenizer": {"name": tokenizer, "kwargs": kwargs}}
+    if own := _fetch(name, OWN_SETTINGS):
+        run = json.loads(Path(own).read_bytes())
+        if trust and run["model"].get("name"):
+            # The export stands in for the keys that built the transformers model.
+            replaced = ModelOptions.model_fields.keys() - {"name", "z_loss"}
+            model |= {key: value for key, value in run["model"].items() if key not in replaced}
+            sections["code_paths"] = run.get("code_paths")
+        else:
+            log.info("%s has a subclass's modules too. To run its code, add --trust_remote_code.", name)
     return SavedModel(name, sections, adds_adapter="pretrained_lora_id_or_path" in model)
 
 

@@ -118,6 +118,8 @@ class FinetuningDataset(CachedDataset):
     messages_field: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     packing: bool | None = None
+    keep_fields: Annotated[list[str] | None, BeforeValidator(listed)] = None
+    preferences: bool | None = None
 
     # Foundry's
     packing_ratio: Annotated[Number, Field(ge=1)] | Literal["auto"] | None = None
@@ -138,6 +140,11 @@ class FinetuningDataset(CachedDataset):
             raise ValueError("`split` and `hf_kwargs` apply only to `hf_name`; remove them")
         if self.messages_field and (self.prompt_field or self.response_field):
             raise ValueError("give either `messages_field` or `prompt_field` and `response_field`")
+        if self.preferences and (self.messages_field or self.response_field):
+            raise ValueError("`preferences` reads `chosen` and `rejected`; remove the other fields' names")
+        for name in self.keep_fields or ():
+            if name.endswith(("input_ids", "labels", "attention_mask", "sequence_id")) or name == "mode":
+                raise ValueError(f"`keep_fields` can't have `{name}`, a name that batches use; rename it")
         if self.packing is False and self.packs:
             raise ValueError("`packing_ratio` turns `packing` on; remove one of them")
         return self

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from composer.core import DataSpec
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from foundry_ext.data.examples import Examples
@@ -52,10 +53,12 @@ class Batches(IterableDataset):
             positions = np.add.outer(np.array(starts[first : first + at_once]), own_rows).ravel()
             rows = self.examples.rows(epoch, positions % count)
             # Rows past the end keep real inputs, as a row with nothing to attend to can give NaN.
-            rows["labels"][positions >= count] = IGNORE_INDEX
+            for name in rows.keys() & {"labels", "rejected_labels"}:
+                rows[name][positions >= count] = IGNORE_INDEX
+            types = {name: np.float32 if rows[name].dtype == np.float32 else np.int64 for name in rows}
             for row in range(0, len(positions), size):
                 yield {
-                    name: torch.from_numpy(values[row : row + size].astype(np.int64))
+                    name: torch.from_numpy(values[row : row + size].astype(types[name]))
                     for name, values in rows.items()
                 }
 
@@ -107,6 +110,21 @@ class SeekableLoader(DataLoader):
         return super().__iter__()
 
 
+def labelled_rows(batch: Mapping[str, torch.Tensor], data: DataSpec) -> int:
+    """How many rows come before those without labels, with which a loader fills its last batch."""
+    rows = data.get_num_samples_in_batch(batch)
+    if "labels" not in batch or len(batch["labels"]) != rows:
+        return rows
+    has_label = (batch["labels"] != IGNORE_INDEX).reshape(rows, -1).any(1)
+    return max(has_label.nonzero().flatten().tolist(), default=-1) + 1
+
+
+def without_filler(batch: Mapping[str, torch.Tensor], data: DataSpec) -> Mapping[str, torch.Tensor]:
+    """For a mean over rows. A batch of nothing but filler stays, since other ranks wait for its passes."""
+    rows = labelled_rows(batch, data)
+    return data.split_batch(batch, rows)[0] if 0 < rows < data.get_num_samples_in_batch(batch) else batch
+
+
 def count_tokens(batch: Mapping[str, Any], is_encoder_decoder: bool) -> dict[str, int]:
     """The tokens that a model reads and those that it is scored on, under Composer's names.
 
@@ -114,5 +132,7 @@ def count_tokens(batch: Mapping[str, Any], is_encoder_decoder: bool) -> dict[str
     """
     mask = batch.get("attention_mask")
     total = batch["input_ids"].numel() if mask is None else int(mask.sum())
+    if "rejected_attention_mask" in batch:
+        total += int(batch["rejected_attention_mask"].sum())
     labels = int((target_tokens(batch, not is_encoder_decoder) != IGNORE_INDEX).sum())
     return {"total": total + labels if is_encoder_decoder else total, "loss_generating": labels}

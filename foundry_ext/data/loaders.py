@@ -46,7 +46,20 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoaderContext:
-    """`batch_size` rows go to each of `data_size` readers, of which this process is number `data_rank`."""
+    """What a run tells a `build_dataloader_fn`.
+
+    Attributes:
+        batch_size: The rows of each batch that this process loads.
+        data_rank: Which slice of the global batch that is. Processes that split one model share a slice.
+        data_size: How many slices there are.
+        seed: The run's.
+        is_train: False for an evaluation's loader.
+        is_encoder_decoder: Whether labels are a target of their own, and not the inputs again.
+        pin_memory: Whether the batches go to a GPU.
+        max_seq_len: The run's, for a dataset that doesn't give its own.
+        max_duration: The run's, for phases and the count of passes.
+        epoch_batches: The run's `train_subset_num_batches`.
+    """
 
     batch_size: int
     data_rank: int = 0
@@ -55,9 +68,9 @@ class LoaderContext:
     is_train: bool = True
     is_encoder_decoder: bool = False
     pin_memory: bool = False
-    max_seq_len: int | None = None  # the run's, for a dataset that doesn't give its own
-    max_duration: int | str | None = None  # the run's, for phases and the count of passes
-    epoch_batches: int = -1  # the run's `train_subset_num_batches`
+    max_seq_len: int | None = None
+    max_duration: int | str | None = None
+    epoch_batches: int = -1
 
 
 def build_dataloader(
@@ -216,6 +229,12 @@ def adopt_chat_format(model: object, tokenizer: PreTrainedTokenizerBase, train_l
         known = listed(model.generation_config.eos_token_id) or []
         if taught := [token for token in examples.stop_ids() if token not in known]:
             model.generation_config.eos_token_id = [*known, *taught]
+
+
+def reads_preferences(data: DataSpec) -> bool:
+    loader = data.dataloader if isinstance(data, DataSpec) else data
+    examples = loader.dataset.examples if isinstance(loader, SeekableLoader) else None
+    return isinstance(examples, FinetuningRows) and examples.has_rejected
 
 
 def check_token_ids(tokenizer: PreTrainedTokenizerBase, bos_id: int | None, eos_id: int | None) -> None:

@@ -12,13 +12,38 @@ from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.errors import DataError
 from foundry_ext.evaluation.text import special_ids
+from foundry_ext.models.description import describe
 from foundry_ext.models.head import loss_from_logits
-from foundry_ext.models.output import HeadOutput
+from foundry_ext.models.output import TERM, HeadOutput
 from foundry_ext.ops.loss.terms import IGNORE_INDEX, target_tokens
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 
 _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class HeldOutTerms:
+    """The means of a subclass's loss terms. Until `finish`, the model's evaluations give them."""
+
+    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
+        self._model, self._runtime = model, runtime
+        self._batches: list[tuple[float, dict[str, float]]] = []  # each one's size and terms
+        model.evaluates_loss = describe(model).has_own_loss
+
+    def add(self, outputs: object) -> None:
+        if isinstance(outputs, HeadOutput) and float(outputs.get("size", 0)):
+            terms = {key.removeprefix(TERM): float(outputs[key]) for key in outputs if key.startswith(TERM)}
+            self._batches.append((float(outputs["size"]), {"loss": terms.pop("total"), **terms}))
+
+    def finish(self, ranks: Ranks) -> dict[str, float]:
+        """Over all ranks' batches, with the `total` as `loss`. Every rank must call this."""
+        self._model.evaluates_loss = False
+        sums, sizes = Counter[str](), Counter[str]()
+        for part in dict(ranks.gather((self._runtime.data_rank, self._batches))).values():
+            for size, terms in part:
+                sums.update({name: size * value for name, value in terms.items()})
+                sizes.update(dict.fromkeys(terms, size))
+        return {name: sums[name] / sizes[name] for name in sums}
 
 
 @dataclass
@@ -33,7 +58,8 @@ class Likelihood:
     _scored: Counter[int] = field(default_factory=Counter)
 
     @torch.no_grad()
-    def add(self, batch: Mapping[str, Tensor]) -> None:
+    def add(self, batch: Mapping[str, Tensor]) -> object:
+        """Returns the model's outputs."""
         targets = target_tokens(batch, self.is_causal)
         scored = targets[targets != IGNORE_INDEX].tolist()
         outputs = self.runtime.evaluate(self.model, self.runtime.composer_device.batch_to_device(dict(batch)))
@@ -48,6 +74,7 @@ class Likelihood:
         self._nats.append(nats)
         self._correct += correct
         self._scored.update(scored)
+        return outputs
 
     def results(self, tokenizer: PreTrainedTokenizerBase, ranks: Ranks) -> dict[str, float]:
         """The figures for all ranks' batches. Every rank must call this."""

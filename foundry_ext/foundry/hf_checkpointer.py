@@ -11,7 +11,7 @@ from llmfoundry.callbacks import HuggingFaceCheckpointer
 from llmfoundry.models.mpt import MPTConfig, MPTForCausalLM
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
-from foundry_ext.checkpoint.export.weights import Weights, distinct, live_weights
+from foundry_ext.checkpoint.export.weights import Weights, live_weights
 from foundry_ext.checkpoint.live_run import (
     base_model,
     config_for_inference,
@@ -61,7 +61,11 @@ class HFCheckpointer(HuggingFaceCheckpointer):
                 adapter = copy.deepcopy(adapted.peft_config[adapted.active_adapter])
                 adapter.peft_type = PeftType(adapter.peft_type)  # Foundry leaves a string here.
                 model = model_class(adapted)(model, adapter)
-        tensors = {id(weight): weight.to(self.dtype).load() for weight in distinct(weights).values()}
+        tensors = {}
+        for weight in {weights[plain_name(key)] for key in model.state_dict()}:
+            tensors[id(weight)] = weight.load().to(
+                self.dtype if weight.dtype.is_floating_point else weight.dtype
+            )
         model.load_state_dict(
             {key: tensors[id(weights[plain_name(key)])] for key in model.state_dict()}, assign=True
         )

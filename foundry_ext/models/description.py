@@ -33,6 +33,8 @@ class ModelDescription:
         tensor_plan: By a glob of a layer's name in its block, `colwise` or `rowwise`.
         head_counts: What tensor parallelism must divide, by the config's name for it.
         split_refusals: By axis of `parallelism`, why the model can't be split along it.
+        has_own_loss: Whether it is a subclass of a wrapper that overrides `loss` or `forward`.
+        mean_over: What its loss is a mean of: `tokens` or `rows`.
         parameters_as_built: By name, whether each parameter was trainable, those of other stages included.
     """
 
@@ -47,6 +49,8 @@ class ModelDescription:
     tensor_plan: Mapping[str, str] = field(default_factory=dict)
     head_counts: Mapping[str, int] = field(default_factory=dict)
     split_refusals: Mapping[str, str] = field(default_factory=dict)
+    has_own_loss: bool = False
+    mean_over: str = "tokens"
     parameters_as_built: Mapping[str, bool] = field(default_factory=dict)
 
     @property

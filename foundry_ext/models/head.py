@@ -82,3 +82,14 @@ def loss_from_logits(logits: Tensor, targets: Tensor, z_loss: float) -> HeadLoss
     z_term = z_loss * torch.where(counted, normaliser.square(), 0).sum()
     correct = (logits.argmax(-1) == targets).sum().to(logits.dtype)
     return HeadLoss(cross_entropy + z_term, cross_entropy, z_term, correct, counted.sum().to(logits.dtype))
+
+
+def means(sums: HeadLoss) -> dict[str, Tensor]:
+    count = sums.count.clamp(min=1)  # a batch without labels has a loss of zero, not NaN
+    return {
+        "loss": sums.total / count,
+        "cross_entropy": sums.cross_entropy / count,
+        "z_loss": sums.z_loss / count,
+        "correct": sums.correct,
+        "count": sums.count,
+    }

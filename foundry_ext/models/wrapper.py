@@ -29,8 +29,7 @@ from foundry_ext.models.hf_config import build_config, find_flavor, initial_std
 from foundry_ext.models.output import HeadOutput
 from foundry_ext.models.structure import find_block_lists, matrices_in_blocks
 from foundry_ext.models.weights import InitialWeight, Weights, describe_to_fsdp1
-from foundry_ext.ops.loss.fused import HeadLoss
-from foundry_ext.ops.loss.terms import ChoosePartition, unpartitioned
+from foundry_ext.ops.loss.terms import IGNORE_INDEX, ChoosePartition, unpartitioned
 from foundry_ext.ops.loss.tied import sharing_gradient
 from foundry_ext.spec import BaseModelArgs
 
@@ -255,7 +254,7 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
         return backbone_of(self.hf_model)(**self._model_inputs(batch), return_dict=True).last_hidden_state
 
     def loss(self, outputs: HeadOutput, batch: Batch) -> dict[str, Tensor]:
-        """Means over this batch's label tokens. `total` is minimised, and every term is logged.
+        """Means over what `mean_over` names. `total` is minimised, and every term is logged.
 
         Args:
             outputs: What `forward` gave for the batch.
@@ -292,21 +291,34 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
             return self._score_hidden(hidden, weight, batch)
         fields = {"logits": self.model(**self._model_inputs(batch), return_dict=True).logits}
         if "labels" in batch:
-            fields |= _means(head.loss_from_logits(fields["logits"], self.targets(batch), self.z_loss))
+            fields |= head.means(head.loss_from_logits(fields["logits"], self.targets(batch), self.z_loss))
         return HeadOutput(fields)
 
     def _score_hidden(self, hidden: Tensor, weight: Tensor, batch: Batch) -> HeadOutput:
         """The head and the loss, without ever holding all the logits."""
         output_head, softcap = self.hf_model.get_output_embeddings(), head.softcap_of(self.config)
         join = self.token_share.joiner(batch)
+        logits_of = partial(head.whole_logits, output_head, softcap)
+        may_skip_head = self.has_own_loss and torch.is_grad_enabled()
+        if may_skip_head and not hidden.requires_grad:
+            hidden = hidden.detach().requires_grad_()  # or FSDP2 would miss a head's backward pass
         fields = {"hidden_part" if join else "hidden": hidden}
-        if "labels" in batch:
-            targets = self.token_share.targets(self.targets(batch))
+        if "labels" not in batch:
+            return HeadOutput(fields, logits_of, join)
+        whole_targets = self.targets(batch)
+
+        def score() -> dict[str, Tensor]:
+            targets = self.token_share.targets(whole_targets)
             sums = head.fused_loss(
                 hidden, weight, output_head.bias, targets, self.z_loss, softcap, self.loss_partition
             )
-            fields |= _means(self.token_share.add_up(sums))
-        return HeadOutput(fields, partial(head.whole_logits, output_head, softcap), join)
+            return head.means(self.token_share.add_up(sums))
+
+        # A subclass's own `forward` may copy the outputs, and with them only what has been computed.
+        if may_skip_head and type(self).forward is HuggingFaceModelWithZLoss.forward:
+            fields["count"] = (whole_targets != IGNORE_INDEX).sum().float()
+            return HeadOutput(fields, logits_of, join, score)
+        return HeadOutput(fields | score(), logits_of, join)
 
     def _model_inputs(self, batch: Batch) -> dict[str, object]:
         if batch.get("sequence_id") is not None and not self._packs_exactly:
@@ -346,6 +358,8 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
             tensor_plan=self.tensor_plan,
             head_counts=self.head_counts(),
             split_refusals=self.split_refusals(),
+            has_own_loss=self.has_own_loss,
+            mean_over=self.mean_over,
             parameters_as_built=self._parameters_as_built,
         )
 
@@ -372,18 +386,10 @@ class HuggingFaceModelWithZLoss(ComposerLanguageModel, DescribesItself):
 
     def flops_per_batch(self, batch: Batch) -> int:
         rows, input_len = batch["input_ids"].shape
-        return rows * sum(self.flops_by_part(input_len, batch["labels"].shape[1]).values())
+        if "rejected_input_ids" in batch:
+            rows *= 2
+        target_len = batch.get("labels", batch["input_ids"]).shape[-1]
+        return rows * sum(self.flops_by_part(input_len, target_len).values())
 
     def _count_flop_rates(self) -> dict[str, FlopRate]:
         return decoder_flop_rates(self.hf_model)
-
-
-def _means(sums: HeadLoss) -> dict[str, Tensor]:
-    count = sums.count.clamp(min=1)  # a batch without labels has a loss of zero, not NaN
-    return {
-        "loss": sums.total / count,
-        "cross_entropy": sums.cross_entropy / count,
-        "z_loss": sums.z_loss / count,
-        "correct": sums.correct,
-        "count": sums.count,
-    }

@@ -187,6 +187,7 @@ class DistributedRuntime(Runtime):
             for index in range(count):
                 self._data.before_microbatch(model, is_last=index == count - 1)
                 microbatches.run(index)
+            self._data.after_passes()
         self.scale_gradients(model, self._data.divisor / self.layout.context)
         if self._tensor:
             self._add_up_gradients(self._tensor.partial_parameters(), self.mesh.get_group("tensor"))

@@ -47,6 +47,9 @@ class DataParallel:
     def gather_root(self, model: Any) -> None:
         """Gather the head again: in a pipeline, the previous backward pass has just resharded it."""
 
+    def after_passes(self) -> None:
+        """Reduce whatever gradients the backward passes haven't."""
+
     def release(self) -> None:
         """Reshard the parameters after a forward pass that no backward pass follows."""
 
@@ -61,12 +64,23 @@ class DDP(DataParallel):
 
     def apply_to_root(self, model: Any) -> None:
         options: dict[str, Any] = {"gradient_as_bucket_view": True, "init_sync": False, _SYNC_BUFFERS: False}
+        # DDP waits for every gradient, and a subclass's loss may leave the head unused.
+        self._head: list[nn.Parameter] = []
+        if isinstance(model, HuggingFaceModelWithZLoss) and model.has_own_loss:
+            head = model.hf_model.get_output_embeddings()
+            if not _shares_parameters(model, head):
+                options["ignored_modules"], self._head = [head], list(head.parameters())
         replicate(model, process_group=self._group, **options)
         if self._on_gloo:
             model.register_comm_hook(self._group, gloo.sum_each_gradient)
 
     def before_microbatch(self, model: Any, is_last: bool) -> None:
         model.set_requires_gradient_sync(is_last)
+
+    def after_passes(self) -> None:
+        for parameter in self._head:
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad.div_(self.divisor), group=self._group)
 
 
 class FSDP(DataParallel):

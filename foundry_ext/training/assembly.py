@@ -2,10 +2,11 @@
 
 import contextlib
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, cast
 
 from composer.core import Callback, DataSpec, Evaluator
+from composer.models import ComposerModel
 from composer.utils import dist, reproducibility
 
 from foundry_ext import foundry
@@ -15,7 +16,7 @@ from foundry_ext.checkpoint.preemption import Preemption
 from foundry_ext.config.hardware import peak_flops
 from foundry_ext.config.layout import check_layout
 from foundry_ext.config.sections import LoaderSection
-from foundry_ext.data.loaders import LoaderContext, held_out_sections
+from foundry_ext.data.loaders import LoaderContext, held_out_sections, reads_preferences
 from foundry_ext.errors import ConfigError
 from foundry_ext.models.description import describe
 from foundry_ext.models.metrics import is_in_context
@@ -24,10 +25,12 @@ from foundry_ext.models.wrapper import HuggingFaceModelWithZLoss
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training import components, loggers
 from foundry_ext.training.diagnostics import named_blocks
+from foundry_ext.training.own_loss import EvaluatedTerms, MeanCheck
 from foundry_ext.training.progress import Progress
 from foundry_ext.training.resolve import ResolvedRun
 from foundry_ext.training.run_folder import run_dir_of
-from foundry_ext.training.stopping import resolve_monitors
+from foundry_ext.training.specs import TrainSpec
+from foundry_ext.training.state import RunState
 from foundry_ext.training.trainer import RuntimeTrainer
 
 _KEYS_THAT_COMPOSER_TAKES = (
@@ -52,6 +55,7 @@ def build_trainer(
     metrics_file: Callback,
     checkpointer: Checkpointer,
     preemption: Preemption,
+    check_figures: Callable[[RunState], None],
 ) -> RuntimeTrainer:
     config, spec = run.config, run.spec
     reproducibility.seed_all(config.seed)
@@ -65,6 +69,12 @@ def build_trainer(
     if spec.build_metrics_processor_fn is not None:
         callbacks.append(spec.build_metrics_processor_fn(config))
     train_loader = _build_loader(run, runtime, model, config.train_loader, is_train=True)
+    has_own_loss = describe(model).has_own_loss
+    if reads_preferences(train_loader) and not has_own_loss and spec.build_loss_fn is TrainSpec.build_loss_fn:
+        raise ConfigError(
+            f"{spec.name} has no use for the data's rejected responses. Train a subclass with its own loss, "
+            "or set dataset.response_field: chosen."
+        )
     evaluators: list[Evaluator] = []
     if not any(foundry.is_instance(callback, "AsyncEval") for callback in callbacks):
         tasks, gauntlet = _in_context_evaluators(run, runtime, model)
@@ -84,10 +94,16 @@ def build_trainer(
     trained = [name for name, each in model.named_parameters(remove_duplicate=False) if each.requires_grad]
     trainable = sum(sizes.get(name, 0) for name in set().union(*runtime.ranks.gather(trained)))
     progress = _progress(run, runtime, parameters, trainable, train_loader)
+    loss_fn = spec.build_loss_fn(model, config)
+    if has_own_loss:
+        if not config.accumulate_train_batch_on_tokens:
+            model.mean_over = "rows"
+        own = [MeanCheck(runtime, train_loader, loss_fn), EvaluatedTerms(runtime, check_figures)]
+        callbacks = [*own, *callbacks]
     trainer = RuntimeTrainer(
         runtime=runtime,
         model=model,
-        loss_fn=spec.build_loss_fn(model, config),
+        loss_fn=loss_fn,
         optimizers=optimizer,
         schedulers=run.build_scheduler(),
         algorithms=components.build_all("algorithm", config.algorithms),
@@ -114,7 +130,6 @@ def build_trainer(
     if text := trainer.step.device_step.describe():
         progress.print_header_line("Step", text)
     trainer.parameter_count = parameters
-    resolve_monitors(trainer.state)
     if config.log_config:
         trainer.logger.log_hyperparameters(logged)
     if foundry.is_loaded():
@@ -131,11 +146,11 @@ def _build_model(run: ResolvedRun, runtime: Runtime) -> tuple[Any, int]:
     limits = None
     if layout.devices > layout.data_size:
         with weightless(), warnings.catch_warnings(action="ignore"):
-            limits = run.split_limits(run.spec.cls.from_model_args(args))
+            limits = run.split_limits(cast(ComposerModel, run.spec.cls.from_model_args(args)))
     check_layout(layout, limits, config.global_train_batch_size, config.device_train_microbatch_size)
     # Under `mixed` the first rank sends one block at a time, so even it never holds the whole model.
     with weightless() if config.model.options.init_device == "mixed" else contextlib.nullcontext():
-        model = run.spec.cls.from_model_args(args)
+        model = cast(ComposerModel, run.spec.cls.from_model_args(args))
     if not isinstance(model, HuggingFaceModelWithZLoss):
         return model, sum(parameter.numel() for parameter in model.parameters())
     if runtime.is_main:

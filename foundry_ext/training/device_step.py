@@ -12,11 +12,10 @@ from typing import NamedTuple
 
 import torch
 from composer.core import Batch, Engine, Event, State, get_precision_context
-from composer.utils import ensure_tuple
 from torch import Tensor
 
 from foundry_ext.models.metrics import SUMMED_METRICS
-from foundry_ext.models.output import HeadOutput
+from foundry_ext.models.output import HeadOutput, loss_terms
 from foundry_ext.parallel.runtime import Outputs, Runtime, Scalar
 from foundry_ext.training.clipping import Clipping
 
@@ -127,7 +126,7 @@ class DeviceStep:
             state.loss = self._loss_fn(state.outputs, state.batch)
         self._engine.run_event(Event.AFTER_LOSS)
 
-        terms = _loss_terms(state.loss)
+        terms = loss_terms(state.loss)
         figures = {name: term.detach() * share for name, term in terms.items()}
         figures |= self._measure(batch, outputs)
         totals = dict(totals)
@@ -153,7 +152,11 @@ class DeviceStep:
         metrics = list(self._state.train_metrics.values())
         sums: Totals = {}
         if isinstance(outputs, HeadOutput):
-            values = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
+            if outputs.has_used_head:
+                values = (outputs["cross_entropy"] * outputs["count"], outputs["correct"], outputs["count"])
+            else:  # so the step's cross-entropy is unknown
+                zero = torch.zeros((), device=self._runtime.device)
+                values = (zero + math.nan, zero, zero + 1)
             sums = dict(zip(METRIC_SUMS, values, strict=True))
             metrics = [metric for metric in metrics if not isinstance(metric, SUMMED_METRICS)]
         if not metrics:
@@ -166,16 +169,3 @@ class DeviceStep:
             placed = evaluated.to(metric.device) if isinstance(evaluated, Tensor) else evaluated
             model.update_metric(batch, placed, metric)
         return sums
-
-
-def _loss_terms(loss: object) -> dict[str, Tensor]:
-    """Any loss that Composer accepts, as scalars by name, with their `total`."""
-    if isinstance(loss, Tensor):
-        return {"total": loss.mean()}
-    if isinstance(loss, Mapping):
-        terms = {name: term.mean() for name, term in loss.items()}
-    else:
-        terms = {f"loss{index}": term.mean() for index, term in enumerate(ensure_tuple(loss))}
-    if "total" in terms:
-        return terms
-    return {"total": torch.stack(list(terms.values())).sum(), **terms}

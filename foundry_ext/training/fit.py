@@ -16,6 +16,7 @@ from foundry_ext.checkpoint.preemption import Preemption
 from foundry_ext.checkpoint.resume import resume, roll_back
 from foundry_ext.config import RunConfig
 from foundry_ext.data.loaders import adopt_chat_format
+from foundry_ext.models.description import describe
 from foundry_ext.models.sentinels import LEGACY_SENTINELS
 from foundry_ext.parallel.start import find_devices, start_runtime
 from foundry_ext.training import components, loggers, run_folder
@@ -27,7 +28,8 @@ from foundry_ext.training.planner.microbatch import size_microbatch
 from foundry_ext.training.resolve import resolve_run
 from foundry_ext.training.run_log import RunLog
 from foundry_ext.training.spikes import LossSpikes, RollBack
-from foundry_ext.training.stopping import RememberedStop
+from foundry_ext.training.state import RunState
+from foundry_ext.training.stopping import RememberedStop, resolve_monitors
 from foundry_ext.training.trainer import LoaderFailed, RuntimeTrainer
 
 log = logging.getLogger(__name__)
@@ -70,10 +72,18 @@ def fit(
         spikes = LossSpikes(config.loss_spikes)
         best, stop = KeepBest(checkpointer), RememberedStop(checkpointer)
         judges = [best, stop] if config.keep_best else [stop]
-        trainer = build_trainer(run, runtime, spikes, judges, metrics_file, checkpointer, preemption)
+
+        def check_figures(state: RunState) -> None:
+            resolve_monitors(state)
+            if config.keep_best:
+                best.check(state)
+
+        trainer = build_trainer(
+            run, runtime, spikes, judges, metrics_file, checkpointer, preemption, check_figures
+        )
         stack.enter_context(loggers.closing_loggers(trainer))
-        if config.keep_best:
-            best.check(trainer.state)
+        if not describe(trainer.state.model).has_own_loss:  # whose terms aren't known until it has run
+            check_figures(trainer.state)
         adopt_chat_format(base_model(trainer.state.model), run.tokenizer, train_loader(trainer.state))
         resume(trainer, checkpointer)
         if not checkpointer.start.continues:  # The steps before load_path may have had other data.

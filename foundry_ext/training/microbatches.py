@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from composer.core import Batch, DataSpec
 from torch import Tensor
 
+from foundry_ext.data.batches import labelled_rows, without_filler
+from foundry_ext.errors import DataError
 from foundry_ext.models.description import describe
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 from foundry_ext.parallel.runtime import Outputs, Runtime, Scalar
@@ -48,9 +50,19 @@ class StepMicrobatches:
         flops = self._model.flops_per_batch(batch) if self._model.flops_per_batch else 0
         counts = [sum(sizes), data.get_num_tokens_in_batch(batch), flops]
         global_size, self.tokens, self.flops = runtime.sum_over_data(counts)
-        self._shares = [size / max(global_size, 1) for size in runtime.loss_sizes(sizes)]
+        self.shares = [size / max(global_size, 1) for size in runtime.loss_sizes(sizes)]
+        if not global_size and self._model.mean_over == "rows":
+            raise DataError("No row of this batch has a label, so none counts. Give some, or drop `labels`.")
+
+    def shares_of(self, batches: Sequence[Batch]) -> list[float]:
+        """The shares that these would have, as the microbatches of a step. All ranks must call this."""
+        sizes = [self._size(batch) for batch in batches]
+        (global_size,) = self._runtime.sum_over_data([sum(sizes)])
+        return [size / max(global_size, 1) for size in self._runtime.loss_sizes(sizes)]
 
     def _size(self, batch: Batch) -> int:
+        if self._model.mean_over == "rows" and not self._weighs_by_tokens:
+            return labelled_rows(batch, self._data)
         if not self._weighs_by_tokens:
             return self._data.get_num_samples_in_batch(batch)
         # A wrapper knows which labels it counts; Foundry's loaders miscount T5's.
@@ -59,10 +71,13 @@ class StepMicrobatches:
         return self._data.get_num_tokens_in_batch(batch, token_type="loss_generating")
 
     def _share(self, index: int) -> Scalar:
-        return self._runtime.scalar(self._shares[index])
+        return self._runtime.scalar(self.shares[index])
 
     def place(self, index: int) -> Batch:
-        return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
+        batch = self.batches[index]
+        if self._model.mean_over == "rows":
+            batch = without_filler(batch, self._data)
+        return self._data.microbatch_transforms(self._state.device.batch_to_device(batch))
 
     def run(self, index: int) -> None:
         self._state.microbatch = (index, len(self.batches))

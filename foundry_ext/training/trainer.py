@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from composer import Trainer
-from composer.core import Algorithm, Batch, Callback, Event, State, TrainerMode
+from composer.core import Algorithm, Batch, Callback, DataSpec, Event, State, TrainerMode
 from composer.models import ComposerModel
 from composer.utils import collect_env, dist
 from torchmetrics import Metric
 
 from foundry_ext import foundry
+from foundry_ext.data.batches import without_filler
+from foundry_ext.models.description import describe
 from foundry_ext.models.metrics import SUMMED_METRICS
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.training.clipping import Clipping
@@ -116,7 +118,8 @@ class RuntimeTrainer(Trainer):
             from foundry_ext.training.replayed_step import ReplayedStep
 
             device_step = ReplayedStep(*parts)
-        by_tokens = self.accumulate_train_batch_on_tokens
+        self._means_over_rows = describe(state.model).mean_over == "rows"
+        by_tokens = self.accumulate_train_batch_on_tokens and not self._means_over_rows
         self.step = TrainStep(
             state, self.engine, self.logger, runtime, device_step, by_tokens, max_skipped_steps
         )
@@ -229,6 +232,8 @@ class RuntimeTrainer(Trainer):
                 raise LoaderFailed(error, is_mid_step=is_training) from error
             if outcome == _ENDED:
                 break
+            if self._means_over_rows and not is_training:
+                batch = without_filler(batch, DataSpec(self.state.dataloader))
             yield batch
         if is_training:
             self.engine.run_marker_only_event(Event.AFTER_DATALOADER)  # closes the profiler's span

@@ -157,7 +157,7 @@ def test_own_modules_train_and_resume_on_xla(root, unbroken):
 
 
 @pytest.mark.slow
-def test_own_modules_are_in_checkpoints_and_not_in_exports(root, unbroken, tmp_path):
+def test_own_modules_are_in_checkpoints_and_the_trained_ones_in_exports(root, unbroken, tmp_path):
     saved = " ".join(saved_tensors(unbroken))
     assert (
         "['wrapper.probe.weight']['exp_avg']" in saved and "wrapper.teacher.model.model.norm.weight" in saved
@@ -165,6 +165,7 @@ def test_own_modules_are_in_checkpoints_and_not_in_exports(root, unbroken, tmp_p
     expected = {name for name, _ in build("llama").model.named_parameters()}
     for folder in (unbroken / "hf", export(unbroken, tmp_path / "out")):
         assert set(load_file(folder / "model.safetensors")) == expected
+        assert set(load_file(folder / "subclass/weights.safetensors")) == {"probe.weight", "probe.bias"}
     train(tiny_config("llama", tmp_path, load_path=str(unbroken), load_weights_only=True, max_duration="1ba"))
     assert (
         step_metrics(tmp_path / "run", "cross_entropy")[0] < step_metrics(unbroken, "cross_entropy")[0] - 0.3

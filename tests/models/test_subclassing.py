@@ -24,7 +24,7 @@ from tests.support.wrappers import (
 )
 
 pytestmark = pytest.mark.usefixtures("restored_specs")
-IN_PYTHON, QWEN2 = examples("docs/models.md", "python")
+IN_PYTHON, QWEN2 = examples("docs/models.md", "python")[:2]
 
 
 def test_the_manuals_examples_run():

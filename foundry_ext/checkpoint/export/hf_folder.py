@@ -21,14 +21,17 @@ from foundry_ext.checkpoint import live_run
 from foundry_ext.checkpoint.export import lora
 from foundry_ext.checkpoint.export.average import last_checkpoints, mean_weights
 from foundry_ext.checkpoint.export.card import CARD, model_card, run_facts
+from foundry_ext.checkpoint.export.plain_trainer import open_plain_checkpoint
 from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
 from foundry_ext.checkpoint.export.weights import Weight, Weights, distinct, live_weights, saved_weights
 from foundry_ext.checkpoint.live_run import ADAPTER_CONFIG, ADDED, CONFIG
 from foundry_ext.checkpoint.load.migrations import migrated_assets, open_checkpoint
 from foundry_ext.checkpoint.storage.catalog import Checkpoint, last_config, locate
+from foundry_ext.config import without_secrets
 from foundry_ext.config.model import DTYPE_NAMES
 from foundry_ext.errors import CheckpointError, ConfigError, nearest_hint
 from foundry_ext.models.configs import T5_TYPES
+from foundry_ext.models.own_modules import OWN_SETTINGS, OWN_WEIGHTS
 from foundry_ext.parallel.ranks import Ranks
 from foundry_ext.parallel.runtime import Runtime
 from foundry_ext.storage import is_remote
@@ -69,37 +72,41 @@ def export(
     scratch = _temporary_sibling(out, "downloads")
     try:
         entry = locate(str(checkpoint), scratch, Ranks(alone=True), best=average == 1)
-        if not isinstance(entry, Checkpoint):
-            raise CheckpointError(
-                f"{checkpoint} was not written by foundry_ext. To convert a Composer checkpoint, train with "
-                "it as load_path and only_composer_checkpoint: true, then export that run."
-            )
-        assets = migrated_assets(entry)
-        if CONFIG not in assets:
-            raise CheckpointError(f"{entry.uri} is not of a transformers model, so it can't be exported.")
+        if isinstance(entry, Checkpoint):
+            source, run = f"step {entry.manifest.step} of {entry.uri}", entry.manifest.config
+            assets, saved = migrated_assets(entry), open_checkpoint(entry)
+            if CONFIG not in assets:
+                raise CheckpointError(f"{entry.uri} is not of a transformers model, so it can't be exported.")
+            is_whole_model = merge_lora or ADAPTER_CONFIG not in assets
+            ignored = [name for name in saved.state["ignored_weights"] if not name.startswith(ADDED)]
+            if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
+                raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
+            chosen = last_checkpoints(entry, average) if average > 1 else [entry]
+            models = {each.uri: saved_weights(open_checkpoint(each)) for each in chosen}
+            facts = _facts_at(entry, Path(checkpoint), saved.state, average)
+        elif average > 1:
+            raise ConfigError(f"--average needs a run's checkpoints, and {checkpoint} is Composer's.")
+        else:
+            weights, assets, run = open_plain_checkpoint(entry)
+            source, facts = entry.uri(), {}
+            models = {source: weights}
         if merge_lora and ADAPTER_CONFIG not in assets:
-            raise ConfigError(f"{entry.uri} has no LoRA adapter to merge. Leave out --merge-lora.")
-        saved = open_checkpoint(entry)
-        is_whole_model = merge_lora or ADAPTER_CONFIG not in assets
-        ignored = [name for name in saved.state["ignored_weights"] if not name.startswith(ADDED)]
-        if lacking := [name for name in ignored if is_whole_model or "lora_" in name]:
-            raise CheckpointError(f"{entry.uri} lacks {lacking[0]}, which save_ignore_keys left out.")
-        chosen = last_checkpoints(entry, average) if average > 1 else [entry]
-        models, is_untied = {each.uri: saved_weights(open_checkpoint(each)) for each in chosen}, False
+            raise ConfigError(f"{checkpoint} has no LoRA adapter to merge. Leave out --merge-lora.")
+        is_untied = False
         if merge_lora:  # before averaging, since a product of means isn't the mean of the products
             for uri in models:
-                models[uri], is_untied = lora.merged_weights(models[uri], assets)
+                merged, is_untied = lora.merged_weights(models[uri], assets)
+                models[uri] = merged | _own_weights(models[uri], assets)
             del assets[ADAPTER_CONFIG]
-        weights = mean_weights(models) if average > 1 else models[entry.uri]
+        weights = mean_weights(models) if average > 1 else next(iter(models.values()))
         if is_untied:
             weights, assets = _untied(weights, assets)
         if dtype is not None:
             weights = _converted(weights, vars(torch)[DTYPE_NAMES[dtype]])
-        facts = _facts_at(entry, Path(checkpoint), saved.state, average)
-        _write(out, weights, assets, entry.manifest.config, facts)
+        _write(out, weights, assets, run, facts)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    log.info("Exported step %d of %s to %s", entry.manifest.step, entry.uri, out)
+    log.info("Exported %s to %s", source, out)
     return out
 
 
@@ -151,7 +158,14 @@ def _write(
 ) -> None:
     """`run` is the run's config, and `facts` are for the model card."""
     config, partial = json.loads(assets[CONFIG]), _temporary_sibling(out, "partial")
+    own = {name.removeprefix(ADDED): weight for name, weight in _own_weights(weights, assets).items()}
+    weights = {name: weight for name, weight in weights.items() if not name.startswith(ADDED)}
+    assets = {name: content for name, content in assets.items() if name != OWN_SETTINGS}
     try:
+        if own:
+            settings = without_secrets({key: run[key] for key in ("model", "code_paths") if key in run})
+            _write_assets(partial, {OWN_SETTINGS: _json(settings)}, without="")
+            _save(own, partial / OWN_WEIGHTS)
         if ADAPTER_CONFIG in assets:
             _write_adapter(partial, out, weights, assets, run, running_class)
         elif config.get("model_type") == "mt5" and config["tie_word_embeddings"]:  # which 5 would not scale
@@ -167,6 +181,16 @@ def _write(
         raise CheckpointError(f"Could not write {out}: {error}. Check the disk, and export again.") from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _own_weights(weights: Weights, assets: dict[str, bytes]) -> Weights:
+    """What a subclass trains beside the model. Where a checkpoint doesn't say, that is all that it added."""
+    names = [name for name in weights if name.startswith(ADDED)]
+    if OWN_SETTINGS in assets:
+        names = [ADDED + name for name in json.loads(assets[OWN_SETTINGS])["trained"]]
+    if lacking := [name for name in names if name not in weights]:
+        raise CheckpointError(f"The checkpoint lacks {lacking[0]}, which save_ignore_keys left out.")
+    return {name: weights[name] for name in names}
 
 
 def _converted(weights: Weights, dtype: torch.dtype) -> Weights:

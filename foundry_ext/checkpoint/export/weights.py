@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from foundry_ext.checkpoint.live_run import ADDED, find_name, named_tensors, tied_names
+from foundry_ext.checkpoint.live_run import find_name, named_tensors, tied_names
 from foundry_ext.checkpoint.load.reader import SavedState, read_box
 from foundry_ext.checkpoint.save.writer import assign_boxes
 from foundry_ext.parallel.local_shards import Box, finish_pending_work, local_data
@@ -84,10 +84,9 @@ def distinct(weights: Weights) -> Weights:
 
 
 def _tied(weights: Weights, ties: list[list[str]]) -> Weights:
-    """The transformers model's weights under all their names, without what a subclass added."""
+    """The weights under all their names."""
     shared: Weights = {}
     for group in ties:
         if (held := find_name(group, [], weights)) is not None:
             shared.update(dict.fromkeys(group, weights[held]))
-    everything = shared | {name: weight for name, weight in weights.items() if name not in shared}
-    return {name: weight for name, weight in everything.items() if not name.startswith(ADDED)}
+    return shared | {name: weight for name, weight in weights.items() if name not in shared}

@@ -13,7 +13,7 @@ from composer.utils import get_compressor, is_compressed_pt
 from torch.distributed.checkpoint._traverse import set_element
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorStorageMetadata
 
-from foundry_ext.checkpoint.live_run import plain_name
+from foundry_ext.checkpoint.live_run import ADDED, plain_name
 from foundry_ext.checkpoint.load.reader import SavedState, TensorFiles
 from foundry_ext.checkpoint.storage.manifest import DamagedCheckpoint
 from foundry_ext.checkpoint.storage.stores import Store
@@ -94,6 +94,7 @@ def _renamed(content: Any, uri: str) -> SavedState:
         )
     # Composer's HuggingFaceModel keeps the transformers model under `model`.
     prefix = "model." if all(key.startswith("model.") for key in state["model"]) else ""
+    is_wrapper = "huggingface" in state.get("integrations", ())
 
     def name(key: Any) -> str:
         if not isinstance(key, str):
@@ -101,6 +102,8 @@ def _renamed(content: Any, uri: str) -> SavedState:
                 f"{uri} is from a Composer that numbered the optimizer's parameters instead of naming them. "
                 "Load and save it once with Composer 0.32."
             )
+        if is_wrapper:
+            return plain_name(key.removeprefix("model.") if key.startswith("model.") else ADDED + key)
         return plain_name(key.removeprefix(prefix))
 
     state["model"] = {name(key): value for key, value in state["model"].items() if hasattr(value, "shape")}

@@ -9,7 +9,7 @@ from foundry_ext.commands.check.streams import is_at_hand
 from foundry_ext.config.datasets import FinetuningDataset
 from foundry_ext.config.loaders import FinetuningLoaderOptions, TextLoaderOptions
 from foundry_ext.config.sections import LoaderSection
-from foundry_ext.data.finetuning.encoder import SCORED
+from foundry_ext.data.finetuning.encoder import NUMBER, SCORED
 from foundry_ext.data.loaders import LoaderContext, build_objective, finetuning_source
 from foundry_ext.data.randomness import make_key
 from foundry_ext.data.tokens.cache import reading
@@ -75,5 +75,6 @@ def _finetuning_example(
         tokens = next(encoder.encode(first, source.name), None)
     if tokens is None:
         raise DataError(f"{source.name} holds no examples.")
+    tokens = tokens[tokens & NUMBER == 0]
     ids, is_scored = tokens & ID_BITS, tokens >= SCORED
     return {"input": tokenizer.decode(ids[~is_scored]), "target": tokenizer.decode(ids[is_scored])}

@@ -10,13 +10,16 @@ from transformers import PreTrainedTokenizerBase
 
 from foundry_ext.data.finetuning.chat import ChatTemplate, Example
 from foundry_ext.data.finetuning.messages import Conversation
-from foundry_ext.data.finetuning.records import Pair
+from foundry_ext.data.finetuning.records import Pair, Sample
 from foundry_ext.data.sources.documents import checked_text
 from foundry_ext.data.tokenizer import leading_ids
 from foundry_ext.data.tokens.encoder import ID_BITS, DocumentEncoder, Encoder
-from foundry_ext.errors import ConfigError
+from foundry_ext.errors import ConfigError, DataError
 
 SCORED, STARTS_EXAMPLE, STARTS_RECORD = 1 << 31, 1 << 30, 1 << 29
+# A rejected example follows its chosen one, and its first token has STARTS_RECORD without STARTS_EXAMPLE.
+# An example ends with its `keep_fields`: each half of a float32, above any token's id.
+NUMBER = 1 << 28
 _RULES_VERSION = 2  # raise it when a record would give other tokens, so that none are served from the cache
 
 
@@ -50,28 +53,39 @@ class ExampleEncoder(Encoder):
             f"{self._settings} {self.tokenizer.special_tokens_map} {plain}".encode()
         ).hexdigest()
 
-    def _items(self, documents: Iterable[Pair | Conversation]) -> Iterator[tuple[Pair | Conversation, int]]:
-        for document in documents:
-            yield document, len(str(document[1:] if isinstance(document, Conversation) else document))
+    def _items(self, documents: Iterable[Sample]) -> Iterator[tuple[Sample, int]]:
+        for sample in documents:
+            sizes = (
+                len(str(each[1:] if isinstance(each, Conversation) else each)) for each in sample.examples
+            )
+            yield sample, sum(sizes)
 
-    def _encode_items(
-        self, items: list[Pair | Conversation], source_name: str
-    ) -> tuple[np.ndarray, list[str]]:
+    def _encode_items(self, items: list[Sample], source_name: str) -> tuple[np.ndarray, list[str]]:
         records, texts = [], []
-        for item in items:
-            if isinstance(item, Pair):
-                examples, text = [self._pair(item)], item.prompt + item.response
-            else:
-                rendered = self._template.examples(item, by_turn=self._is_encoder_decoder)
-                text = "".join(each.text for each in rendered)
-                checked_text(text, item.place)
-                examples = list(map(self._conversation, rendered))
-            for example in examples:
-                example[0] = example[0] & ID_BITS | STARTS_EXAMPLE  # nothing predicts a first token
-            examples[0][0] |= STARTS_RECORD
-            records += examples
-            texts.append(text)
+        for sample in items:
+            numbers = np.array(sample.numbers, "<f4").view("<u2").astype(self.dtype) | NUMBER
+            for is_rejected, item in enumerate(sample.examples):
+                if isinstance(item, Pair):
+                    examples, text = [self._pair(item)], item.prompt + item.response
+                else:
+                    rendered = self._template.examples(item, by_turn=self._is_encoder_decoder)
+                    text = "".join(each.text for each in rendered)
+                    checked_text(text, item.place)
+                    examples = list(map(self._conversation, rendered))
+                    if len(examples) > 1 and len(sample.examples) > 1:
+                        raise DataError(
+                            f"{item.place}: this response needs a row for each turn. Keep one turn."
+                        )
+                for example in examples:
+                    example[0] &= ID_BITS  # nothing predicts a first token
+                    example[0] |= 0 if is_rejected else STARTS_EXAMPLE
+                    records += [example, numbers]
+                examples[0][0] |= STARTS_RECORD
+                texts.append(text)
         return np.concatenate(records), texts
+
+    def _ids(self, tokens: np.ndarray) -> np.ndarray:
+        return tokens[tokens & NUMBER == 0] & ID_BITS
 
     def _pair(self, pair: Pair) -> np.ndarray:
         prompt = prompt_ids(self.tokenizer, pair.prompt, self._is_encoder_decoder)

@@ -3,8 +3,10 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from foundry_ext.config.datasets import FinetuningDataset, listed
 from foundry_ext.data.finetuning.messages import Conversation, Message, from_json, not_text, read_message
@@ -14,13 +16,20 @@ from foundry_ext.errors import DataError
 _PLACEHOLDER = re.compile(r"\{([\w.][\w. -]*)\}")  # as in "summarize: {article}"
 _USUAL_FIELDS = (
     *("messages", "conversations", "prompt", "response", "completion", "instruction", "input", "output"),
-    *("system", "history", "tools", "chat_template_kwargs"),
+    *("system", "history", "tools", "chat_template_kwargs", "chosen", "rejected"),
 )
 
 
 class Pair(NamedTuple):
     prompt: str
     response: str
+
+
+class Sample(NamedTuple):
+    """What is read of one record."""
+
+    examples: list[Pair | Conversation]  # one, or a chosen and a rejected one
+    numbers: list[float]  # its `keep_fields`
 
 
 class ExampleFields(Fields):
@@ -31,7 +40,9 @@ class ExampleFields(Fields):
 
     def __init__(self, options: FinetuningDataset, has_template: bool = False) -> None:
         self._options, self._has_template = options, has_template
-        self.key = named = [options.prompt_field, options.response_field, options.messages_field]
+        named = [options.prompt_field, options.response_field, options.messages_field]
+        named += options.keep_fields or []
+        self.key = [*named, True] if options.preferences else named
         paths = [path for field in filter(None, named) for path in paths_in(field)]
         self.likely_names = [*paths, *(path.partition(".")[0] for path in paths), *_USUAL_FIELDS]
 
@@ -40,16 +51,21 @@ class ExampleFields(Fields):
         found = [find_field(names, name, place) for name in names if name.strip().casefold() in wanted]
         return found if len(found) > 1 else names  # all, so that an error can list them
 
-    def documents(self, records: Iterable[Record], where: str) -> Iterator[Pair | Conversation]:
+    def documents(self, records: Iterable[Record], where: str) -> Iterator[Sample]:
         empty_count, first_empty = 0, 0
         for number, record in records:
             if not isinstance(record, dict):
                 raise DataError(
                     f"{where} {number}: expected an object with a pair or messages. Fix or remove it."
                 )
-            example = self._example(record, f"{where} {number}")
-            if example.response.strip() if isinstance(example, Pair) else example.learnt_turns():
-                yield example
+            place = f"{where} {number}"
+            examples = self._preference(record, place) or [self._example(record, place)]
+            if all(
+                each.response.strip() if isinstance(each, Pair) else each.learnt_turns() for each in examples
+            ):
+                yield Sample(
+                    examples, [_number(record, name, place) for name in self._options.keep_fields or ()]
+                )
             else:
                 empty_count, first_empty = empty_count + 1, first_empty or number
         if empty_count:
@@ -58,6 +74,29 @@ class ExampleFields(Fields):
                 f"file, {empty_count:,} in all, were left out.",
                 stacklevel=2,
             )
+
+    def _preference(self, record: dict[str, Any], place: str) -> list[Pair | Conversation]:
+        """The chosen and the rejected example, or nothing if the record is read as another shape."""
+        options = self._options
+        usual = {name.strip().casefold(): value for name, value in record.items()}
+        is_other = options.response_field or options.messages_field
+        is_other = is_other or any(
+            map(usual.get, ("messages", "conversations", "response", "completion", "output"))
+        )
+        if not options.preferences and (is_other or not usual.keys() >= {"chosen", "rejected"}):
+            return []
+        sides = {name: _look_up(record, name, place, "response") for name in ("chosen", "rejected")}
+        chosen, rejected = map(_as_messages, sides.values())
+        field = options.prompt_field or "prompt"
+        # Each side may be a whole conversation, whose shared start is the prompt. A `prompt` repeats it.
+        shared = 0
+        while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
+            shared += 1
+        if shared and chosen[0]["role"] != "assistant":
+            prompt, sides = chosen[:shared], {"chosen": chosen[shared:], "rejected": rejected[shared:]}
+        else:
+            prompt = _value(record, field, place, "prompt")
+        return [_paired(prompt, field, side, name, usual, place) for name, side in sides.items()]
 
     def _example(self, record: dict[str, Any], place: str) -> Pair | Conversation:
         options = self._options
@@ -82,11 +121,7 @@ class ExampleFields(Fields):
             )
         prompt = _value(record, prompt_field, place, "prompt")
         response = _value(record, response_field, place, "response")
-        asked, told = _as_messages(prompt), _as_messages(response)
-        if asked or told:  # TRL's shape, in which only the completion is learnt
-            asked = [each | {"weight": 0} for each in asked] or [{"role": "user", "content": prompt}]
-            return _conversation(asked + (told or [{"role": "assistant", "content": response}]), usual, place)
-        return Pair(_text(prompt, prompt_field, place), _text(response, response_field, place))
+        return _paired(prompt, prompt_field, response, response_field, usual, place)
 
     def _alpaca(self, usual: dict[str, Any], place: str) -> Pair | Conversation:
         def joined(*names: str) -> str:
@@ -106,6 +141,35 @@ class ExampleFields(Fields):
         return _conversation(
             [{"role": roles[n % 2], "content": text} for n, text in enumerate(texts)], usual, place
         )
+
+
+def _paired(
+    prompt: object,
+    prompt_field: str,
+    response: object,
+    response_field: str,
+    usual: Mapping[str, object],
+    place: str,
+) -> Pair | Conversation:
+    asked, told = _as_messages(prompt), _as_messages(response)
+    if asked or told:  # TRL's shape, in which only the completion is learnt
+        asked = [each | {"weight": 0} for each in asked] or [{"role": "user", "content": prompt}]
+        return _conversation(asked + (told or [{"role": "assistant", "content": response}]), usual, place)
+    return Pair(_text(prompt, prompt_field, place), _text(response, response_field, place))
+
+
+def _number(record: dict[str, Any], field: str, place: str) -> float:
+    try:
+        value = _look_up(record, field, place, "text")
+        number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+    except (DataError, TypeError, ValueError, OverflowError):
+        number = np.nan
+    if not abs(number) <= 2**24:  # beyond which float32 rounds whole numbers
+        raise DataError(
+            f"{place}: dataset.keep_fields needs a field '{field}' with a number between -2**24 and 2**24. "
+            "Fix or remove the record."
+        )
+    return number
 
 
 def paths_in(field: str) -> list[str]:

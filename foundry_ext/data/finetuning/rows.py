@@ -14,7 +14,7 @@ from foundry_ext.data.objectives.objective import Rows
 from foundry_ext.data.randomness import make_key, permute
 from foundry_ext.data.tokens.corpus import Part
 from foundry_ext.data.tokens.encoder import ID_BITS
-from foundry_ext.errors import DataError
+from foundry_ext.errors import ConfigError, DataError
 from foundry_ext.ops.loss.terms import IGNORE_INDEX
 
 _TARGET_MULTIPLE = 8
@@ -37,11 +37,13 @@ class FinetuningRows(Examples):
         self.parts, self.options, self.row_tokens = [part], options, width
         self._is_encoder_decoder, self._is_packed = is_encoder_decoder, options.packs
         self._pad_id, self._eos_id, self._order_seed = pad_id, eos_id, order_seed
-        starts, lengths, prompts = _scan(part, options.held_out_fraction, options.use_held_out)
+        starts, lengths, prompts, self.has_rejected = _scan(part, options)
         if is_encoder_decoder:
             is_long, is_kept = np.maximum(prompts, lengths - prompts) > width, prompts < lengths
         else:
             is_long, is_kept = lengths > width, prompts < np.minimum(lengths, width)
+        if self.has_rejected:
+            is_kept = is_kept.reshape(-1, 2).all(1).repeat(2)
         _report_lengths(part.name, width, is_long, is_kept, lengths)
         self._starts, self._lengths, self._prompts = starts[is_kept], lengths[is_kept], prompts[is_kept]
         inputs, targets = np.minimum(self._prompts, width), np.minimum(self._lengths - self._prompts, width)
@@ -52,6 +54,8 @@ class FinetuningRows(Examples):
         if is_encoder_decoder:  # A pair takes the larger of its shares of the two widths, so both sides fit.
             sizes = np.maximum(inputs, -(-targets * width // self._target_width))
         row_of = pack(sizes, width) if options.packs else np.arange(is_kept.sum())
+        if self.has_rejected:
+            row_of //= 2
         self.tokens_per_row = float(np.minimum(self._lengths, width * (1 + is_encoder_decoder)).sum()) / (
             row_of.max(initial=0) + 1
         )
@@ -82,15 +86,38 @@ class FinetuningRows(Examples):
     def rows(self, epoch: int, positions: np.ndarray) -> Rows:
         if self._order_seed is not None:
             positions = permute(positions, len(self), make_key(self._order_seed, epoch))
-        width = self.row_tokens
-        input_ids = np.full((len(positions), width), self._pad_id)
-        labels = np.full(
-            (len(positions), self._target_width if self._is_encoder_decoder else width), IGNORE_INDEX
-        )
-        sequence_id, decoder_sequence_id = np.full_like(input_ids, -1), np.full_like(labels, -1)
         members = [
             self._members[self._row_starts[index] : self._row_starts[index + 1]] for index in positions
         ]
+        if not self.has_rejected:
+            rows = self._rows_of(members)
+            return rows | self._kept_fields(members, rows)
+        chosen, rejected = [pair[:1] for pair in members], [pair[1:] for pair in members]
+        rows = self._rows_of(chosen)
+        rows |= {f"rejected_{name}": values for name, values in self._rows_of(rejected).items()}
+        return rows | self._kept_fields(chosen, rows)
+
+    def _kept_fields(self, members: list[np.ndarray], rows: Rows) -> Rows:
+        """One number a row or, under packing, one for each place of the labels, with 0 for padding."""
+        if not (names := self.options.keep_fields):
+            return {}
+        indices = np.concatenate(members)
+        ends = self._starts[indices] + self._lengths[indices]
+        halves = self._read_all(self.parts[0].tokens.read, ends.tolist(), (ends + 2 * len(names)).tolist())
+        numbers = np.stack(halves).astype("<u2").view("<f4")
+        if self._is_packed:
+            examples = rows["decoder_sequence_id" if self._is_encoder_decoder else "sequence_id"]
+            firsts = np.cumsum([0, *map(len, members[:-1])])
+            numbers = numbers[firsts[:, None] + examples] * (examples >= 0)[..., None]
+        return {name: numbers[..., column] for column, name in enumerate(names)}
+
+    def _rows_of(self, members: list[np.ndarray]) -> Rows:
+        width = self.row_tokens
+        input_ids = np.full((len(members), width), self._pad_id)
+        labels = np.full(
+            (len(members), self._target_width if self._is_encoder_decoder else width), IGNORE_INDEX
+        )
+        sequence_id, decoder_sequence_id = np.full_like(input_ids, -1), np.full_like(labels, -1)
         examples = iter(self._read_all(self._example, np.concatenate(members)))
         for row, own in enumerate(members):
             end = label_end = 0
@@ -144,25 +171,31 @@ def pack(lengths: np.ndarray, width: int) -> np.ndarray:
     return row_of
 
 
-def _scan(
-    part: Part, held_out_fraction: float, use_held_out: bool
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each example's first token, its length, and how many tokens come before its first scored one."""
-    found: list[list[np.ndarray]] = [[], [], []]
+def _scan(part: Part, options: FinetuningDataset) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    """Each example's first token, its length, and how many tokens come before its first scored one.
+
+    Also whether every second example is a rejected one.
+    """
+    found: list[list[np.ndarray]] = [[], [], [], []]
     offset = 0
     for tokens in part.tokens.scan():
         starts_turn = np.diff((tokens >= SCORED).astype(np.int8), prepend=0) > 0
-        for places, marks in zip(
-            found, (tokens & STARTS_EXAMPLE, tokens & STARTS_RECORD, starts_turn), strict=True
-        ):
+        both = STARTS_EXAMPLE | STARTS_RECORD
+        kinds = (tokens & both, tokens & both == both, tokens & both == STARTS_RECORD, starts_turn)
+        for places, marks in zip(found, kinds, strict=True):
             places.append(np.flatnonzero(marks) + offset)
         offset += len(tokens)
-    starts, records, turns = (np.concatenate([*places, [len(part)]]) for places in found)
-    starts, lengths = starts[:-1], np.diff(starts)
+    starts, records, rejected, turns = (np.concatenate([*places, [len(part)]]) for places in found)
+    has_rejected = len(rejected) > 1
+    if has_rejected and len(rejected) != len(records):
+        raise DataError(f"{part.name} mixes preferences with other records. Keep one kind.")
+    if has_rejected and options.packs:
+        raise ConfigError("A row holds one preference. Remove dataset.packing and dataset.packing_ratio.")
+    starts, lengths = starts[:-1], np.diff(starts) - 2 * len(options.keep_fields or ())
     prompts = np.minimum(turns[np.searchsorted(turns, starts)] - starts, lengths)
-    boundary = records[-1 - round((len(records) - 1) * held_out_fraction)]
-    chosen = (starts >= boundary) == use_held_out
-    return starts[chosen], lengths[chosen], prompts[chosen]
+    boundary = records[-1 - round((len(records) - 1) * options.held_out_fraction)]
+    chosen = (starts >= boundary) == options.use_held_out
+    return starts[chosen], lengths[chosen], prompts[chosen], has_rejected
 
 
 def _report_lengths(

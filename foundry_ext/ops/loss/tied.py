@@ -32,6 +32,8 @@ def sharing_gradient(weight: Tensor, model: nn.Module) -> Iterator[Tensor]:
         and module.weight is weight
         and not (module.sparse or module.scale_grad_by_freq)
     ]
+    if lookups and _make_dense not in (weight._post_accumulate_grad_hooks or {}).values():
+        weight.register_post_accumulate_grad_hook(_make_dense)
     for module in lookups:
         module.sparse = True
     try:
@@ -39,6 +41,12 @@ def sharing_gradient(weight: Tensor, model: nn.Module) -> Iterator[Tensor]:
     finally:
         for module in lookups:
             module.sparse = False
+
+
+def _make_dense(weight: Tensor) -> None:
+    """A loss that doesn't use the head leaves only the lookups' sparse gradients."""
+    if weight.grad is not None and weight.grad.is_sparse:
+        weight.grad = weight.grad.to_dense()
 
 
 class _DelayGradient(torch.autograd.Function):

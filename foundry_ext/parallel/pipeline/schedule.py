@@ -92,6 +92,9 @@ class Pipeline:
                 "and run it on the exported model, or set parallelism.pipeline to 1."
             )
         output, _, _ = self._relay(batch)
+        if self.stage.is_last:
+            with self._runtime.autocast():
+                output = self.stage.model.with_terms(output, batch)
         # Fetching the logits is a collective, which is safe because every stage updates the same metrics.
         shared = HeadOutput(
             self._from_last_stage(lambda: dict(output)),
