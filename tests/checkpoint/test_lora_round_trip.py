@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from foundry_ext import train
-from foundry_ext.checkpoint.export import hf_folder
+from foundry_ext.checkpoint.export import hf_folder, lora
 from foundry_ext.checkpoint.export.weights import live_weights
 from foundry_ext.checkpoint.live_run import model_assets
 from foundry_ext.cli import main
@@ -123,11 +123,21 @@ def pretend_to_train(wrapper):
     return trained, run
 
 
+def write(out, wrapper, run, merge_lora):
+    assets = model_assets(wrapper)
+    with live_weights(wrapper, Ranks()) as weights:
+        if merge_lora:
+            weights, is_untied = lora.merged_weights(weights, assets)
+            del assets["adapter_config.json"]
+            if is_untied:
+                weights, assets = hf_folder._untied(weights, assets)
+        hf_folder._write(out, weights, assets, run, {})
+
+
 def assert_round_trips(wrapper, folder):
     trained, run = pretend_to_train(wrapper)
-    with live_weights(wrapper, Ranks()) as weights:
-        for name in ("adapter", "merged"):
-            hf_folder._write(folder / name, weights, model_assets(wrapper), run, merge_lora=name == "merged")
+    for name in ("adapter", "merged"):
+        write(folder / name, wrapper, run, merge_lora=name == "merged")
     assert_loads_as(trained, folder / "adapter", folder / "merged", wrapper.config.is_encoder_decoder)
 
 
@@ -155,10 +165,9 @@ def test_what_cannot_be_merged_says_so_before_training_and_is_whole_as_an_adapte
     with pytest.warns(UserWarning, match="only as an adapter"):
         wrapper = adapted(bases, base, settings)
     trained, run = pretend_to_train(wrapper)
-    with live_weights(wrapper, Ranks()) as weights:
-        hf_folder._write(tmp_path / "adapter", weights, model_assets(wrapper), run)
-        with pytest.raises(CheckpointError, match="can't be merged"):
-            hf_folder._write(tmp_path / "merged", weights, model_assets(wrapper), run, merge_lora=True)
+    write(tmp_path / "adapter", wrapper, run, merge_lora=False)
+    with pytest.raises(CheckpointError, match="can't be merged"):
+        write(tmp_path / "merged", wrapper, run, merge_lora=True)
     auto = peft.AutoPeftModelForSeq2SeqLM if base in T5S else peft.AutoPeftModelForCausalLM
     loaded = auto.from_pretrained(tmp_path / "adapter", attn_implementation="eager")
     torch.testing.assert_close(logits(loaded), trained, rtol=2e-4, atol=2e-4)
