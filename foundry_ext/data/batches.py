@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from composer.core import DataSpec
+from composer.core import Batch, DataSpec
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from foundry_ext.data.examples import Examples
@@ -119,7 +119,7 @@ def labelled_rows(batch: Mapping[str, torch.Tensor], data: DataSpec) -> int:
     return max(has_label.nonzero().flatten().tolist(), default=-1) + 1
 
 
-def without_filler(batch: Mapping[str, torch.Tensor], data: DataSpec) -> Mapping[str, torch.Tensor]:
+def without_filler(batch: Batch, data: DataSpec) -> Batch:
     """For a mean over rows. A batch of nothing but filler stays, since other ranks wait for its passes."""
     rows = labelled_rows(batch, data)
     return data.split_batch(batch, rows)[0] if 0 < rows < data.get_num_samples_in_batch(batch) else batch

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
+from composer.models import ComposerModel
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -25,7 +26,7 @@ _BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 class HeldOutTerms:
     """The means of a subclass's loss terms. Until `finish`, the model's evaluations give them."""
 
-    def __init__(self, model: nn.Module, runtime: Runtime) -> None:
+    def __init__(self, model: ComposerModel, runtime: Runtime) -> None:
         self._model, self._runtime = model, runtime
         self._batches: list[tuple[float, dict[str, float]]] = []  # each one's size and terms
         model.evaluates_loss = describe(model).has_own_loss

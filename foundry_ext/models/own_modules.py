@@ -4,6 +4,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from typing import Any, cast
 
 import torch
 from safetensors.torch import load_file
@@ -38,7 +39,7 @@ def reading_own_modules(constructor: Callable[..., None]) -> Callable[..., None]
     """A subclass's `__init__`, after which the modules that it has made get their exported values."""
 
     @functools.wraps(constructor)
-    def construct(self: nn.Module, *args: object, **kwargs: object) -> None:
+    def construct(self: Any, *args: object, **kwargs: object) -> None:
         constructor(self, *args, **kwargs)
         if type(self).__init__ is construct:  # which is not so if a further subclass has called it
             _read(self, self._built_with, self.weights)
@@ -65,6 +66,6 @@ def _read(wrapper: nn.Module, options: ModelOptions, weights: Weights) -> None:
             shapes = f"{list(value.shape)} there and {list(live[name].shape)} here"
             raise ConfigError(f"'{path}': {name} is {shapes}. To start that module afresh, rename it.")
         elif live[name].is_meta:
-            weights.add({live[name]: value.clone})
+            weights.add({cast(nn.Parameter, live[name]): value.clone})
         else:
             live[name].copy_(value)

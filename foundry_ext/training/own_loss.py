@@ -61,8 +61,8 @@ class MeanCheck(Callback):
         state.batch, state.outputs, state.loss = batch, None, None
         # A loss may count its calls, or keep a running mean.
         for name in [name for name, value in vars(model).items() if isinstance(value, int | float | Tensor)]:
-            del vars(model)[name]
-        vars(model).update(attributes)
+            delattr(model, name)
+        model.__dict__.update(attributes)
         for name, value in buffers.items():
             model.get_buffer(name).detach().copy_(value)
 

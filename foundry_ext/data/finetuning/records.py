@@ -79,10 +79,8 @@ class ExampleFields(Fields):
         """The chosen and the rejected example, or nothing if the record is read as another shape."""
         options = self._options
         usual = {name.strip().casefold(): value for name, value in record.items()}
-        is_other = options.response_field or options.messages_field
-        is_other = is_other or any(
-            map(usual.get, ("messages", "conversations", "response", "completion", "output"))
-        )
+        others = ("messages", "conversations", "response", "completion", "output")
+        is_other = options.response_field or options.messages_field or any(map(usual.get, others))
         if not options.preferences and (is_other or not usual.keys() >= {"chosen", "rejected"}):
             return []
         sides = {name: _look_up(record, name, place, "response") for name in ("chosen", "rejected")}
@@ -92,6 +90,7 @@ class ExampleFields(Fields):
         shared = 0
         while shared + 1 < min(len(chosen), len(rejected)) and chosen[shared] == rejected[shared]:
             shared += 1
+        prompt: object
         if shared and chosen[0]["role"] != "assistant":
             prompt, sides = chosen[:shared], {"chosen": chosen[shared:], "rejected": rejected[shared:]}
         else:
@@ -160,9 +159,9 @@ def _paired(
 
 def _number(record: dict[str, Any], field: str, place: str) -> float:
     try:
-        value = _look_up(record, field, place, "text")
-        number = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
-    except (DataError, TypeError, ValueError, OverflowError):
+        text = str(_look_up(record, field, place, "text")).strip().lower()
+        number = float({"true": "1", "false": "0"}.get(text, text))
+    except (DataError, ValueError):
         number = np.nan
     if not abs(number) <= 2**24:  # beyond which float32 rounds whole numbers
         raise DataError(
@@ -223,7 +222,7 @@ def _as_messages(value: object) -> list[Message]:
     )
 
 
-def _conversation(written: object, usual: dict[str, Any], place: str) -> Conversation:
+def _conversation(written: object, usual: Mapping[str, Any], place: str) -> Conversation:
     """`usual` is the record, with its fields' names in lower case."""
     written, tools = (
         from_json(written, "messages", place),
