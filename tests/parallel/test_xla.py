@@ -22,10 +22,13 @@ COMMON = {
 EVALUATED = {"train_loader__dataset__eval_fraction": 0.1, "eval_interval": "2ba"}
 CAPS = {"attn_logit_softcapping": 0.05, "final_logit_softcapping": 1.0, "sliding_window": 8}
 WINDOWS = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+PACKED_PAIRS = {"train_loader__name": "finetuning", "train_loader__dataset__packing": True}
+PACKED_PAIRS |= {f"train_loader__dataset__{key}_field": "text" for key in ("prompt", "response")}
+PACKED_PAIRS |= {"max_seq_len": 128, "train_loader__dataset__max_seq_len": 128}
 GEMMA_4 = {
-    **dict.fromkeys(("hidden_size", "intermediate_size", "global_head_dim"), 32),
-    **dict.fromkeys(("head_dim", "hidden_size_per_layer_input"), 16),
-    **{"vocab_size": 384, "num_attention_heads": 2, "initializer_range": 0.5, "final_logit_softcapping": 3.0},
+    **dict.fromkeys(("hidden_size", "intermediate_size", "hidden_size_per_layer_input"), 32),
+    **dict.fromkeys(("head_dim", "global_head_dim"), 8),
+    **{"vocab_size": 384, "num_attention_heads": 2, "initializer_range": 0.2},
     **{"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2, "num_kv_shared_layers": 1},
 }
 LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"]}
@@ -53,7 +56,7 @@ CASES = {
     ),
     "t5gemma": (
         "t5",
-        {"model__name": "hf_t5gemma", "model__config_overrides": WINDOWS},
+        {"model__name": "hf_t5gemma", "model__config_overrides": WINDOWS, **PACKED_PAIRS},
         {"parallelism": {"shard": 2, "tensor": 2}},
     ),
     "gemma4": (
