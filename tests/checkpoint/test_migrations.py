@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from foundry_ext import train
 from foundry_ext.checkpoint.export.portable import with_older_keys, with_published_names
 from foundry_ext.checkpoint.export.weights import Weight
 from foundry_ext.checkpoint.load.changes import tokenizer_changes
@@ -15,6 +16,8 @@ from foundry_ext.checkpoint.load.reader import SavedState, read_box
 from foundry_ext.data.batches import SeekableLoader
 from foundry_ext.errors import CheckpointError
 from foundry_ext.parallel.local_shards import Box
+from tests.support.checkpoints import saved_tensors
+from tests.support.runs import tiny_config
 
 SIZES = {
     "vocab_size": 16,
@@ -91,6 +94,23 @@ def test_an_adapter_on_single_experts_is_refused_with_the_remedy():
     name = "model.layers.0.block_sparse_moe.experts.1.w1.lora_A.default.weight"
     with pytest.raises(CheckpointError, match="Export it with --merge-lora under"):
         migrate_weights(SavedState("old", {"model": {name: torch.ones(1)}}), {"model_type": "mixtral"})
+
+
+@pytest.mark.slow
+def test_an_adapter_on_a_router_that_was_saved_today_resumes(tmp_path):
+    config = AutoConfig.for_model("mixtral", **SIZES, num_local_experts=2)
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "base")
+    model = {
+        "name": "hf_decoder",
+        "pretrained_model_name_or_path": str(tmp_path / "base"),
+        "allow_embedding_resizing": True,
+        "peft_config": {"r": 2, "target_modules": "all-linear"},
+    }
+    for run, duration in (("whole", "2ba"), ("run", "1ba"), ("run", "2ba")):
+        train(tiny_config("llama", tmp_path, model=model, max_duration=duration, run_dir=str(tmp_path / run)))
+    resumed = saved_tensors(tmp_path / "run")
+    assert any(".gate.lora_" in name for name in resumed)
+    torch.testing.assert_close(resumed, saved_tensors(tmp_path / "whole"), rtol=0, atol=0)
 
 
 def test_a_chat_template_is_compared_wherever_it_is_kept():

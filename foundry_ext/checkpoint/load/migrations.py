@@ -84,7 +84,8 @@ def migrate_weights(saved: SavedState, config: Mapping[str, Any]) -> None:
     `config` is the model's config.json. What has those names already stays as it is.
     """
     kind = config.get("model_type", "")
-    if not is_transformers_own(config) or kind not in (*RENAMED, *FUSED, *_FUSED_IN_4):
+    is_current = "revision" in saved.state  # which no release before 0.2.0 saved
+    if is_current or not is_transformers_own(config) or kind not in (*RENAMED, *FUSED, *_FUSED_IN_4):
         return
     if adapted := [name for name in saved.state.get("model", {}) if _ADAPTED_EXPERT.search(name)]:
         raise CheckpointError(
