@@ -99,10 +99,12 @@ def test_a_secret_is_never_saved_nor_taken_for_a_token(tmp_path, key):
 
 def test_no_path_or_link_leads_outside_the_folder(tmp_path):
     (private := tmp_path / "private.model").write_text("private")
+    byte_tokenizer().backend_tokenizer.save(str(other := tmp_path / "tokenizer.4.0.json"))
     for settings in (
         {"vocab_file": str(private)},
         {"merges": "../private.model"},
         {"init_inputs": [str(private)]},
+        {"fast_tokenizer_files": [str(other)]},
     ):
         assert "outside the tokenizer's" in refusal(published(tmp_path / "a", byte_tokenizer(), **settings))
     name = published(
@@ -111,7 +113,7 @@ def test_no_path_or_link_leads_outside_the_folder(tmp_path):
     save_tokenizer(build_tokenizer({"name": name}), tmp_path / "out")
     assert not any("private" in path.read_text() for path in (tmp_path / "out").iterdir())
     (tmp_path / "b/chat_template.jinja").symlink_to(private)
-    assert "outside the tokenizer's" in refusal(name)
+    assert "outside its folder" in refusal(name)
 
 
 def refusal(name):

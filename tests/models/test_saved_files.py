@@ -129,6 +129,15 @@ def test_an_index_cannot_name_a_file_outside_its_folder(absolute, tmp_path):
         load(folder, "llama")
 
 
+def test_a_generation_config_cannot_be_a_link_to_another_file(tmp_path):
+    build("llama").model.save_pretrained(folder := tmp_path / "model")
+    (tmp_path / "private.json").write_text('{"note": "private"}')
+    (folder / "generation_config.json").unlink()
+    (folder / "generation_config.json").symlink_to(tmp_path / "private.json")
+    with pytest.raises(ConfigError, match="outside its folder"):
+        load(folder, "llama")
+
+
 @pytest.mark.parametrize("class_name", ["TokenizersBackend", "LlamaTokenizer", "T5Tokenizer"])
 def test_a_tokenizer_is_what_its_file_says_and_exports_so(class_name, tmp_path):
     source, text = tiny_tokenizer(sentinels=False), "tide clock<end>"
