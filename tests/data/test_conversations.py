@@ -192,6 +192,13 @@ def test_sharegpts_calls_and_results_become_tool_turns(rows):
     ]
 
 
+@pytest.mark.parametrize("key", ["parameters", "args", "input"])
+def test_a_calls_arguments_under_another_name_are_not_lost(rows, key):
+    call = {"from": "function_call", "value": json.dumps({"name": "tide", key: {"port": "Hull"}})}
+    with pytest.raises(DataError, match=f"message 2: a tool call has '{key}'"):
+        rows({"conversations": [SHARE_GPT[0], call]}, calling("{{ c.function.arguments | tojson }}"))
+
+
 def test_alpacas_input_is_not_left_out_by_naming_its_instruction(rows):
     with pytest.raises(DataError, match="would leave its `input` out"):
         rows(ALPACA, prompt_field="instruction", response_field="output")

@@ -319,6 +319,7 @@ def test_a_datasets_card_is_left_out(tmp_path, caplog, monkeypatch):
         ("", ["train.jsonl"], ["test.jsonl", "validation-00000-of-00001.jsonl"]),
         ("*.jsonl", ["latest.jsonl"], ["corpus_dev.jsonl"]),
         ("**/*.jsonl", ["en/train/0.jsonl"], ["en/test/0.jsonl"]),
+        ("", ["trainset.jsonl"], ["testset.jsonl", "devData.jsonl", "held-out.jsonl", "holdout.jsonl"]),
         ("", ["wiki.train.txt"], ["wiki.valid.txt"]),
         ("", ["a.txt", "the-acid-test.txt"], ["test.txt", "val/a.txt"]),
         ("test*", ["test-0.jsonl", "test-1.jsonl"], ["train.jsonl"]),

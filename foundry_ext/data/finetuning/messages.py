@@ -88,6 +88,11 @@ def _read_call(call: Any, place: str) -> Message:
     function = _function_of(call)
     if not isinstance(function.get("name"), str):
         raise DataError(f"{place}: tool_calls must be a list of objects that each name a function.")
+    misnamed = [key for key in ("parameters", "params", "args", "input") if function.get(key)]
+    if misnamed and not function.get("arguments"):
+        raise DataError(
+            f"{place}: a tool call has '{misnamed[0]}', where templates read 'arguments'. Rename it."
+        )
     return _with_arguments(call, from_json(function.get("arguments") or {}, "call's arguments", place))
 
 

@@ -30,10 +30,10 @@ _NOT_DATA = re.compile(
     r"|(.*/)?cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow",  # `datasets` keeps mapped copies beside the data
     re.IGNORECASE,
 )
-_SPLIT_WORDS = "test|testing|valid|validation|val|dev|eval|evaluation"
+_SPLIT_WORDS = "(test|testing|valid|validation|val|dev|devtest|eval|evaluation|h[eo]ld[-_]?out)(set|data)?"
 _EVALUATION_SPLIT = re.compile(rf"(?<![a-z])({_SPLIT_WORDS})(?![a-z])", re.IGNORECASE)
 _ONLY_A_SPLIT = re.compile(rf"({_SPLIT_WORDS})[-_\d]*[./]", re.IGNORECASE)
-_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
+_TRAINING_SPLIT = re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])", re.IGNORECASE)
 _WILDCARD = re.compile(r"[*?[]")
 _MOST_NAMED = 4
 
