@@ -13,7 +13,7 @@ def use_fsdp_v2() -> None:
     except ImportError as error:
         raise ConfigError(
             f"use_fsdp_v2 needs torch_xla, which can't be imported ({error}). "
-            "Install foundry-ext[xla], or foundry-ext[tpu] on a TPU."
+            "Add it with: python -m foundry_ext.install xla"
         ) from error
     if not torch_xla.runtime.is_spmd():
         torch_xla.runtime.use_spmd()

@@ -257,6 +257,22 @@ def test_training_goes_on_through_an_outage_and_every_save_arrives(bucket, tmp_p
     assert not contents(tmp_path / "run/unsent")
 
 
+def test_training_waits_out_an_outage_of_the_token_cache(bucket, tmp_path):
+    faults = ["503", "dropped"] * 2
+
+    def is_down(path):
+        metrics = tmp_path / "run/metrics.jsonl"
+        has_stepped = metrics.exists() and '"loss"' in metrics.read_text()
+        return has_stepped and faults and faults.pop()
+
+    settings = {"max_duration": "10ba", "global_train_batch_size": 2, "train_loader__num_workers": 0}
+    train(tiny_config("llama", tmp_path, run_dir=str(tmp_path / "local"), **settings))
+    bucket.is_down = is_down
+    train(tiny_config("llama", tmp_path, train_loader__dataset__cache_dir=bucket.uri, **settings))
+    assert not faults
+    assert step_metrics(tmp_path / "run", "loss") == step_metrics(tmp_path / "local", "loss")
+
+
 def test_saves_that_outlast_an_outage_are_all_uploaded_by_the_next_start(bucket, tmp_path, monkeypatch):
     def is_down(path):
         if len(list(tmp_path.glob("run/unsent/*/manifest.json"))) == 2:

@@ -119,7 +119,7 @@ def _meta_model(assets: dict[str, bytes], running_class: type | None = None) -> 
         import peft
     except ImportError:
         raise CheckpointError(
-            "Exporting a LoRA run needs the peft extra: pip install '.[peft]' in the checkout."
+            "Exporting a LoRA run needs the peft extra: python -m foundry_ext.install peft"
         ) from None
     settings = json.loads(assets[CONFIG])
     # Only transformers' own classes: code that a checkpoint names or brings is never run.

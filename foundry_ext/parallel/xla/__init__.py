@@ -69,7 +69,7 @@ def prepare_pjrt_device(device: str) -> None:
     if generation and missing and device in ("auto", "xla", "tpu"):
         raise ConfigError(
             f"This machine has a TPU {generation}, but not {' or '.join(missing)}. Install the `tpu` extra "
-            "(make install EXTRAS=tpu,peft), or set device: cpu."
+            "(python -m foundry_ext.install tpu), or set device: cpu."
         )
     if missing or not generation:
         os.environ["PJRT_DEVICE"] = "CPU"  # or merely importing torch_xla prints a warning
