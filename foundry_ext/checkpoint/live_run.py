@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from composer.core import Serializable, State
-from composer.models import HuggingFaceModel
+from composer.models.huggingface import HuggingFaceModel, maybe_get_underlying_model
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.data import DataLoader
@@ -47,8 +47,7 @@ def inner_model(wrapper: nn.Module) -> Any:
 
 
 def base_model(wrapper: nn.Module) -> Any:
-    model = inner_model(wrapper)
-    return model.get_base_model() if hasattr(model, "peft_config") else model
+    return maybe_get_underlying_model(inner_model(wrapper))
 
 
 def has_adapter(wrapper: nn.Module) -> bool:
