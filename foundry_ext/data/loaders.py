@@ -30,7 +30,7 @@ from foundry_ext.data.finetuning.rows import FinetuningRows
 from foundry_ext.data.mixture import Mixture
 from foundry_ext.data.objectives.denoising import Denoising
 from foundry_ext.data.objectives.objective import NextToken, Objective
-from foundry_ext.data.schedule import RunLength, Schedule
+from foundry_ext.data.schedule import Schedule
 from foundry_ext.data.sources.documents import Source
 from foundry_ext.data.sources.files import FileSource
 from foundry_ext.data.sources.listing import format_of
@@ -80,12 +80,6 @@ def build_dataloader(
     options = parse_loader(loader_config).options
     if options is None:
         raise ConfigError(f"The loader '{loader_config.get('name')}' doesn't read through our token cache.")
-    return build_cached_loader(options, tokenizer, context)
-
-
-def build_cached_loader(
-    options: LoaderOptions, tokenizer: PreTrainedTokenizerBase, context: LoaderContext
-) -> DataSpec:
     for key, reason in options.unneeded_settings():
         log.info("%s isn't needed: %s.", key, reason)
     examples = build_examples(options, tokenizer, context)
@@ -93,12 +87,17 @@ def build_cached_loader(
     batches = Batches(examples, context.batch_size, context.data_rank, context.data_size, drop_last=drop_last)
     _require_enough_text(options, batches, whole_batch=drop_last or context.is_train)
     worker_settings = {"prefetch_factor", "persistent_workers", "timeout"} if options.num_workers else set()
-    length = RunLength.of(
-        examples, batches.global_batch_size, drop_last, context.epoch_batches, context.max_duration
+    schedule = Schedule(
+        examples,
+        options.dataset,
+        batches.global_batch_size,
+        drop_last,
+        context.epoch_batches,
+        context.max_duration,
     )
     loader = SeekableLoader(
         batches,
-        Schedule(examples, options.dataset, length),
+        schedule,
         is_train=context.is_train,
         pin_memory=context.pin_memory and options.pin_memory is not False,
         **options.model_dump(include={"num_workers", *worker_settings}),
@@ -112,21 +111,15 @@ def build_cached_loader(
     )
 
 
-def held_out_section(train: LoaderSection) -> LoaderSection | None:
-    """The loader for the text that a training loader holds out, or None when it holds none out."""
-    if train.options is None or not train.options.dataset.holds_out:
-        return None
-    dataset = {**train.dataset, "use_held_out": True, "shuffle": False}
-    dataset.pop("epoch_size", None)
-    dataset.pop("phases", None)
-    return parse_loader({**train, "dataset": dataset, "drop_last": False})
-
-
 def held_out_sections(train: LoaderSection) -> dict[str, LoaderSection]:
     """The loaders for what a training loader holds out, by their evaluators' labels: one for each stream."""
-    if (whole := held_out_section(train)) is None or whole.options is None:
+    if train.options is None or not (dataset := train.options.dataset).holds_out:
         return {}
-    dataset = train.options and train.options.dataset
+    keys = {key: value for key, value in train.dataset.items() if key not in ("epoch_size", "phases")}
+    whole = parse_loader(
+        {**train, "dataset": keys | {"use_held_out": True, "shuffle": False}, "drop_last": False}
+    )
+    assert whole.options is not None
     if not isinstance(dataset, DatasetOptions) or not dataset.streams:
         return {"eval": whole}
     sections = {}

@@ -26,9 +26,8 @@ from foundry_ext.parallel import collectives, gloo
 from foundry_ext.parallel.context import context_obstacle, split_context
 from foundry_ext.parallel.failures import new_groups_time_out, operation_timeout
 from foundry_ext.parallel.fsdp import DDP, FSDP, DataParallel
-from foundry_ext.parallel.pipeline.schedule import Pipeline
+from foundry_ext.parallel.pipeline.schedule import Pipeline, StageStop
 from foundry_ext.parallel.pipeline.stages import Stage
-from foundry_ext.parallel.pipeline.stopping import StageStop
 from foundry_ext.parallel.runtime import AUTOCAST_DTYPES, Microbatches, Runtime, squared_norms
 from foundry_ext.parallel.sequence import SequenceSplit, can_split_norms
 from foundry_ext.parallel.tensor import TensorParallel

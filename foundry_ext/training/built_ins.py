@@ -34,7 +34,7 @@ def build_dataloader(
 ) -> DataSpec:
     section = parse_loader(loader_config)
     if section.options is not None:
-        return loaders.build_cached_loader(section.options, tokenizer, context)
+        return loaders.build_dataloader(section, tokenizer, context)
     foundry.require(f"the loader '{section.name}'")
     from foundry_ext.foundry.loaders import build_foundry_dataloader
 

@@ -15,7 +15,7 @@ from foundry_ext.data.loaders import (
     LoaderContext,
     build_dataloader,
     build_text_denoising_dataloader,
-    held_out_section,
+    held_out_sections,
 )
 from foundry_ext.data.randomness import make_key, permute
 from foundry_ext.errors import ConfigError, DataError
@@ -40,7 +40,7 @@ def dataset(book):
 
 
 def held_out_config(block):
-    return held_out_section(parse_loader(block))
+    return held_out_sections(parse_loader(block)).get("eval")
 
 
 def interleaved(loaders):

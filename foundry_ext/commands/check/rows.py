@@ -11,8 +11,7 @@ from foundry_ext import quantities
 from foundry_ext.checkpoint.save.snapshot import saves_adapter_only
 from foundry_ext.checkpoint.save.space import disk_share
 from foundry_ext.commands.check.plan import Plan
-from foundry_ext.commands.check.preview import decoded_example
-from foundry_ext.commands.check.streams import stream_lines
+from foundry_ext.commands.check.preview import decoded_example, stream_lines
 from foundry_ext.config.environment import check_data_paths
 from foundry_ext.config.hardware import DEVICE_TYPES
 from foundry_ext.config.problems import Problems
