@@ -257,7 +257,8 @@ def test_training_goes_on_through_an_outage_and_every_save_arrives(bucket, tmp_p
     assert not contents(tmp_path / "run/unsent")
 
 
-def test_training_waits_out_an_outage_of_the_token_cache(bucket, tmp_path):
+def test_training_waits_out_an_outage_of_the_token_cache(bucket, tmp_path, monkeypatch):
+    monkeypatch.setattr("foundry_ext.data.batches._TOKENS_AT_ONCE", 1)  # or all is read before step 1
     faults = ["503", "dropped"] * 2
 
     def is_down(path):
@@ -265,7 +266,7 @@ def test_training_waits_out_an_outage_of_the_token_cache(bucket, tmp_path):
         has_stepped = metrics.exists() and '"loss"' in metrics.read_text()
         return has_stepped and faults and faults.pop()
 
-    settings = {"max_duration": "10ba", "global_train_batch_size": 2, "train_loader__num_workers": 0}
+    settings = {"max_duration": "6ba", "global_train_batch_size": 2, "train_loader__num_workers": 0}
     train(tiny_config("llama", tmp_path, run_dir=str(tmp_path / "local"), **settings))
     bucket.is_down = is_down
     train(tiny_config("llama", tmp_path, train_loader__dataset__cache_dir=bucket.uri, **settings))
