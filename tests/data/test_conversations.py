@@ -202,6 +202,8 @@ def test_a_calls_arguments_under_another_name_are_not_lost(rows, key):
 def test_alpacas_input_is_not_left_out_by_naming_its_instruction(rows):
     with pytest.raises(DataError, match="would leave its `input` out"):
         rows(ALPACA, prompt_field="instruction", response_field="output")
+    with pytest.raises(DataError, match="would leave its `context` out"):
+        rows({"Instruction": "a", "context": "b", "response": "c"}, prompt_field="Instruction")
 
 
 @pytest.mark.parametrize("prefixing", ["normalizer", "pre_tokenizer"])

@@ -16,7 +16,7 @@ from foundry_ext.errors import DataError
 _PLACEHOLDER = re.compile(r"\{([\w.][\w. -]*)\}")  # as in "summarize: {article}"
 _USUAL_FIELDS = (
     *("messages", "conversations", "prompt", "response", "completion", "instruction", "input", "output"),
-    *("system", "history", "tools", "chat_template_kwargs", "chosen", "rejected"),
+    *("system", "history", "tools", "chat_template_kwargs", "chosen", "rejected", "context"),
 )
 
 
@@ -113,11 +113,13 @@ class ExampleFields(Fields):
         response_field = options.response_field or (
             "completion" if "completion" in usual and "response" not in usual else "response"
         )
-        if prompt_field == "instruction" and response_field != "input" and usual.get("input"):
-            raise DataError(
-                f"{place}: dataset.prompt_field would leave its `input` out. Remove prompt_field and "
-                'response_field, or write the prompt from both fields, as in "{instruction} {input}".'
-            )
+        for name in ("input", "context"):  # Alpaca's and Dolly's
+            is_unused = usual.get(name) and not same_name(response_field, name)
+            if is_unused and same_name(prompt_field, "instruction"):
+                raise DataError(
+                    f"{place}: dataset.prompt_field would leave its `{name}` out. Write the prompt from both "
+                    f'fields, as in "{{instruction}} {{{name}}}". Alpaca\'s records need no field named.'
+                )
         prompt = _value(record, prompt_field, place, "prompt")
         response = _value(record, response_field, place, "response")
         return _paired(prompt, prompt_field, response, response_field, usual, place)
