@@ -46,6 +46,8 @@ class StepMicrobatches:
         self.batches: Sequence[Batch] = data.split_batch(
             batch, min(rows, data.get_num_samples_in_batch(batch))
         )
+        if self._model.mean_over == "rows":
+            self.batches = [without_filler(microbatch, data) for microbatch in self.batches]
         sizes = [self._size(microbatch) for microbatch in self.batches]
         flops = self._model.flops_per_batch(batch) if self._model.flops_per_batch else 0
         counts = [sum(sizes), data.get_num_tokens_in_batch(batch), flops]
@@ -74,10 +76,7 @@ class StepMicrobatches:
         return self._runtime.scalar(self.shares[index])
 
     def place(self, index: int) -> Batch:
-        batch = self.batches[index]
-        if self._model.mean_over == "rows":
-            batch = without_filler(batch, self._data)
-        return self._data.microbatch_transforms(self._state.device.batch_to_device(batch))
+        return self._data.microbatch_transforms(self._state.device.batch_to_device(self.batches[index]))
 
     def run(self, index: int) -> None:
         self._state.microbatch = (index, len(self.batches))

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torchmetrics import MeanMetric
 
+from foundry_ext.data.batches import without_filler
 from foundry_ext.errors import ConfigError
 from foundry_ext.evaluation.likelihood import HeldOutTerms
 from foundry_ext.models.output import HeadOutput
@@ -110,6 +111,8 @@ class MeanCheck(Callback):
         trial = StepMicrobatches(state, runtime, step, self._data, weighs_by_tokens=mean_over == "tokens")
         trial.loss_scale = min(trial.loss_scale, 128)  # fp16's first scale is meant to overflow
         trial.batches = [*added, *subtracted]
+        if mean_over == "rows":
+            trial.batches = [without_filler(each, self._data) for each in trial.batches]
         trial.shares = trial.shares_of(added) + [-share for share in trial.shares_of(subtracted)]
         runtime.forward_backward(state.model, trial)
         norm = float(runtime.gradient_norm(state.model))

@@ -114,7 +114,8 @@ def in_float64(folder):
 @pytest.fixture(scope="module")
 def dpo(root):
     probe = FirstGradients()
-    settings = example_config(root, "dpo", "dpo", device_train_microbatch_size=3, keep_best="eval_loss")
+    settings = example_config(root, "dpo", "dpo", device_train_microbatch_size=3, keep_best="eval_margin")
+    settings["keep_best_direction"] = "higher"
     train_as(settings, cls=example_class("dpo"), build_metrics_processor_fn=lambda _: probe)
     return probe
 
@@ -173,7 +174,7 @@ def test_a_reward_model_skips_the_head_and_its_own_is_exported_and_read_back(roo
 
 def train_examples(runs):
     for name, settings in runs:
-        train_as(settings, cls=example_class(name))
+        train_as(settings, cls=example_class(name) if name in SOURCES else name)
 
 
 def assert_same_run(found, expected):
@@ -198,14 +199,39 @@ def on_layouts(root, prefix, layouts, **changes):
     ]
 
 
+class Regression(ComposerHFLlama):
+    mean_over = "rows"
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.head = torch.nn.Linear(self.config.hidden_size, 1)
+
+    def loss(self, outputs, batch):
+        return (self.head(outputs.hidden[:, 2]).flatten() - batch["score"]).square().mean()
+
+
+class OnlyTheHead(Regression):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.model.requires_grad_(False)
+
+
 @pytest.mark.slow
 def test_the_examples_are_the_same_on_every_layout(root, dpo, untied_reward):
     runs = on_layouts(
         root, "ranks", [{"shard": 2}, {"tensor": 2}, {"replicate": 2}], device_train_microbatch_size=2
     )
-    run_ranks(train_examples, 2, runs)
+    others = {"pipeline": Regression, "shard": OnlyTheHead}
+    train_examples([(cls, config(root, f"alone-{axis}")) for axis, cls in others.items()])
+    split = [
+        (cls, config(root, axis, parallelism={axis: 2}, device_train_microbatch_size=2))
+        for axis, cls in others.items()
+    ]
+    run_ranks(train_examples, 2, runs + split)
     for name, settings in runs:
         assert_same_run(root / settings["run_dir"], root / "dpo" if name == "dpo" else untied_reward)
+    for axis in others:
+        assert_same_run(root / axis, root / f"alone-{axis}")
 
 
 @pytest.mark.slow

@@ -143,6 +143,7 @@ class Annealed(ComposerHFLlama):
 
 class ReadsTheStep(Annealed):
     steps = iter(())
+    batch_dependent_terms = ("total",)  # or the check before the first step would use some up
 
     def loss(self, outputs, batch):
         return {"total": outputs["loss"] * (1.0 if next(self.steps) < 20 else 3.0), "plain": outputs["loss"]}
