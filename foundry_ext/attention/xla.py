@@ -75,7 +75,7 @@ def _works(kernel: str, query: Tensor, key: Tensor, pattern: Pattern) -> bool:
     shapes = [
         (each.shape[1], min(round_up(each.shape[2]), _LONGEST_TRIAL), each.shape[3]) for each in (query, key)
     ]
-    bare = replace(pattern, **dict.fromkeys(extras))
+    bare = replace(pattern, bias=None, key_mask=None, documents=None)
     return _has_pallas() and _passes_trial(kernel, shapes[0], shapes[1], query.dtype, bare, extras)
 
 
@@ -121,7 +121,7 @@ def compare_with_definition(
     }
 
     def results(attend: Callable[..., Tensor], place: Callable[[Tensor], Tensor], on: Any) -> list[Tensor]:
-        given = {name: samples[name].to(on) for name in extras}
+        given: dict[str, Any] = {name: samples[name].to(on) for name in extras}
         leaves = [place(state).requires_grad_() for state in states]
         leaves += [given["bias"].requires_grad_()] if "bias" in given else []
         output = attend(*leaves[:3], replace(pattern, **given))

@@ -9,7 +9,7 @@ run_name: ul2-large
 device: tpu
 max_seq_len: 512
 global_train_batch_size: 1024
-device_train_microbatch_size: 32   # with fewer rows, the chips wait for the host to trace
+device_train_microbatch_size: 32   # with fewer rows, the chips wait if a step is traced anew
 activation_checkpointing: true
 compile_config: {}   # for device=gpu; a TPU always compiles
 max_duration: 100000ba

@@ -76,7 +76,7 @@ class Recordings:
         leaves, structure = _pytree.tree_flatten(arguments)
         if self._has_given_up:
             return _launched(function())
-        if not all(isinstance(leaf, Tensor) and leaf.is_xla for leaf in leaves):
+        if not all(isinstance(leaf, Tensor) and leaf.device.type == "xla" for leaf in leaves):
             self._say(f"The {name} is traced anew for batches that hold more than tensors.")
             return _launched(function())
         with xm.fork_rng():
@@ -138,7 +138,7 @@ class Recordings:
             raise _CannotReplay("has inputs that share their memory")
 
         leaves, structure = _pytree.tree_flatten(result)
-        if not all(isinstance(leaf, Tensor) and leaf.is_xla for leaf in leaves):
+        if not all(isinstance(leaf, Tensor) and leaf.device.type == "xla" for leaf in leaves):
             raise _CannotReplay("has a result on the host")
         outputs = _distinct([*(inputs[place] for place in changed), *leaves])
         ids, data = _XLAC._get_tensors_xla_device_data_node(outputs)
@@ -146,7 +146,7 @@ class Recordings:
         sources = [value if place is None else place for place, value in zip(found, data, strict=True)]
         # Recomputation sets the seed back, so a graph may take several.
         seeds = {
-            index: _draws_between(seed, int(data[index]))
+            index: _draws_between(seed, int(data[index].cpu()))
             for index, place in enumerate(found)
             if place is None and ids[index] == _XLAC._get_seed_info_id()
         }
