@@ -160,6 +160,7 @@ def _paired(
 
 
 def _number(record: dict[str, Any], field: str, place: str) -> float:
+    text = "none"
     try:
         text = str(_look_up(record, field, place, "text")).strip().lower()
         number = float({"true": "1", "false": "0"}.get(text, text))
@@ -167,8 +168,8 @@ def _number(record: dict[str, Any], field: str, place: str) -> float:
         number = np.nan
     if not abs(number) <= 2**24:  # beyond which float32 rounds whole numbers
         raise DataError(
-            f"{place}: dataset.keep_fields needs a field '{field}' with a number between -2**24 and 2**24. "
-            "Fix or remove the record."
+            f"{place}: dataset.keep_fields needs a field '{field}' with a number between -2**24 and 2**24, "
+            f"written like -1200.5, and found {text[:40]!r}. Fix or remove the record."
         )
     return number
 
