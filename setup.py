@@ -37,7 +37,7 @@ extras = {
 setup(
     name="foundry-ext",
     version=version,
-    description="Train T5, Llama and Gemma with Composer and LLM Foundry, on CPUs, GPUs and TPUs.",
+    description="Train T5, T5Gemma, Llama and Gemma with Composer and LLM Foundry, on CPUs, GPUs and TPUs.",
     long_description=(root / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
@@ -77,6 +77,7 @@ setup(
             "ext_hf_t5 = foundry_ext.models.t5:ComposerHFT5",
             "hf_llama = foundry_ext.models.llama:ComposerHFLlama",
             "hf_gemma = foundry_ext.models.gemma:ComposerHFGemma",
+            "hf_t5gemma = foundry_ext.models.t5gemma:ComposerHFT5Gemma",
         ],
         "llmfoundry_dataloaders": [
             "text_denoising = foundry_ext.data.loaders:build_text_denoising_dataloader"

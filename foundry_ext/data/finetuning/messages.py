@@ -55,6 +55,8 @@ def read_message(written: object, place: str) -> Message:
         raise DataError(f'{place}: expected an object such as {{"role": "user", "content": "Hello"}}.')
     role = message["role"].strip().lower()
     message["role"] = _ROLES.get(role, message["role"])
+    if False in (message.get("loss"), message.get("train")):  # other trainers' spellings
+        message["weight"] = 0
     if message.get("weight", 1) not in (0, 1):
         raise DataError(f"{place}: its weight is {message['weight']!r}. Give 0, to leave it unscored, or 1.")
 

@@ -122,7 +122,13 @@ class ExampleFields(Fields):
                 )
         prompt = _value(record, prompt_field, place, "prompt")
         response = _value(record, response_field, place, "response")
-        return _paired(prompt, prompt_field, response, response_field, usual, place)
+        example = _paired(prompt, prompt_field, response, response_field, usual, place)
+        if isinstance(example, Pair) and usual.get("system") and not options.prompt_field:
+            raise DataError(
+                f'{place}: a pair has no place for its `system`. Set dataset.prompt_field to "{{system}} '
+                '{prompt}", or to prompt to leave it out.'
+            )
+        return example
 
     def _alpaca(self, usual: dict[str, Any], place: str) -> Pair | Conversation:
         def joined(*names: str) -> str:
