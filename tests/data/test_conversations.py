@@ -80,7 +80,10 @@ def with_last(**keys):
     [
         (turns(parts("a"), parts("Lo", "w.")), PLAIN, [ASKED + "⟦Low.<|end|>⟧"]),
         (turns("a", "b"), template("{{ m.content[0].text }}<|end|>"), [ASKED + "⟦b<|end|>⟧"]),
-        ([*with_last(weight=0), *turns("a", "c")], PLAIN, [ASKED + "b<|end|>" + ASKED + "⟦c<|end|>⟧"]),
+        *(
+            ([*with_last(**unscored), *turns("a", "c")], PLAIN, [ASKED + "b<|end|>" + ASKED + "⟦c<|end|>⟧"])
+            for unscored in ({"weight": 0}, {"loss": False}, {"train": False})
+        ),
         *(
             (CALLS, calling(arguments), [ASKED + '⟦tide({"port": "Hull"})<|end|>⟧'])
             for arguments in (
@@ -197,6 +200,14 @@ def test_a_calls_arguments_under_another_name_are_not_lost(rows, key):
     call = {"from": "function_call", "value": json.dumps({"name": "tide", key: {"port": "Hull"}})}
     with pytest.raises(DataError, match=f"message 2: a tool call has '{key}'"):
         rows({"conversations": [SHARE_GPT[0], call]}, calling("{{ c.function.arguments | tojson }}"))
+
+
+def test_a_pairs_system_prompt_is_written_or_left_out_by_choice(rows):
+    record = {"system": "s", "prompt": "a", "response": "b"}
+    with pytest.raises(DataError, match="no place for its `system`"):
+        rows(record)
+    assert "s a⟦b" in rows(record, prompt_field="{system} {prompt}")[0]
+    assert "s a" not in rows(record, prompt_field="prompt")[0]
 
 
 def test_alpacas_input_is_not_left_out_by_naming_its_instruction(rows):
