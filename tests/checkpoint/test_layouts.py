@@ -6,11 +6,12 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemReader
 
 from foundry_ext import train
 from foundry_ext.checkpoint.checkpointer import Checkpointer
 from foundry_ext.checkpoint.export.hf_folder import export
-from tests.support.checkpoints import exit_codes, opened, saved_tensors
+from tests.support.checkpoints import exit_codes, saved_tensors
 from tests.support.processes import run_ranks
 from tests.support.runs import step_metrics, tiny_config
 
@@ -107,8 +108,9 @@ def test_every_layout_saves_and_exports_the_same_model(root, family, layout, tmp
 
 @pytest.mark.xla
 def test_xla_saves_shards_and_shards_what_it_loads(root):
-    stored = opened(root / "llama/xla").state["model"]["model.layers.0.mlp.up_proj.weight"]
-    assert len(stored._files.metadata.state_dict_metadata[stored._key].chunks) == 4
+    index = FileSystemReader(root / "llama/xla/checkpoints/latest").read_metadata().state_dict_metadata
+    (stored,) = [each for key, each in index.items() if key.endswith("layers.0.mlp.up_proj.weight")]
+    assert len(stored.chunks) == 4
     finished = config("llama", root, "plain", 7, device="xla")  # loads, and takes no step
     [facts] = run_ranks(xla_facts, 1, finished, env=XLA)
     assert facts == {"sharded": True, "reads in a step": 0, "a save reads": True, "compilations in a save": 0}

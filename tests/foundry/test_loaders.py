@@ -131,7 +131,7 @@ def test_ranks_that_split_a_model_read_the_same_rows_even_when_not_neighbours(tm
     [
         ({"name": "finetunning"}, "Did you mean 'finetuning'"),
         ({"name": "text", "dataset": {"local": "a", "eval_fraction": 0.1}}, "eval_fraction doesn't apply"),
-        ({"name": "finetuning", "dataset": {"decoder_only_format": False}}, "must be true"),
+        ({"name": "finetuning", "dataset": {"local": "a", "decoder_only_format": False}}, "must be true"),
     ],
 )
 def test_mistakes_are_named(config, message):

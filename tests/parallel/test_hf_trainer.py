@@ -114,5 +114,5 @@ def test_transformers_trainer_takes_the_steps_of_a_plain_loop(tmp_path):
 
 def test_use_fsdp_v2_names_the_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch_xla.runtime", None)
-    with pytest.raises(ValueError, match=r"foundry-ext\[xla\]"):
+    with pytest.raises(ValueError, match=r"foundry_ext\.install xla"):
         use_fsdp_v2()
