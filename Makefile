@@ -37,5 +37,11 @@ lint: install
 test: lint
 	$(BIN)/pytest -n 2 --dist loadfile
 
+# The core of each package, in about a minute.
+QUICK := tests/attention/test_decoder.py tests/attention/test_t5.py tests/ops/test_head_loss.py \
+	tests/models/test_loss.py tests/models/test_overrides.py tests/data/test_files.py tests/data/test_denoising.py \
+	tests/data/test_conversations.py tests/config/test_parsing.py tests/optim/test_optimizers.py \
+	tests/checkpoint/test_folder.py tests/training/test_step.py tests/released/test_runs.py
+
 test-quick: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow'
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not slow' $(QUICK)
