@@ -33,7 +33,9 @@ def quiet_libraries() -> None:
     for name in _LOG_RECORDS:
         logging.getLogger(name).addFilter(_calls_for_action)
     # XLA's C++ warnings. Its last release advises against its own partitioner at every compilation.
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    # Composer's launcher hands on torch_xla's default, which is 1.
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "1") == "1":
+        os.environ["TF_CPP_MIN_LOG_LEVEL"] = "2"
     if not sys.stderr.isatty():  # in a file, every redraw of a bar is another line
         for variable in ("HF_HUB_DISABLE_PROGRESS_BARS", "HF_DATASETS_DISABLE_PROGRESS_BARS"):
             os.environ.setdefault(variable, "1")
