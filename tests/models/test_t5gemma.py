@@ -171,7 +171,8 @@ def test_an_adapted_run_exports_its_model_and_sentinels(family, tmp_path):
     assert len(step_metrics(tmp_path / "run", "loss")) == 2
 
     folder = tmp_path / "run" / "hf"
-    plain, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
+    options = {"output_loading_info": True, "attn_implementation": "eager"}  # 5.17 drops soft-caps under SDPA
+    plain, report = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder, **options)
     assert not any(report.values())
     batch = transformers.AutoTokenizer.from_pretrained(folder)(["a<extra_id_0>b"], return_tensors="pt")
     batch = {"input_ids": batch["input_ids"], "labels": batch["input_ids"].flip(1)}
